@@ -1,0 +1,187 @@
+"""Losses joined to the output projection, so that only a chunk of the logits ever exists."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from jaxformer.kernels.few_rows import times_few_rows
+from jaxformer.parallel.mesh import constrain, flat_tokens, shards
+from jaxformer.parallel.target import target
+
+# Logits that one device holds at a time. A CPU wants them in cache; an accelerator wants large matmuls.
+CPU_CHUNK, ACCELERATOR_CHUNK = 2**21, 2**28
+FEWEST_TOKENS = 192  # With fewer in a chunk, a CPU spends its time reading the table again.
+
+# (a chunk's logits, its part of the per-token arrays, constants) -> (a sum to differentiate, sums to report)
+Loss = Callable[[Array, Any, Any], tuple[Array, Any]]
+
+
+@struct.dataclass
+class Readout:
+    """The map from hidden states to logits, as a value, so a loss can apply it a chunk at a time."""
+
+    table: Float[Array, "vocab width"]
+    softcap: float | None = struct.field(pytree_node=False, default=None)
+    bias: Float[Array, "vocab"] | None = None
+
+    def __call__(self, hidden: Float[Array, "... width"], few_rows: bool = False) -> Float[Array, "... vocab"]:
+        if few_rows:
+            logits = times_few_rows(self.table, hidden, jnp.float32)
+        else:
+            flat, table = flat_tokens(hidden), self.table.astype(hidden.dtype)
+            logits = jnp.einsum("...w,vw->...v", flat, table, preferred_element_type=jnp.float32)
+            logits = logits.reshape(*hidden.shape[:-1], -1)
+        logits = logits if self.bias is None else logits + self.bias
+        return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
+
+    def first(self, size: int) -> "Readout":
+        """To the first logits alone."""
+        return jax.tree.map(lambda x: x[:size], self)
+
+
+class Sums(NamedTuple):
+    """Weighted sums over tokens. They carry no gradient."""
+
+    nats: Float[Array, ""]
+    z_loss: Float[Array, ""]
+    label_smoothing: Float[Array, ""]  # What it adds to the nats.
+    correct: Float[Array, ""]  # The compiler drops it where it is not used.
+
+
+def cross_entropy(
+    readout: Readout | None,
+    hidden: Float[Array, "batch length width"],
+    targets: Int[Array, "batch length"],
+    weights: Float[Array, "batch length"],
+    z_loss: Float[Array, ""] | float = 0.0,
+    chunk_logits: int | None = None,
+    label_smoothing: Float[Array, ""] | float | None = None,
+) -> tuple[Float[Array, ""], Sums]:
+    """The sum over tokens of weight x (-log p(target) + z_loss x log^2 Z), and its parts.
+
+    `label_smoothing` moves that share of the target evenly onto the whole vocabulary. With no readout, `hidden` holds
+    the logits.
+    """
+    return sum_over_logits(_cross_entropy, readout, hidden, (targets, weights), (z_loss, label_smoothing), chunk_logits)
+
+
+def _cross_entropy(logits: Array, per_token: Any, constants: Any) -> tuple[Array, Sums]:
+    (targets, weights), (z_loss, smoothing) = per_token, constants
+    log_z = jax.nn.logsumexp(logits, axis=-1)
+    of_target = _of_target(logits, targets)
+    sums = Sums(
+        (weights * (log_z - of_target)).sum(),
+        z_loss * (weights * log_z**2).sum(),
+        jnp.zeros(()) if smoothing is None else smoothing * (weights * (of_target - logits.mean(-1))).sum(),
+        (weights * (logits.argmax(-1) == targets)).sum(),
+    )
+    return sums.nats + sums.z_loss + sums.label_smoothing, sums
+
+
+def divergence(
+    readout: Readout | None,
+    hidden: Float[Array, "batch length width"],
+    teacher: tuple[Readout | None, Float[Array, "batch length teacher_width"]],
+    weights: Float[Array, "batch length"],
+    temperature: Float[Array, ""] | float,
+    chunk_logits: int | None = None,
+) -> Float[Array, ""]:
+    """The sum over tokens of weight x KL(teacher || student), both at this temperature. The teacher is a constant."""
+    its_readout, its_hidden = jax.lax.stop_gradient(teacher)
+    constants = its_readout, temperature
+    return sum_over_logits(_divergence, readout, hidden, (its_hidden, weights), constants, chunk_logits)[0]
+
+
+def _divergence(logits: Array, per_token: Any, constants: Any) -> tuple[Array, None]:
+    (hidden, weights), (readout, temperature) = per_token, constants
+    taught = _logits(readout, hidden)
+    ours, theirs = jax.nn.log_softmax(logits / temperature), jax.nn.log_softmax(taught / temperature)
+    return (weights * (jnp.exp(theirs) * (theirs - ours)).sum(-1)).sum(), None
+
+
+def sum_over_logits(
+    loss: Loss, readout: Readout | None, hidden: Array, per_token: Any, constants: Any, chunk_logits: int | None = None
+) -> tuple[Array, Any]:
+    """`loss` summed over chunks of tokens. It must give zero where the per-token arrays are zero."""
+    count = _chunk_count(readout, hidden, chunk_logits) if readout else 1
+    if readout is None or count == 1:
+        return _chunk(loss, readout, hidden, per_token, constants)
+    total, sums = _over_chunks(loss, readout, *jax.tree.map(partial(_chunked, count), (hidden, per_token)), constants)
+    return total, jax.lax.stop_gradient(sums)
+
+
+def log_likelihoods(
+    readout: Readout,
+    hidden: Float[Array, "batch length width"],
+    targets: Int[Array, "batch length"],
+    weights: Float[Array, "batch length"],
+    chunk_logits: int | None = None,
+) -> Float[Array, "batch"]:
+    """Each row's sum of weight x log p(target). Its gradient's size is not known yet, so the logits are made twice."""
+
+    @jax.checkpoint
+    def of_chunk(chunk: tuple[Array, Array, Array]) -> Array:
+        logits = _logits(readout, chunk[0])
+        return (chunk[2] * (_of_target(logits, chunk[1]) - jax.nn.logsumexp(logits, axis=-1))).sum(1)
+
+    chunked = partial(_chunked, _chunk_count(readout, hidden, chunk_logits))
+    return jax.lax.map(of_chunk, jax.tree.map(chunked, (hidden, targets, weights))).sum(0)
+
+
+def _chunk_count(readout: Readout, hidden: Array, chunk_logits: int | None) -> int:
+    (batch, length, _), vocab = hidden.shape, len(readout.table)
+    limit = chunk_logits or (max(CPU_CHUNK, FEWEST_TOKENS * vocab) if target().platform == "cpu" else ACCELERATOR_CHUNK)
+    limit *= shards("batch") * shards("length") * shards("vocab")
+    return min(length, -(-batch * length * vocab // limit))
+
+
+def _chunked(count: int, x: Array) -> Array:
+    """Every chunk takes tokens from every device."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % count)] + [(0, 0)] * (x.ndim - 2))
+    return constrain(jnp.moveaxis(x.reshape(len(x), -1, count, *x.shape[2:]), 2, 0), None, "batch", "length")
+
+
+def _of_target(logits: Array, targets: Array) -> Array:
+    return jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
+
+
+def _logits(readout: Readout | None, hidden: Array) -> Array:
+    return constrain(readout(hidden), "batch", "length", "vocab") if readout else hidden
+
+
+def _chunk(loss: Loss, readout: Readout | None, hidden: Array, per_token: Any, constants: Any) -> tuple[Array, Any]:
+    total, sums = loss(_logits(readout, hidden), per_token, constants)
+    return total, jax.lax.stop_gradient(sums)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _over_chunks(loss: Loss, readout: Readout, hidden: Array, per_token: Any, constants: Any) -> tuple[Array, Any]:
+    results = jax.lax.map(lambda chunk: _chunk(loss, readout, chunk[0], chunk[1], constants), (hidden, per_token))
+    return jax.tree.map(jnp.sum, results)
+
+
+def _forward(loss: Loss, readout: Readout, hidden: Array, per_token: Any, constants: Any) -> tuple[Any, Any]:
+    # The result is a scalar, so each chunk's gradient can be taken while its logits exist and only scaled later.
+    # Rematerialising instead would repeat the model's largest matmul.
+    with_gradient = jax.value_and_grad(partial(_chunk, loss), (0, 1), has_aux=True)
+
+    def add_chunk(so_far: Readout, chunk: tuple[Array, Any]) -> tuple[Readout, Any]:
+        result, (d_readout, d_hidden) = with_gradient(readout, *chunk, constants)
+        return jax.tree.map(jnp.add, so_far, d_readout), (result, d_hidden)
+
+    zeros = jax.tree.map(jnp.zeros_like, readout)
+    d_readout, (results, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, per_token))
+    return jax.tree.map(jnp.sum, results), (d_readout, d_hidden)
+
+
+def _backward(loss: Loss, gradients: Any, cotangents: tuple[Array, Any]) -> tuple[Any, ...]:
+    scaled = jax.tree.map(lambda gradient: (cotangents[0] * gradient).astype(gradient.dtype), gradients)
+    return *scaled, None, None
+
+
+_over_chunks.defvjp(_forward, _backward)

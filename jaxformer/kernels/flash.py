@@ -1,0 +1,46 @@
+"""Attention as two passes that keep no matrix of logits between them. Kernels and the ring share this contract."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxformer.kernels.call import AttentionCall
+
+Output = Float[Array, "batch queries heads dim"]
+PerQuery = Float[Array, "batch heads queries"]  # In float32.
+
+
+class Flash(NamedTuple):
+    """`forward(call)` gives the output and each query's log-sum-exp: zeros and MASKED if it sees no key.
+
+    `backward(call, d_out, log_sum, delta)` gives the gradients of q, k and v, where delta is sum(d_out x out) over
+    each head. The log-sum-exp and delta may cover more keys than the call holds. The result is then these keys' share.
+    """
+
+    forward: Callable[[AttentionCall], tuple[Output, PerQuery]]
+    backward: Callable[[AttentionCall, Output, PerQuery, PerQuery], tuple[Array, Array, Array]]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def flash_attention(flash: Flash, call: AttentionCall) -> Output:
+    return flash.forward(call)[0]
+
+
+def _forward(flash: Flash, call: AttentionCall) -> tuple[Output, Any]:
+    out, log_sum = flash.forward(call)
+    return out, (call, out, log_sum)
+
+
+def _backward(flash: Flash, kept: Any, d_out: Output) -> tuple[AttentionCall]:
+    call, out, log_sum = kept
+    delta = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
+    gradients = flash.backward(call, d_out, log_sum, delta)
+    q, k, v = (gradient.astype(x.dtype) for gradient, x in zip(gradients, (call.q, call.k, call.v), strict=True))
+    return (jax.tree.map(lambda _: None, call).replace(q=q, k=k, v=v),)
+
+
+flash_attention.defvjp(_forward, _backward)

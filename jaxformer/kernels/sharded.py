@@ -1,0 +1,47 @@
+"""Attention on a mesh: each device attends for its own rows and heads, and in a ring for its part of a row."""
+
+import dataclasses
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxformer.kernels.backend import Backend
+from jaxformer.kernels.call import AttentionCall
+from jaxformer.kernels.flash import Output
+from jaxformer.kernels.ring import ring_attention
+from jaxformer.parallel.mesh import constrain, shards, spec
+
+
+def wants_ring(call: AttentionCall, parts: int | None = None) -> bool:
+    """A dense bias, dropout and shared keys need whole rows, so each device gathers the keys instead."""
+    parts, length = parts or shards("length"), call.q.shape[1]
+    whole_rows = call.bias is not None or call.drops or call.mask.shared
+    return parts > 1 and length == call.k.shape[1] and length % parts == 0 and not whole_rows
+
+
+def run(backend: Backend, call: AttentionCall) -> Output:
+    if shards("batch") * shards("heads") * shards("length") == 1:
+        return backend.run(call)
+    (batch, _, heads, _), kv_heads = call.q.shape, call.k.shape[2]
+    rows = None if batch % shards("batch") else "batch"
+    split = None if heads % shards("heads") else "heads"
+    if split and kv_heads % shards("heads"):  # Each device needs whole key heads, so some get the same one.
+        copies = math.lcm(kv_heads, shards("heads")) // kv_heads
+        call = dataclasses.replace(call, k=jnp.repeat(call.k, copies, 2), v=jnp.repeat(call.v, copies, 2))
+    attend, length = backend.run, None
+    if backend.flash and wants_ring(call):
+        attend, length = partial(ring_attention, backend.flash, shards("length")), "length"
+    elif not backend.platform:
+        q, k, v = (constrain(x, rows, None, split) for x in (call.q, call.k, call.v))
+        return backend.run(dataclasses.replace(call, q=q, k=k, v=v))
+
+    call, by_head = dataclasses.replace(call, dropout_keys=None), spec(rows, length, split)
+    specs = dataclasses.replace(
+        call,
+        **dict.fromkeys("qkv", by_head),  # type: ignore[arg-type]
+        mask=jax.tree.map(lambda _: spec(rows, length), call.mask),
+        slopes=jax.tree.map(lambda _: spec(split), call.slopes),
+    )
+    return jax.shard_map(attend, in_specs=(specs,), out_specs=by_head, check_vma=False)(call)

@@ -1,0 +1,138 @@
+"""The device mesh, and the one table that places a model's logical axes on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxformer.config.fields import fields_of
+from jaxformer.config.schema import Config, MeshConfig
+from jaxformer.errors import UserError
+from jaxformer.parallel import lanes
+
+BATCH_AXES = ("data", "fsdp", "expert")
+
+# Logical axis -> mesh axes. An axis that is not listed is not split. Within an array, a mesh axis goes to the first
+# logical axis that asks for it: experts take "expert" away from the width and from the batch.
+PLACEMENT: dict[str | None, tuple[str, ...]] = {
+    "batch": BATCH_AXES,
+    "length": ("context",),
+    # Of weights. Activations call theirs "features", because these axes already split their tokens.
+    "width": ("fsdp", "expert", "context"),
+    "heads": ("tensor",),
+    "hidden": ("tensor",),
+    "vocab": ("tensor",),
+    "experts": ("expert",),
+}
+
+
+def make_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
+    """The mesh that `config.mesh` describes, if these devices, the batch and the model fit it."""
+    devices = lanes.devices() if devices is None else devices
+    return _arranged(mesh_sizes(config, len(devices), devices[0].device_kind), devices)
+
+
+def mesh_of(settings: MeshConfig) -> Mesh:
+    """For a trained model. Its batches are padded to fit, and a weight that does not divide stays whole."""
+    sizes = _axis_sizes(settings, jax.device_count(), jax.devices()[0].device_kind)
+    return _arranged(sizes, jax.local_devices() if max(sizes.values()) == 1 else jax.devices())
+
+
+def _arranged(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+    used = devices[: math.prod(sizes.values())]
+    grid = mesh_utils.create_device_mesh(tuple(sizes.values()), used, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def one_device() -> Mesh:
+    return mesh_of(MeshConfig(data=1))
+
+
+def _axis_sizes(settings: MeshConfig, count: int, kind: str) -> dict[str, int]:
+    sizes = {field.name: getattr(settings, field.name) for field in fields_of(MeshConfig)}
+    asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
+    free = [name for name, size in sizes.items() if size == -1]
+    if 0 in sizes.values() or len(free) > 1:
+        raise UserError(f"{asked} is no mesh: sizes are positive, and at most one may be -1.")
+    fixed = math.prod(size for size in sizes.values() if size > 0)
+    if fixed > count or (free and count % fixed):
+        raise UserError(
+            f"{asked} needs {'a multiple of ' * bool(free)}{fixed} devices, but JAX sees {count}"
+            f" ({kind}). Change the mesh, or simulate devices with JAX_NUM_CPU_DEVICES={fixed}."
+        )
+    return sizes | dict.fromkeys(free, count // fixed)
+
+
+def mesh_sizes(config: Config, count: int, kind: str) -> dict[str, int]:
+    """Each axis's size on `count` devices of a kind."""
+    sizes = _axis_sizes(config.mesh, count, kind)
+    parts = math.prod(sizes[name] for name in BATCH_AXES)
+    if config.train.batch_size % (parts * config.train.microbatches):
+        raise UserError(
+            f"train.batch_size={config.train.batch_size} cannot be split over {parts} devices"
+            f" (mesh.data x fsdp x expert) and train.microbatches={config.train.microbatches}."
+            f" Use a multiple of {parts * config.train.microbatches}."
+        )
+    _check_model(config, sizes)
+    return sizes
+
+
+def _check_model(config: Config, sizes: dict[str, int]) -> None:
+    model, inputs = config.model, config.objective.name.lengths(config).inputs
+    if sizes["context"] > 1 and not model.family.splits_rows:
+        raise UserError(f"model.family={model.family.option_name} reads a row token by token. Set mesh.context=1.")
+    dimensions = [("model.width", model.width, "width"), ("data.seq_len", config.data.seq_len, "length")]
+    dimensions += [("The length of the rows with the objective's targets", inputs, "length")]
+    for layer in model.layers:
+        dimensions += [("model.num_heads", layer.num_heads, "heads"), ("model.hidden_dim", layer.hidden_size, "hidden")]
+        dimensions += [("model.num_experts", layer.num_experts, "experts")] * (layer.num_experts > 1)
+    for field, size, axis in dimensions:
+        if size % math.prod(sizes[name] for name in PLACEMENT[axis]):
+            over = " x ".join(f"mesh.{name}={sizes[name]}" for name in PLACEMENT[axis] if sizes[name] > 1)
+            raise UserError(f"{field}={size} cannot be split over {over} devices.")
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    placed: list[tuple[str, ...]] = []
+    for axis in axes:
+        placed.append(tuple(name for name in PLACEMENT.get(axis, ()) if not any(name in taken for taken in placed)))
+    return PartitionSpec(*(names or None for names in placed))
+
+
+def weight_sharding(mesh: Mesh, shape: tuple[int, ...], axes: Sequence[str | None]) -> NamedSharding:
+    return fitted(sharding(mesh, *axes), shape)
+
+
+def fitted(like: Any, shape: tuple[int, ...]) -> NamedSharding:
+    """A dimension that its devices do not divide, such as a vocabulary of 257, stays whole."""
+    mesh, wanted = like.mesh, [(names,) if isinstance(names, str) else names or () for names in like.spec]
+    fits = [
+        size % math.prod(mesh.shape[name] for name in names) == 0 for size, names in zip(shape, wanted, strict=False)
+    ]
+    return NamedSharding(
+        mesh, PartitionSpec(*(names if fit else None for names, fit in zip(wanted, fits, strict=True)))
+    )
+
+
+def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    return NamedSharding(mesh, spec(*axes))
+
+
+def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Names an activation's axes. Does nothing where no mesh is set, so models also run on their own."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return x if mesh.empty or mesh.size == 1 else jax.lax.with_sharding_constraint(x, spec(*axes))
+
+
+def shards(axis: str) -> int:
+    """Over how many devices the current mesh splits a logical axis."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape.get(name, 1) for name in PLACEMENT[axis])
+
+
+def flat_tokens(x: jax.Array) -> jax.Array:
+    """[tokens, features], which a CPU multiplies fastest, unless merging the axes would move tokens between devices."""
+    return x if shards("length") > 1 else x.reshape(-1, x.shape[-1])

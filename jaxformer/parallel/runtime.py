@@ -1,0 +1,95 @@
+"""Process-wide settings that make steps fast, and what the hardware can do at best."""
+
+import ctypes
+import os
+import platform
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+GIB = 2**30
+
+
+class Chip(NamedTuple):
+    """One JAX device. Rates are the makers' peaks, so no program beats them."""
+
+    kind: str  # Part of JAX's `device_kind`.
+    flops: float  # Dense bfloat16 FLOP/s.
+    memory: float  # Bytes. Of a TPU, those that its compiler lets a program use.
+    bandwidth: float  # Bytes a second to or from that memory.
+    interconnect: float  # Bytes a second that it can receive over all its ICI links or NVLinks.
+    capability: float = 0.0  # NVIDIA's compute capability.
+
+
+# By the name that `plan` takes. The first kind that matches a device counts.
+CHIPS = {
+    "h100-pcie": Chip("H100 PCIe", 756e12, 79.6 * GIB, 2.0e12, 300e9, 9.0),
+    "h100-nvl": Chip("H100 NVL", 835e12, 93.5 * GIB, 3.9e12, 300e9, 9.0),
+    "h100": Chip("H100", 989e12, 79.6 * GIB, 3.35e12, 450e9, 9.0),
+    "h200": Chip("H200", 989e12, 140.4 * GIB, 4.8e12, 450e9, 9.0),
+    "a100-40gb": Chip("A100-SXM4-40GB", 312e12, 40 * GIB, 1.555e12, 300e9, 8.0),
+    "a100": Chip("A100", 312e12, 80 * GIB, 2.039e12, 300e9, 8.0),
+    "v4": Chip("TPU v4", 275e12, 30.74 * GIB, 1.23e12, 300e9),
+    "v5e": Chip("TPU v5 lite", 197e12, 15.74 * GIB, 0.859e12, 200e9),
+    "v5p": Chip("TPU v5", 459e12, 95.72 * GIB, 2.765e12, 600e9),
+    "v6e": Chip("TPU v6 lite", 918e12, 31.24 * GIB, 1.64e12, 400e9),
+}
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stops glibc from handing XLA's scratch memory back after each CPU step, only to fault it in again."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("JAXFORMER_MALLOPT") != "0":
+        # -1 never trims. The largest threshold is 2 GiB, which a step of a small real model passes.
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def use_compilation_cache(folder: Path) -> None:
+    """Keeps compiled programs on disk, unless the user has already told JAX where."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def compiler_options(platform: str, deterministic: bool, runs_once: bool = False) -> dict[str, Any]:
+    if platform == "cpu":
+        # XLA stops at 256 bits even where there are more. Level 1 compiles in half the time, and draws weights as fast.
+        return {"xla_cpu_prefer_vector_width": 512} | ({"xla_backend_optimization_level": 1} if runs_once else {})
+    return {"xla_gpu_deterministic_ops": True} if deterministic and platform == "gpu" else {}
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_of(device: Any) -> int:
+    """Bytes. A CPU has the host's."""
+    return (device.memory_stats() or {}).get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+def peak_flops(devices: list[Any], dtype: str) -> float:
+    """The denominator of utilisation: the data sheet's rate if the device is known, else a measured matmul's."""
+    known = [chip.flops for chip in CHIPS.values() if chip.kind in devices[0].device_kind]
+    # Simulated CPU devices share the same cores.
+    count = 1 if devices[0].platform == "cpu" else len(devices)
+    return count * (known[0] if known else matmul_flops(dtype))
+
+
+@cache
+def matmul_flops(dtype: str, repeats: int = 8) -> float:
+    """The best rate of a large square matmul on the default device."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
+    matrix = jnp.ones((size, size), dtype)
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        jnp.dot(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

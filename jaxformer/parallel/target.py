@@ -1,0 +1,46 @@
+"""The kind of device that code is being traced for, which need not be present."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+
+class Target(NamedTuple):
+    platform: str  # cpu, gpu or tpu.
+    kind: str
+    capability: float = 0.0  # NVIDIA's compute capability.
+
+    @classmethod
+    def of(cls, device: Any) -> "Target":
+        capability = float(device.compute_capability) if "NVIDIA" in device.device_kind else 0.0
+        return cls(device.platform, device.device_kind, capability)
+
+
+_target: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def target() -> Target:
+    return _target.get() or Target.of(jax.devices()[0])
+
+
+@contextlib.contextmanager
+def targeting(device: Target) -> Iterator[None]:
+    token = _target.set(device)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+@contextlib.contextmanager
+def tracing_on(mesh: Mesh) -> Iterator[None]:
+    """Places named axes on this mesh, and picks kernels for its devices unless `targeting` has named others."""
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        targeting(_target.get() or Target.of(mesh.devices.flat[0])),
+    ):
+        yield

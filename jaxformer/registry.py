@@ -1,0 +1,102 @@
+"""Named options. An option is a frozen dataclass: its fields are config fields, its methods are its behaviour."""
+
+import dataclasses
+import importlib
+import logging
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from jaxformer.errors import UserError, suggestion
+
+logger = logging.getLogger(__name__)
+
+# Each kind's module defines its base class and its built-in options. It is imported on first use, so that a
+# process which only reads data never loads JAX.
+KINDS = {
+    "activation": "jaxformer.layers.activations.Activation",
+    "attention": "jaxformer.layers.attention_kinds.AttentionKind",
+    "init": "jaxformer.layers.init.Init",
+    "method": "jaxformer.adaptation.Method",
+    "model": "jaxformer.models.Family",
+    "norm": "jaxformer.layers.norms.Norm",
+    "objective": "jaxformer.objectives.Objective",
+    "optimizer": "jaxformer.training.optimizers.Optimizer",
+    "position": "jaxformer.layers.positions.Position",
+    "schedule": "jaxformer.training.schedules.Schedule",
+    "source": "jaxformer.data.sources.Source",
+    "task": "jaxformer.evaluation.EvalTask",
+    "tokenizer": "jaxformer.tokenization.TokenizerKind",
+}
+
+
+class Option:
+    """The base of everything that a config picks by name."""
+
+    option_name: ClassVar[str]
+
+    def check(self) -> None:
+        """Raises UserError if the settings contradict each other."""
+
+
+OptionType = TypeVar("OptionType", bound=type[Option])
+_options: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+
+
+def register(kind: str, name: str) -> Callable[[OptionType], OptionType]:
+    """Makes the decorated class the option `name` of a kind, such as "position" or "optimizer"."""
+    if kind not in KINDS:
+        raise UserError(f"There is no kind of option called {kind!r}. The kinds are: {', '.join(KINDS)}.")
+    if not name.isidentifier():
+        raise UserError(f"The {kind} name {name!r} is part of config paths: use letters, digits and underscores.")
+
+    def add(cls: OptionType) -> OptionType:
+        if "__dataclass_params__" not in vars(cls):
+            dataclasses.dataclass(frozen=True)(cls)
+        if not is_builtin(cls):
+            _check_user_option(kind, name, cls)
+        cls.option_name = name
+        _options[kind][name] = cls
+        return cls
+
+    return add
+
+
+def options(kind: str) -> dict[str, Any]:
+    """Every registered class of a kind, by name."""
+    _base_class(kind)
+    return _options[kind]
+
+
+def lookup(kind: str, name: str, place: str) -> Any:
+    """The class registered as `name`. `place` says where the user wrote that name."""
+    known = options(kind)
+    if name not in known:
+        raise UserError(
+            f"{place}: there is no {kind} called {name!r}.{suggestion(name, known)} Choose from {', '.join(known)},"
+            " or list the file that registers it in the config's imports."
+        )
+    return known[name]
+
+
+def is_builtin(cls: type) -> bool:
+    return cls.__module__.startswith("jaxformer.")
+
+
+def _base_class(kind: str) -> Any:
+    module, _, name = KINDS[kind].rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def _check_user_option(kind: str, name: str, cls: Any) -> None:
+    if not issubclass(cls, _base_class(kind)):
+        raise UserError(f"The {kind} {name!r} must be a subclass of {KINDS[kind]}.")
+    if not cls.__dataclass_params__.frozen:
+        raise UserError(f"The {kind} {name!r} must be declared with @dataclass(frozen=True).")
+    for field in dataclasses.fields(cls):
+        if field.default is dataclasses.MISSING:
+            raise UserError(f"The setting {field.name} of the {kind} {name!r} needs a default value.")
+    previous = _options[kind].get(name)
+    if previous and is_builtin(previous):
+        raise UserError(f"jaxformer already has a {kind} called {name!r}. Register yours under another name.")
+    if previous and previous.__module__ != cls.__module__:
+        logger.warning("The %s %r of %s replaces that of %s.", kind, name, cls.__module__, previous.__module__)

@@ -1,0 +1,140 @@
+"""Tokenizers that exist already: a tokenizer.json, a SentencePiece model, or a Hugging Face folder's files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import implementations
+
+from jaxformer import storage
+from jaxformer.config.fields import setting
+from jaxformer.errors import UserError
+from jaxformer.registry import register
+from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
+from jaxformer.tokenization.subword import SentencePieceTokenizer
+from jaxformer.tokenization.tokenizer import Template, Tokenizer, TokenizerKind
+
+_KEPT = (*USUAL, "cls_token", "sep_token", "chat_template", "model_max_length", "padding_side")
+
+
+@register("tokenizer", "file")
+@dataclass(frozen=True)
+class FromFile(TokenizerKind):
+    """A tokenizer that exists already. A model from Hugging Face brings its own."""
+
+    path: str | None = setting(None, "A tokenizer.json, a SentencePiece model, or a Hugging Face folder.")
+
+    def ready(self) -> bytes:
+        if not self.path:
+            raise UserError("tokenizer.kind=file needs tokenizer.file.path: a tokenizer.json or a SentencePiece model.")
+        path = storage.path(self.path)
+        if not path.exists():
+            raise UserError(f"The tokenizer {path} does not exist.")
+        if model := read_folder(path) if path.is_dir() else _read_file(path):
+            return model
+        raise UserError(f"{path} holds no tokenizer.json, vocabulary or SentencePiece model.")
+
+    def load(self, model: bytes) -> Tokenizer:
+        return PortableTokenizer(model) if model.startswith(b"{") else SentencePieceTokenizer(model)
+
+
+def read_folder(folder: Path, bos: Any = None, eos: Any = None) -> bytes | None:
+    """The tokenizer of a Hugging Face folder, if it has one. `bos` and `eos` are the ids in the model's config."""
+    settings = settings_of(folder)
+    try:
+        inner = _assembled(folder, settings)
+    except UserError:
+        raise
+    except Exception as error:  # The libraries raise nothing narrower.
+        raise UserError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
+    if inner is None:
+        return None
+    for role, id_ in (("bos_token", bos), ("eos_token", eos)):
+        if role not in settings and isinstance(id_, int) and id_ in inner.get_added_tokens_decoder():
+            settings[role] = inner.id_to_token(id_)
+    return stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None})
+
+
+def _read_file(path: Path) -> bytes:
+    content = storage.read_bytes(path)
+    try:
+        if path.suffix.lower() != ".json":
+            SentencePieceTokenizer(content)
+            return content
+        inner = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:
+        raise UserError(f"{path} is neither a tokenizer.json nor a SentencePiece model ({error}).") from None
+    settings = settings_of(path.parent) if path.name == "tokenizer.json" else {}
+    return stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None})
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
+        settings |= storage.read_json(folder / name) or {}
+    if (template := folder / "chat_template.jinja").exists():
+        try:
+            settings["chat_template"] = storage.read_bytes(template).decode("utf-8-sig")
+        except UnicodeError:
+            raise UserError(f"{template} is not valid UTF-8. Save it as that.") from None
+    return {
+        key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
+        for key, value in settings.items()
+    }
+
+
+def _assembled(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer | None:
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_str(storage.read_bytes(folder / "tokenizer.json").decode("utf-8-sig"))
+    kind = settings.get("tokenizer_class") or (storage.read_json(folder / "config.json") or {}).get("model_type", "")
+    inner = _from_vocabulary(folder, kind.lower(), settings)
+    if inner is not None:
+        added = {int(id_): token["content"] for id_, token in settings.get("added_tokens_decoder", {}).items()}
+        added |= {id_: token for token, id_ in (storage.read_json(folder / "added_tokens.json") or {}).items()}
+        for id_, token in sorted(added.items()):
+            if inner.id_to_token(id_) is None:
+                inner.add_tokens([token])
+            if inner.token_to_id(token) != id_:
+                raise UserError(f"{folder} gives {token!r} the id {id_}, which its vocabulary does not leave free.")
+    return inner
+
+
+def _from_vocabulary(folder: Path, kind: str, settings: dict[str, Any]) -> tokenizers.Tokenizer | None:
+    """Folders from before tokenizer.json, where the name of a class in transformers stands for the rest."""
+    present = {path.name for path in storage.children(folder)}
+    if "vocab.txt" in present and kind.startswith(("bert", "distilbert")) and "japanese" not in kind:
+        made: Any = implementations.BertWordPieceTokenizer(
+            str(folder / "vocab.txt"),
+            lowercase=settings.get("do_lower_case", True),
+            strip_accents=settings.get("strip_accents"),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        )
+        return tokenizers.Tokenizer.from_str(made.to_str())
+    if {"vocab.json", "merges.txt"} <= present and kind.startswith(("gpt2", "roberta")):
+        files = str(folder / "vocab.json"), str(folder / "merges.txt")
+        made = implementations.ByteLevelBPETokenizer(*files, add_prefix_space=settings.get("add_prefix_space", False))
+        inner = tokenizers.Tokenizer.from_str(made.to_str())
+        inner.add_special_tokens(
+            [name for usual in USUAL.values() for name in usual if inner.token_to_id(name) is not None]
+        )
+        if kind.startswith("roberta"):
+            start, end = ids_of(inner, "<s>"), ids_of(inner, "</s>")
+            set_template(inner, Template(start, end), Template(start, end, end * 2))
+        return inner
+    models = sorted(present & {"spiece.model", "tokenizer.model"})
+    if models and kind.startswith(("t5", "llama", "mistral", "mixtral")):
+        pieces, t5 = SentencePieceTokenizer(storage.read_bytes(folder / models[0])), kind.startswith("t5")
+        inner = pieces.portable()
+        sentinels = [f"<extra_id_{index}>" for index in reversed(range(settings.get("extra_ids", 100) * t5))]
+        inner.add_special_tokens([*pieces.specials, *sentinels])
+        start = ids_of(inner, "<s>") * (not t5 and settings.get("add_bos_token", True))
+        end = ids_of(inner, "</s>") * (t5 or settings.get("add_eos_token", False))
+        set_template(inner, Template(start, end), Template(start, end, end + start))
+        return inner
+    if found := present & {"vocab.txt", "vocab.json", "sentencepiece.bpe.model", *models}:
+        raise UserError(
+            f"{folder} has {min(found)} for a {kind or 'nameless'} tokenizer, but no tokenizer.json."
+            " transformers writes one: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    return None
