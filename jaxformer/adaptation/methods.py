@@ -1,0 +1,148 @@
+"""The contract of an adaptation method, and those that only choose weights or extend the architecture."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+
+from jaxformer.adaptation.arrays import Declared, Values
+from jaxformer.config.fields import setting
+from jaxformer.config.model import ModelConfig
+from jaxformer.config.schema import Config
+from jaxformer.errors import UserError, warn_once
+from jaxformer.layers.dropout import Dropout
+from jaxformer.models import heads
+from jaxformer.registry import Option, register
+
+logger = logging.getLogger(__name__)
+
+
+class Method(Option):
+    """Beside what it names, a task's head is trained, and any weight that the pretrained model lacks."""
+
+    trains: ClassVar[tuple[str, ...]] = ()  # Path patterns.
+    brings: ClassVar[tuple[str, ...]] = ()  # Patterns of the weights that `changes` adds to a pretrained model.
+    disturbs: ClassVar[bool] = False  # Those change its output before they are trained.
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        """The config fields that it sets, by dotted path."""
+        return {}
+
+    def added(self, weights: Mapping[str, Declared]) -> dict[str, Declared]:
+        """Variables beyond the architecture's weights, which a layer looks for."""
+        return {}
+
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+        """The first values of what it has added, and of any other `new` weights that should not start at random."""
+        return {}
+
+    def constants(self, paths: Collection[str]) -> Values:
+        """More variables, which follow from its settings and are never saved."""
+        return {}
+
+    def noise(self, paths: Collection[str], dropout: Dropout) -> Values:
+        """The collection NOISE of a pass in training."""
+        return {}
+
+
+@register("method", "full")
+class Full(Method):
+    """Every weight."""
+
+    trains = ("*",)
+
+
+@register("method", "none")
+class Untrained(Method):
+    """No training. The run only evaluates, so that prompting is an arm like any other."""
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        return {"train.steps": 0}
+
+
+@register("method", "selected")
+class Selected(Method):
+    """The weights that adapt.train names."""
+
+
+@register("method", "head")
+class Head(Method):
+    """The head, on a frozen body. A readout that is tied to the embeddings becomes a copy of them."""
+
+    trains = heads.PARTS["vocabulary"]
+    brings = ("readout/kernel",)
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        return {"model.tie_embeddings": False} if config.model.head == "vocabulary" else {}
+
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+        # Under muP a tied readout's logits are divided by the widening, and an untied one's are not.
+        return {"readout/kernel": weights["embedding"].T / model.widening} if "readout/kernel" in new else {}
+
+
+@register("method", "bias")
+class Bias(Method):
+    """The biases, as in BitFit. A model with none gets some that start at zero."""
+
+    trains = brings = ("bias", "readout_bias")
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        return {"model.bias": True}
+
+
+@register("method", "adapter")
+@dataclass(frozen=True)
+class Adapter(Method):
+    """A small residual network after each attention and each feed-forward, as Houlsby et al. have it."""
+
+    trains = brings = ("*_adapter",)
+    size: int = setting(16, "Features in its bottleneck.", minimum=1)
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        return {"model.adapter_size": self.size}
+
+
+@register("method", "prefix")
+@dataclass(frozen=True)
+class Prefix(Method):
+    """Keys and values that come before the text's own in each self-attention. In an LSTM, each layer's first state."""
+
+    trains = brings = ("prefix_keys", "prefix_values", "prefix_state")
+    disturbs = True
+    tokens: int = setting(16, "How many each layer has.", minimum=1)
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        return {"model.prefix_tokens": self.tokens}
+
+
+@register("method", "prompt")
+@dataclass(frozen=True)
+class Prompt(Method):
+    """Vectors that the model, or its encoder, reads before the text. They start as those of random tokens."""
+
+    trains = brings = ("prompt",)
+    disturbs = True
+    tokens: int = setting(16, "How many.", minimum=1)
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        model, objective = config.model, config.objective.name
+        changes: dict[str, Any] = {"model.prompt_tokens": self.tokens}
+        needed = objective.lengths(config).longest + self.tokens
+        if model.max_positions and model.family.takes_text_alone and needed > model.max_positions:
+            if model.position.acts_on_embeddings:
+                raise UserError(
+                    f"With adapt.prompt.tokens={self.tokens} a row has {needed} tokens, and the model has"
+                    f" {model.max_positions} positions. Lower that or data.seq_len."
+                )
+            changes["model.max_positions"] = needed
+        if objective.isolates(config) and not model.family.shares_prompt(model):
+            warn_once(logger, "In this model a trained prompt serves one document of a row, so data.packing is none.")
+            changes["data.packing"] = "none"
+        return changes
+
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+        if "prompt" not in new or "embedding" not in weights:
+            return {}
+        return {"prompt": jax.random.choice(key, weights["embedding"], (self.tokens,))}

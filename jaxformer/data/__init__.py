@@ -1,0 +1,1 @@
+"""From files to batches: sources -> text shards -> a split -> a tokenizer -> token shards -> rows."""

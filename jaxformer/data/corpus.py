@@ -1,0 +1,232 @@
+"""A config's data, ready to train on. Each stage is built only if the cache lacks it."""
+
+import dataclasses
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config import user_code
+from jaxformer.config.record import digest
+from jaxformer.config.schema import Config
+from jaxformer.data import cache as entries
+from jaxformer.data import replay, tokens
+from jaxformer.data.batches import Dataset
+from jaxformer.data.cleaning import clean
+from jaxformer.data.examples import Examples, count_labels, records_of
+from jaxformer.data.records import Record
+from jaxformer.data.rows import Packed
+from jaxformer.data.sources import parts_of
+from jaxformer.data.split import Split, choose_split, overlap
+from jaxformer.data.task import Task, choose_labels
+from jaxformer.data.text import TextShard, write_text
+from jaxformer.data.tokens import Stream, TokenShard
+from jaxformer.data.vocabulary import learn_tokenizer, ready_tokenizer, tokenizer_of
+from jaxformer.data.workers import Job, build_all
+from jaxformer.errors import UserError, warn_once
+from jaxformer.tokenization import Tokenizer, TokenizerKind, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+PARTS = ("train", "eval", "test")
+Texts = dict[str, list[TextShard]]  # By source.
+
+
+@dataclass(frozen=True)
+class Corpus:
+    task: Task
+    tokenizer_model: bytes
+    train: list[Dataset]  # One for each source, and then for each that is replayed.
+    weights: Sequence[float]  # Their shares of the rows. Empty: by size.
+    held_out: dict[str, Dataset]  # "eval", and "test" if the config has one.
+    hashes: dict[str, str]  # Of content, not of paths or file formats.
+    counts: dict[str, Any]
+    warnings: list[str]  # Reasons to doubt the held-out loss. Reports repeat them.
+    split: Split
+    texts: list[TextShard]  # Of the training sources, with what the split holds out.
+
+    def held_out_documents(self) -> Iterator[Record]:
+        """What the split holds out, as records by role."""
+        if self.task.config.objective.name.keys:
+            yield from records_of(self.texts, self.split, True)
+            return
+        parts: list[str] = []
+        for shard in self.texts:
+            windows = (shard.window(at, at + tokens.SHARD_BYTES) for at in range(0, shard.size, tokens.SHARD_BYTES))
+            for piece in (piece for window in windows for piece in self.split.pieces(window) if piece.held_out):
+                parts.append(piece.text)
+                if piece.closes:
+                    yield {"text": "".join(parts)}
+                    parts = []
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.task.tokenizer
+
+
+def prepare(config: Config, workers: int = 1, tokenizer_model: bytes | None = None) -> Corpus:
+    """Reads, cleans, splits, tokenises and packs. Given `tokenizer_model`, it uses that instead of training one."""
+    data, objective = config.data, config.objective.name
+    if not data.train:
+        raise UserError("data.train is empty. Name a file, a folder or a glob with --config.data.train=PATH.")
+    texts = {part: [read(name, config, workers) for name in getattr(data, part)] for part in PARTS}
+    empty = sum(shard.empty for sources in texts.values() for shards in sources for shard in shards)
+    texts = {part: [[shard for shard in shards if shard.size] for shards in sources] for part, sources in texts.items()}
+    texts["train"], removed = clean(config, texts["train"])
+    content = {part: [[shard.digest for shard in shards] for shards in texts[part]] for part in PARTS}
+    split = Split() if data.eval else _split(config, texts["train"], content["train"])
+    training = [shard for shards in texts["train"] for shard in shards]
+    training_key = [content["train"], dataclasses.astuple(split)]
+
+    model = tokenizer_model or ready_tokenizer(config) or learn_tokenizer(config, training, split)
+    seen = count_labels(config, training, split) if objective.has_labels else Counter()
+    task = Task(config, tokenizer_of(config, model), choose_labels(config, seen) if seen else objective.labels)
+    make = partial(_examples, task, model) if objective.keys else partial(_rows, task, model, workers)
+    each = [{name: shards} for name, shards in zip(data.train, texts["train"], strict=True)]
+    train = [_filled(make(source, split, False), config, min(source)) for source in each]
+    # Each held-out part: its sources, their split, and the side of it.
+    sides = {"eval": (dict(zip(data.train, texts["train"], strict=True)), split, True)}
+    sides |= {p: (dict(zip(getattr(data, p), texts[p], strict=True)), Split(), False) for p in PARTS[1:] if texts[p]}
+    held_out = {part: _filled(make(*side), config, f"The {part} data") for part, side in sides.items()}
+    everything = _counts([*train, *held_out.values()])
+    if 0 < everything.get("pairs", 0) < everything["documents"]:
+        raise UserError(
+            f"Only {everything['pairs']:,} of the {everything['documents']:,} training and held-out records have a"
+            " second text. Give every file the same columns, or read single texts with --config.data.fields.pair=-."
+        )
+
+    counts: dict[str, Any] = {"vocab_size": task.tokenizer.vocab_size, "train": _counts(train)}
+    counts |= {"empty_records": empty, "removed": removed, "labels": list(task.labels)}
+    replayed = {name: read(name, replay.reading(config), workers) for name in config.retain.replayed}
+    old = [_filled(make({name: shards}, Split(), False), config, name) for name, shards in replayed.items()]
+    counts |= {"replay": _counts(old)} if old else {}
+    label_counts = {"train": seen}
+    for part, (sources, its_split, side) in sides.items():
+        shards = [shard for shards in sources.values() for shard in shards]
+        counts[part] = _counts([held_out[part]]) | (
+            {} if side else {"also_in_train": overlap(config, shards, training)}
+        )
+        label_counts[part] = count_labels(config, shards, its_split, side) if seen else seen
+    if seen:
+        counts["label_counts"] = {part: _by_label(task, each) for part, each in label_counts.items()}
+    hashes = {
+        "data": digest([content, training_key, *(shard.digest for shards in replayed.values() for shard in shards)]),
+        "train_text": digest(content["train"]),
+        "train_data": digest(training_key),
+        "eval_data": digest(content["eval"] or training_key),
+        "test_data": digest(content["test"]),
+        "tokenizer": hashlib.sha256(model).hexdigest(),
+    }
+    uncovered = [min(source) for source in each if each[1:] and not data.eval and not make(source, split, True).count]
+    warnings = [*_doubts(config, counts, uncovered), *replay.leaks(config, texts, replayed)]
+    for warning in warnings:
+        warn_once(logger, warning)
+    return Corpus(
+        task, model, train + old, replay.shares(config, train, old), held_out, hashes, counts, warnings, split, training
+    )
+
+
+def read(name: str, config: Config, workers: int = 1) -> list[TextShard]:
+    parts = parts_of(name, config)
+    jobs = [Job(entries.entry_path(config.cache, "text", part.key), partial(write_text, part.read)) for part in parts]
+    built = build_all(jobs, workers, config, f"Reading {name}")
+    shards = [TextShard(job.folder, **facts) for job, facts in zip(jobs, built, strict=True)]
+    if not any(shard.size for shard in shards):
+        raise UserError(f"The data source {name} is empty: it holds no text.")
+    if empty := sum(shard.empty for shard in shards):
+        warn_once(logger, f"{name}: empty files or records left out: {empty:,}.")
+    return shards
+
+
+def _split(config: Config, sources: list[list[TextShard]], content: Any) -> Split:
+    data = config.data
+    settings = data.holdout, data.holdout_max_bytes, data.split_seed, config.tokenizer.kind.reads_text
+    folder = entries.entry_path(config.cache, "splits", content, settings, config.objective.name.keys)
+    return Split(**entries.ensure(folder, lambda _: dataclasses.asdict(choose_split(sources, config))))
+
+
+def _examples(task: Task, model: bytes, sources: Texts, split: Split, held_out: bool) -> Dataset:
+    return Examples(task, _tokenizer_key(task.config, model), sources, split, held_out)
+
+
+def _rows(task: Task, model: bytes, workers: int, sources: Texts, split: Split, held_out: bool) -> Dataset:
+    config, side = task.config, tokens.SIDES[held_out]
+    key, shards = digest([_tokenizer_key(config, model), dataclasses.astuple(split)]), []
+    for name, texts in sources.items():
+        jobs = [
+            Job(
+                entries.entry_path(config.cache, "tokens", key, text.digest, start),
+                partial(_write_tokens, config.tokenizer.kind, model, text, start, split, name),
+            )
+            for text in texts
+            for start in range(0, text.size, tokens.SHARD_BYTES)
+        ]
+        built = build_all(jobs, workers, config, f"Tokenising {name}")
+        shards += [TokenShard(job.folder / side, **facts[side]) for job, facts in zip(jobs, built, strict=True)]
+    return Packed(Stream(shards), config, task.tokenizer.lossless)
+
+
+def _tokenizer_key(config: Config, model: bytes) -> str:
+    kind = config.tokenizer.kind
+    return digest([repr(kind), user_code.source_of(type(kind)), hashlib.sha256(model).hexdigest()])
+
+
+def _write_tokens(
+    kind: TokenizerKind, model: bytes, text: TextShard, start: int, split: Split, name: str, folder: Path
+) -> entries.Facts:
+    return tokens.write_tokens(text, start, split, load_tokenizer(kind, model), name, folder)
+
+
+def _filled(data: Dataset, config: Config, name: str) -> Dataset:
+    if data.counts.get("dropped") == data.counts["documents"] > 0:
+        raise UserError(
+            f"{name} leaves nothing to learn from: each of its {data.counts['documents']:,} records"
+            f" {config.objective.name.dropped_if(config)}."
+        )
+    if not data.count or (
+        not config.objective.name.keys
+        and data.counts["tokens"] <= data.counts["documents"] * config.objective.name.lookahead
+    ):
+        raise UserError(f"{name} is too small: it leaves no token to predict. Add data, or change data.holdout.")
+    return data
+
+
+def _counts(sources: Sequence[Dataset]) -> dict[str, int]:
+    return {key: sum(source.counts[key] for source in sources) for key in sources[0].counts}
+
+
+def _by_label(task: Task, seen: Counter[str]) -> dict[str, int]:
+    counts = dict.fromkeys(task.labels, 0)
+    for label, count in seen.items():
+        counts[task.labels[task.label_id(label)]] += count
+    return counts
+
+
+def _doubts(config: Config, counts: dict[str, Any], uncovered: list[str]) -> Iterator[str]:
+    data, of_records = config.data, bool(config.objective.name.keys)
+    for part in (part for part in (*PARTS, "replay") if part in counts):
+        among = f"of the {counts[part]['documents']:,} {'records' if of_records else 'documents'}"
+        among += " that are replayed" if part == "replay" else f" of data.{part}"
+        if shared := counts[part].get("also_in_train"):
+            yield f"{shared:,} {among} are in data.train too."
+        if truncated := counts[part].get("truncated"):
+            yield f"{truncated:,} {among} are too long, and lose {counts[part]['tokens_cut']:,} tokens."
+        if dropped := counts[part].get("dropped"):
+            yield f"{dropped:,} {among} are left out: each {config.objective.name.dropped_if(config)}."
+    seen = counts.get("label_counts", {}).get("train", {})
+    if (once := [label for label, count in seen.items() if count == 1]) and 2 * len(once) <= len(seen):
+        yield f"These labels occur once in data.train, as a header or a slip would: {', '.join(once[:10])}."
+    if data.eval:
+        return
+    remedy = "Documents are held out whole: make them smaller with data.text_unit=paragraph, or set data.eval."
+    if not of_records:
+        held, total = counts["eval"]["bytes"], counts["eval"]["bytes"] + counts["train"]["bytes"]
+        if not min(data.holdout * total, data.holdout_max_bytes) / 2 <= held <= 2 * data.holdout * total:
+            yield f"{held:,} of {total:,} bytes are held out, far from data.holdout={data.holdout}. {remedy}"
+    for name in uncovered:
+        advice = "Set data.eval." if of_records else remedy
+        yield f"Nothing of {name} is held out, so eval/loss does not cover it. {advice}"

@@ -1,0 +1,192 @@
+"""Records as examples: named arrays, made once by the objective and found by their number alone."""
+
+import contextlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from jaxformer.config import user_code
+from jaxformer.config.record import digest, to_flat
+from jaxformer.config.schema import Config
+from jaxformer.data import cache, media
+from jaxformer.data.records import Record
+from jaxformer.data.rows import TRAINING, share_rows
+from jaxformer.data.split import Split
+from jaxformer.data.task import Task
+from jaxformer.data.text import TextShard
+from jaxformer.data.tokens import Maps
+from jaxformer.errors import UserError
+
+PACKED_AT_A_TIME = 1000
+
+
+class Example(NamedTuple):
+    """One row of a batch. Each of a task's examples has the same names, of whole numbers or of floats."""
+
+    arrays: dict[str, Any]  # Empty if it is left out, with all its tokens cut.
+    length: int  # Tokens before any were cut.
+    cut: int = 0
+
+
+class Batch(NamedTuple):
+    examples: list[dict[str, np.ndarray]]  # Those that only fill the batch are empty.
+    seeds: np.ndarray | None = None
+
+    @property
+    def real(self) -> np.ndarray:
+        return np.array([bool(example) for example in self.examples])
+
+    def training_rng(self, row: int) -> np.random.Generator | None:
+        """The row's own randomness, unless it is held out."""
+        seed = None if self.seeds is None else self.seeds[row]
+        return np.random.default_rng(seed) if seed is not None and seed[0] == TRAINING else None
+
+    def padded(self, name: str, length: int, dtype: Any = np.int32) -> tuple[np.ndarray, np.ndarray]:
+        """An array of [batch, length], and which of its entries are real."""
+        return padded([example.get(name, ()) for example in self.examples], length, dtype)
+
+    def numbers(self, name: str, dtype: Any = np.int32) -> np.ndarray:
+        return self.padded(name, 1, dtype)[0][:, 0]
+
+
+def padded(rows: Sequence[Any], length: int, dtype: Any = np.int32) -> tuple[np.ndarray, np.ndarray]:
+    values = np.zeros((len(rows), length), dtype)
+    for place, row in enumerate(rows):
+        values[place, : len(row)] = row
+    return values, np.arange(length) < np.array([len(row) for row in rows])[:, None]
+
+
+def records_of(shards: Sequence[TextShard], split: Split, held_out: bool) -> Iterator[Record]:
+    for shard in shards:
+        yield from (json.loads(text) for text, key in shard.whole_documents() if split.holds(key) == held_out)
+
+
+def count_labels(config: Config, shards: Sequence[TextShard], split: Split, held_out: bool = False) -> Counter[str]:
+    def count(folder: Path) -> cache.Facts:
+        return Counter(label for each in records_of(shards, split, held_out) for label in objective.labels_of(each))
+
+    objective = config.objective.name
+    key = [shard.digest for shard in shards], repr(split), held_out, user_code.source_of(type(objective))
+    return Counter(cache.ensure(cache.entry_path(config.cache, "labels", key), count))
+
+
+class Examples:
+    """One side of a split of some sources, as the objective's examples."""
+
+    isolated = False
+    text_bytes = None
+
+    def __init__(
+        self, task: Task, tokenizer_hash: str, sources: dict[str, list[TextShard]], split: Split, held_out: bool
+    ) -> None:
+        config = task.config
+        self.seed = config.data.split_seed
+        content = [[shard.digest for shard in shards] for shards in sources.values()], repr(split), held_out
+        prefix = f"objective.{config.objective.name.option_name}."
+        settings = {path: value for path, value in to_flat(config).items() if path.startswith((prefix, "tokenizer."))}
+        making = (
+            prefix,
+            settings,
+            tokenizer_hash,
+            task.labels,
+            config.model.labels,
+            task.seq_len,
+            config.objective.name.chats and (task.tokenizer.chat_template, config.model.family.has_source),
+            config.objective.name.packed_size(config),
+            config.objective.name.making(task),
+            user_code.source_of(type(config.objective.name)),
+        )
+        self._folder = cache.entry_path(config.cache, "examples", digest([content, making]))
+        facts = cache.ensure(self._folder, partial(_write, task, sources, split, held_out))
+        self._dtypes, self.counts, self.count = facts["dtypes"], facts["counts"], facts["counts"]["rows"]
+        self._lengths, self._coupled = facts["lengths"], config.objective.name.couples_examples
+
+    def held_out_row(self, number: int) -> int:
+        """Rows that are each other's rivals are mixed. In a sorted file a batch might hold nothing but copies."""
+        return int(self._mixed[number]) if self._coupled else number
+
+    @cached_property
+    def _mixed(self) -> np.ndarray:
+        return np.random.default_rng(self.seed).permutation(self.count)
+
+    def lengths(self) -> Counter[int]:
+        return Counter({int(length): count for length, count in self._lengths.items()})
+
+    def batch(self, picks: Sequence[tuple[Any, int]], batch_size: int, isolated: bool) -> Batch:
+        maps = Maps()
+        return Batch([source.example(row, maps) for source, row in picks] + [{}] * (batch_size - len(picks)))
+
+    def example(self, row: int, maps: Maps) -> dict[str, np.ndarray]:
+        def read(name: str, dtype: str) -> np.ndarray:
+            start, stop = maps.array(self._folder / f"{name}.ends", "<i8")[row : row + 2]
+            return maps.array(self._folder / f"{name}.values", dtype)[start:stop].copy()
+
+        return {name: read(name, dtype) for name, dtype in self._dtypes.items()}
+
+
+def _write(task: Task, sources: dict[str, list[TextShard]], split: Split, held_out: bool, folder: Path) -> cache.Facts:
+    counts = dict.fromkeys(("documents", "pairs", "tokens", "rows", "truncated", "tokens_cut", "dropped"), 0)
+    dtypes: dict[str, str] = {}
+    files: dict[str, tuple[IO[bytes], IO[bytes]]] = {}
+    lengths: Counter[int] = Counter()
+
+    def counted(source: str) -> Iterator[Example]:
+        for record in records_of(sources[source], split, held_out):
+            examples = _examples_of(record, task, source)
+            length, cut = sum(example.length for example in examples), sum(example.cut for example in examples)
+            lengths[length] += 1
+            kept = [example for example in examples if example.arrays]
+            more = {"documents": 1, "pairs": "pair" in record, "tokens": length - cut, "dropped": not kept}
+            for key, count in (more | ({"truncated": cut > 0, "tokens_cut": cut} if kept else {})).items():
+                counts[key] += count
+            yield from kept
+
+    with contextlib.ExitStack() as opened:
+
+        def append(name: str, value: Any) -> None:
+            array = np.atleast_1d(value)
+            if name not in files:
+                dtypes[name] = "<f4" if array.dtype.kind == "f" and len(array) else "<i4"
+                files[name] = tuple(
+                    opened.enter_context((folder / f"{name}.{end}").open("wb")) for end in ("values", "ends")
+                )  # type: ignore[assignment]
+                files[name][1].write(bytes(8))
+            values, ends = files[name]
+            values.write(array.astype(dtypes[name]).tobytes())
+            ends.write((values.tell() // 4).to_bytes(8, "little"))
+
+        for source in sources:
+            for arrays in _rows(counted(source), task.config.objective.name.packed_size(task.config)):
+                if files and files.keys() != arrays.keys():
+                    differing = ", ".join(sorted(files.keys() ^ arrays.keys()))
+                    raise UserError(f"{source}: some records have {differing} and some do not. Give it to all or none.")
+                for name, value in arrays.items():
+                    append(name, value)
+                counts["rows"] += 1
+    return {"dtypes": dtypes, "counts": counts, "lengths": {str(length): count for length, count in lengths.items()}}
+
+
+def _rows(examples: Iterator[Example], size: int | None) -> Iterator[dict[str, Any]]:
+    """Given a `size`, whole examples share rows of that many tokens, with each of their arrays end to end."""
+    if size is None:
+        yield from (example.arrays for example in examples)
+    while size and (some := list(itertools.islice(examples, PACKED_AT_A_TIME))):
+        for row in share_rows([example.length - example.cut for example in some], lambda _: size):
+            yield {name: np.concatenate([some[index].arrays[name] for index in row]) for name in some[0].arrays}
+
+
+def _examples_of(record: Record, task: Task, source: str) -> list[Example]:
+    try:
+        return list(task.config.objective.name.examples(record, task))
+    except UserError as error:
+        start = str(next(iter(record.values())))
+        if task.config.objective.name.senses:
+            name = str(media.file_of(start).path)
+            raise UserError(str(error) if name in str(error) else f"{name}: {error}") from None
+        raise UserError(f"{source}, in the record that starts {start[:50]!r}: {error}") from None

@@ -1,0 +1,101 @@
+"""A conversation as data sets spell it, in the one form that chat templates take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxformer.config.values import literal
+from jaxformer.data.cells import spelt
+from jaxformer.errors import UserError
+
+Message = dict[str, Any]
+UNLEARNT = {"weight": 0}  # OpenAI's mark of a reply that is only context.
+ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
+
+
+def messages_of(value: Any) -> list[Message]:
+    """From `role` and `content`, or ShareGPT's `from` and `value`. Raises ValueError with the rest of a sentence."""
+    if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
+        raise ValueError(f'must hold a list such as [{{"role": "user", "content": "Hello"}}], not {str(value)[:40]!r}.')
+    messages = []
+    for number, each in enumerate(value, 1):
+        fields = {name.casefold(): own for name, own in each.items()}
+        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+        if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+            content = "".join(str(part["text"]) for part in content)
+        if str(role).strip().casefold() not in ROLES:
+            raise ValueError(f"has the role {role!r} in message {number}. The roles are: {', '.join(ROLES)}.")
+        if not isinstance(content, str) or fields.get("tool_calls"):
+            raise ValueError(f"has something other than text in message {number}. Write it out as its content.")
+        message = {"role": ROLES[str(role).strip().casefold()], "content": content}
+        messages.append(message | (UNLEARNT if literal(str(fields.get("weight"))) == 0 else {}))
+    return messages
+
+
+def turns_of(value: Any) -> str | list[Message]:
+    """A text or a conversation, which a table's cell spells as a list."""
+    if isinstance(value, str) and value.startswith("[{") and isinstance(listed := spelt(value), list):
+        value = (
+            listed if all(isinstance(each, Mapping) and {"role", "from"} & each.keys() for each in listed) else value
+        )
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        value = value[0]
+    if isinstance(value, list) and any(isinstance(each, Mapping) for each in value):
+        return messages_of(value)
+    if type(value) not in (str, int, float, type(None)) and not isinstance(value, str):
+        raise ValueError(f"must hold one text or a list of messages, but it holds {str(value)[:40]!r}.")
+    return "" if value is None else str(value)
+
+
+def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
+    """Any form as "messages", with their "opening", and with "chosen" and "rejected" as texts that may follow them."""
+    whole, prompt = record.get("messages"), record.get("prompt", "")
+    if not (whole or "response" in record or "chosen" in record):
+        return record
+    asked = "\n\n".join(part for part in (prompt, record.get("context")) if isinstance(part, str) and part.strip())
+    messages = whole or [
+        *_history(record.get("history")),
+        *([each | UNLEARNT for each in prompt] if isinstance(prompt, list) else []),
+        *[{"role": "user", "content": asked}] * bool(asked),
+    ]
+    replies = {}
+    if "chosen" in record:
+        before = messages[:-1] if whole and whole[-1]["role"] == "assistant" else messages
+        (*messages, chosen), (*other, rejected) = (_with(before, record[side]) for side in ("chosen", "rejected"))
+        if not messages:
+            raise UserError("the record has no prompt. Name one with --config.data.fields.prompt=NAME.")
+        if messages != other or {chosen["role"], rejected["role"]} != {"assistant"}:
+            raise UserError("chosen and rejected must each end with the assistant's reply, after the same messages.")
+        replies = {"chosen": chosen["content"], "rejected": rejected["content"]}
+    elif whole and whole[-1]["role"] == "assistant":
+        if record.get("response") not in (None, "", whole[-1]["content"], whole[-1:]):
+            raise UserError(
+                "its messages end with one reply, and its response is another. Leave one out with"
+                " --config.data.fields.messages=- or --config.data.fields.response=-."
+            )
+    elif record.get("response"):
+        messages = _with(messages, record["response"])
+    if record.get("system", "").strip() and [each["role"] for each in messages[:1]] != ["system"]:
+        messages = [{"role": "system", "content": record["system"]}, *messages]
+    opening = next((each["content"] for each in messages if each["role"] == "user"), "")
+    return {"opening": opening, "messages": messages} | replies
+
+
+def _with(before: list[Message], reply: str | list[Message]) -> list[Message]:
+    """A reply that is a conversation goes on from the prompt, or else repeats it."""
+    if isinstance(reply, str):
+        return [*before, {"role": "assistant", "content": reply}]
+    said, own = ([each["content"] for each in turns if each["role"] != "system"] for turns in (before, reply))
+    repeats = reply[0]["role"] != "assistant" and (len(said) < 2 or own[: len(said)] == said)
+    return reply if repeats else before + reply
+
+
+def _history(pairs: Any) -> list[Message]:
+    """Alpaca's earlier turns."""
+    pairs = literal(pairs) if isinstance(pairs := spelt(pairs), str) else pairs
+    if pairs and not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise UserError(f'its history must be like [["a request", "its reply"]], but it is {str(pairs)[:40]!r}.')
+    return [
+        {"role": role, "content": str(text)}
+        for pair in pairs or ()
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]

@@ -1,0 +1,173 @@
+"""From a record as a file has it to the fields that an objective reads, each under its role and in one form."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jaxformer.config.schema import Config, RecordFields
+from jaxformer.data.messages import as_conversation
+from jaxformer.data.values import Holds, value_of
+from jaxformer.errors import UserError
+
+Record = dict[str, Any]
+
+
+class Role(NamedTuple):
+    """A field of a record. `data.fields` has a setting for each name."""
+
+    name: str
+    usual: tuple[str, ...]  # What files call it. The first that a record has counts.
+    holds: Holds = "text"
+    required: bool = True
+    unless: tuple[str, ...] = ()  # A record with a field of one of these names can do without it.
+    filled: bool = False  # Even if it is not required, a record that has it may not leave it blank.
+
+    def is_needed(self, names: Iterable[str]) -> bool:
+        return self.required and not any(plain_name(name) in self.unless for name in names)
+
+
+class Keyed(NamedTuple):
+    """A record as a document. Those with one key stay on one side of a split."""
+
+    json: str
+    key: str
+    place: str = ""  # Its file and line.
+
+    @property
+    def record(self) -> Record:
+        return json.loads(self.json)
+
+    @classmethod
+    def of(cls, record: Record, keys: Iterable[str]) -> "Keyed":
+        return cls(json.dumps(record, ensure_ascii=False, default=str), json.dumps([record.get(role) for role in keys]))
+
+
+ABSENT = "-"  # In data.fields: do not read this optional field.
+TEXT = Role("text", ("text", "sentence"))
+_TEXTS = ("text", "references", "words", "turns", "chat", "captions")
+Document = str | Iterator[str] | Keyed  # A text that may be too long for memory comes in chunks.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which documents a file holds."""
+
+    roles: tuple[Role, ...] = (TEXT,)
+    unit: str = "file"
+    encoding: str = "utf-8-sig"
+    quoting: bool | None = None
+    ids: bool = False
+    format: str = "auto"
+    columns: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()  # The roles that make a record's key. With none, a document is plain text.
+    scored: bool = False  # Each document is a record, if its file has records. With `keys`, none may be blank.
+    plain: bool = False  # Each paragraph of a text file is a record too, with just a text.
+    folder: str | None = None  # Where the names of images and clips start.
+    name_pattern: str | None = None
+    class_caption: str = "{}"
+
+    @property
+    def medium(self) -> Role | None:
+        """The role that is an image or a clip."""
+        return next((role for role in self.roles if role.holds == "file"), None)
+
+    @classmethod
+    def of(cls, config: Config) -> "Reading":
+        objective = config.objective.name
+        return config.reading or cls.of_roles(config, objective.option_name, objective.roles, objective.keys)
+
+    @classmethod
+    def of_roles(cls, config: Config, reader: str, wanted: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
+        data = config.data
+        named = {role.name: name for role in wanted if (name := getattr(data.fields, role.name, None))}
+        if any(named.get(role.name) == ABSENT and role.required and not role.unless for role in wanted):
+            raise UserError(f"data.fields can leave out only what {reader} does not need.")
+        named = {"messages": ABSENT} | named if "prompt" in named and any(r.holds == "chat" for r in wanted) else named
+        # A column that is named for one role fills no other. As a pair's second text, a label would give itself away.
+        taken = set(map(plain_name, named.values()))
+        roles = tuple(
+            role._replace(usual=(named[role.name],), required=True, unless=())
+            if role.name in named
+            else role._replace(
+                usual=tuple(name for name in role.usual if plain_name(name) not in taken),
+                unless=(
+                    *role.unless,
+                    *(
+                        plain_name(named[other.name])
+                        for other in wanted
+                        if other.name in named and other.usual[0] in role.unless
+                    ),
+                ),
+            )
+            for role in wanted
+            if named.get(role.name) != ABSENT
+        )
+        ids = not config.tokenizer.kind.reads_text
+        reading = cls(roles, data.text_unit, data.encoding, data.quoting, ids, data.format, data.columns, keys)
+        return replace(reading, folder=data.media_dir, name_pattern=data.name_pattern, class_caption=data.class_caption)
+
+
+def plain_name(name: str) -> str:
+    """Without what differs between answerKey, answer_key and Answer Key."""
+    return "".join(name.casefold().split()).replace("_", "").replace("-", "")
+
+
+def find(role: Role, names: Iterable[str], what: str = "field") -> str | None:
+    """The name among these that has the role, whatever its letter case and what parts its words."""
+    names = list(names)
+    for usual in role.usual:
+        found = [name for name in names if name == usual] or [n for n in names if plain_name(n) == plain_name(usual)]
+        if len(found) > 1:
+            raise UserError(f'has {len(found)} {what}s called "{usual}". Rename all but one.')
+        if found:
+            return found[0]
+    if role.is_needed(names):
+        raise UserError(missing(role, names, what))
+    return None
+
+
+def missing(role: Role, names: Iterable[str], what: str) -> str:
+    listed = ", ".join([name.strip()[:40] for name in names if name.strip()][:20]) or "none"
+    remedy = f" Name the one that holds the {role.name} with --config.data.fields.{role.name}=NAME."
+    return f'has no {what} "{(*role.usual, role.name)[0]}". It has: {listed}.' + remedy * hasattr(
+        RecordFields, role.name
+    )
+
+
+def document_of(raw: Any, reading: Reading) -> str | Keyed:
+    """A record with a blank text that it needs gives an empty document, which is counted and left out."""
+    if not isinstance(raw, Mapping):
+        raise UserError(f'a record must be an object such as {{"text": "..."}}, but it is a {type(raw).__name__}.')
+    record: Record = {}
+    for role in reading.roles:
+        try:
+            name = find(role, raw)
+        except UserError as error:
+            raise UserError(f"the record {error}") from None
+        if name is None:
+            continue
+        try:
+            record[role.name] = value_of(role.holds, raw[name], record, reading.ids, reading.folder)
+        except ValueError as error:
+            raise UserError(f'the field "{name}" {error}') from None
+        blank = role.holds in _TEXTS and not "".join(texts_of(record, [role])).strip()
+        if blank and (role.filled or role.is_needed(other for other, value in raw.items() if value)):
+            if reading.scored and reading.keys:
+                raise UserError(f'the field "{name}" is empty. Fill it in, or delete the record.')
+            return ""
+    if any(role.holds == "turns" for role in reading.roles):
+        record = as_conversation(record)
+    document = Keyed.of(record, reading.keys) if reading.keys or reading.scored else record["text"]
+    try:
+        (document.json if isinstance(document, Keyed) else document).encode()
+    except UnicodeEncodeError:
+        raise UserError("the text holds half of a \\u surrogate pair.") from None
+    return document
+
+
+def texts_of(record: Record, roles: Iterable[Role]) -> list[str]:
+    """What a tokenizer learns from, and what filters look at."""
+    held = [(role.holds, record[role.name]) for role in roles if role.name in record]
+    parts = ([value] if isinstance(value, str) else value for kind, value in held if kind in _TEXTS)
+    return [" ".join(each if isinstance(each, str) else each["content"] for each in own) for own in parts]

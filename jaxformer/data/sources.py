@@ -1,0 +1,241 @@
+"""Where documents come from: files, or a registered source written `name:argument`, such as `tfds:lm1b`."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxformer import registry, storage
+from jaxformer.config import user_code
+from jaxformer.config.record import digest
+from jaxformer.config.schema import Config
+from jaxformer.data import files, public
+from jaxformer.data.media_folders import MANIFESTS, captioned, folder_records
+from jaxformer.data.media_records import with_hashes
+from jaxformer.data.passages import conversations
+from jaxformer.data.readers import documents_of, read_documents, read_parallel
+from jaxformer.data.records import Document, Keyed, Reading, Role, document_of
+from jaxformer.data.textfile import format_of
+from jaxformer.errors import UserError, from_extra, suggestion
+from jaxformer.registry import Option, register
+
+PART_BYTES = 2**26
+PART_RECORDS = 100_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a source that one worker reads into one text shard."""
+
+    key: Any  # Anything that JSON can hold. It must change whenever the documents do.
+    read: Callable[[], Iterator[Any]]  # Gives texts, or records as dicts.
+
+
+class Source(Option):
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        """Called at every start, so it should read as little as it can."""
+        raise NotImplementedError
+
+
+def parts_of(spec: str, config: Config) -> list[Part]:
+    name, colon, argument = spec.partition(":")
+    if colon and name.isidentifier() and not argument.startswith(("/", "\\")) and not os.path.exists(spec):
+        source = registry.lookup("source", name, spec)
+    elif colon and name in registry.options("source"):
+        source = registry.options("source")[name]
+    else:
+        source, argument = Files, spec
+    code, reading = user_code.source_of(source), Reading.of(config)
+    parts, how = [], (code, dataclasses.astuple(reading))
+    for part in source().parts(argument, config):
+        key, read = part.key, partial(_documents, part.read, reading, spec)
+        if reading.medium:
+            key, read = with_hashes([key, how], read, reading, config)  # type: ignore[assignment]
+        parts.append(Part([key, *how], read))
+    return parts
+
+
+def _documents(read: Callable[[], Iterator[Any]], reading: Reading, spec: str) -> Iterator[Document]:
+    for number, item in enumerate(read(), 1):
+        if isinstance(item, dict) or (reading.keys and item != "" and not isinstance(item, Keyed)):
+            try:
+                item = document_of(item, reading)
+            except UserError as error:
+                raise UserError(f"{spec}, record {number}: {error}") from None
+        yield item
+
+
+def _identified(pattern: str, config: Config) -> list[files.File]:
+    found = files.identify(files.expand(public.locate(pattern, config)), config.cache)
+    public.check(pattern, found[0].sha256)
+    return found
+
+
+@register("source", "files")
+class Files(Source):
+    """A file, a folder or a glob. The prefix is not needed."""
+
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        if not (reading := Reading.of(config)).medium:
+            return _file_parts(_identified(argument, config), reading)
+        found = files.expand(source := public.locate(argument, config))
+        listing = {path: stamp for path, stamp in found.items() if path.name.lower() in MANIFESTS}
+        if not listing and (records := folder_records(storage.path(source), found, reading)):
+            return [Part(digest(records), partial(_of_folder, records, dataclasses.replace(reading, folder=None)))]
+        return _file_parts(files.identify(listing or found, config.cache), reading)
+
+
+@register("source", "public")
+class Public(Files):
+    """public:SET/FILE, a file in the data folder. `data prepare` downloads those that the shipped configs use."""
+
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        return super().parts(public.PREFIX + argument, config)
+
+
+@register("source", "parallel")
+class Parallel(Source):
+    """parallel:FIRST+SECOND, two text files whose lines go together, such as sentences and their translations."""
+
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        sides = [_identified(name, config) for name in argument.split("+")] if argument.count("+") == 1 else []
+        if not sides or len(sides[0]) != len(sides[1]):
+            raise UserError(f"parallel:{argument} must name two files with one + between them: parallel:a.en+a.de.")
+        reading = Reading.of(config)
+        if len(reading.roles) < 2:
+            raise UserError("parallel: gives pairs, and single texts are needed here.")
+        return [
+            Part(
+                [(file.sha256, file.path.suffix.lower()) for file in pair],
+                partial(read_parallel, [f.path for f in pair], reading),
+            )
+            for pair in zip(*sides, strict=True)
+        ]
+
+
+@register("source", "cited")
+class Cited(Source):
+    """cited:FILE, conversations in the form that `rag ask` uses, from questions with a context and answers in it."""
+
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        roles = Role("question", ("question",)), Role("context", ("context",)), Role("answers", ("answers",), "answers")
+        found = _identified(argument, config)
+        reading, rag = Reading(roles, encoding=config.data.encoding, keys=("context",)), config.rag
+        key = [[file.sha256 for file in found], rag.instruction, rag.top_k]
+        return [Part(key, partial(_cited, _file_parts(found, reading), rag.instruction, rag.top_k))]
+
+
+def _cited(parts: list[Part], instruction: str, passages: int) -> Iterator[dict[str, str]]:
+    records = [each.record for part in parts for each in part.read() if isinstance(each, Keyed)]
+    return conversations(records, instruction, passages)
+
+
+def _of_folder(records: list[tuple[str, Any]], reading: Reading) -> Iterator[Document]:
+    try:
+        yield from documents_of(records, reading)
+    except UserError as error:
+        raise UserError(
+            f"{str(error).partition(' It has: ')[0]} A file gets its label from its folder, its text from a .txt or a"
+            " .trans.txt beside it, and any field from data.name_pattern. Or list the records in a manifest."
+        ) from None
+
+
+def _file_parts(found: list[files.File], reading: Reading) -> list[Part]:
+    groups: list[list[files.File]] = []
+    size = PART_BYTES
+    for file in found:
+        if size >= PART_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(file)
+        size += file.size
+
+    def key(group: list[files.File]) -> Any:
+        # The names of images and clips start from where their records lie.
+        places = [(str(file.path), str(storage.absolute(file.path))) for file in group if reading.medium]
+        return [(file.sha256, format_of(file.path), file.path.suffix.lower()) for file in group] + places
+
+    return [Part(key(group), partial(_read_files, group, reading)) for group in groups]
+
+
+def _read_files(group: list[files.File], reading: Reading) -> Iterator[Document]:
+    for file in group:
+        yield from read_documents(file.path, reading)
+        if storage.stamp_of(file.path) != file.stamp:
+            raise UserError(f"{file.path} changed while it was being read. Start again once it is complete.")
+
+
+@register("source", "tfds")
+class Tfds(Source):
+    """tfds:NAME[:SPLIT], a data set that TFDS has prepared in the ArrayRecord format. The default split is train."""
+
+    def parts(self, argument: str, config: Config) -> list[Part]:
+        name, colon, split = argument.rpartition(":")
+        if "[" in argument:  # A slice such as train[:10%] has a colon of its own.
+            name, colon, split = argument.partition("[")[0].rpartition(":")
+            split += argument[argument.index("[") :]
+        if not colon or split[:1].isdigit():  # What follows the colon is a version.
+            name, split = argument, "train"
+        builder = _tfds_builder(name, config.data.tfds_dir)
+        try:
+            count = builder.info.splits[split].num_examples
+        except (KeyError, ValueError, AssertionError):
+            known = list(builder.info.splits)
+            raise UserError(f"tfds:{name} has no split {split}.{suggestion(split, known)} It has: {known}.") from None
+        content = [file.sha256 for file in files.identify(files.expand(str(builder.data_dir)), config.cache)]
+        spans = [range(start, min(start + PART_RECORDS, count)) for start in range(0, count, PART_RECORDS)]
+        read = partial(_read_tfds, Path(builder.data_dir), split, Reading.of(config))
+        return [Part((content, split, span.start), partial(read, span)) for span in spans]
+
+
+def _import_tfds() -> Any:
+    tfds = from_extra("tensorflow_datasets", "tfds")
+    # Otherwise it asks Google's bucket about every data set, even one that is on this disk.
+    importlib.import_module("tensorflow_datasets.core.utils.gcs_utils")._is_gcs_disabled = True  # type: ignore[attr-defined]
+    return tfds
+
+
+def _tfds_builder(name: str, data_dir: str | None) -> Any:
+    tfds = _import_tfds()
+    try:
+        builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
+    except (tfds.core.DatasetNotFoundError, ValueError):
+        builder = None
+    if builder is None or builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        raise UserError(
+            f"TFDS has no prepared ArrayRecord data set {name} in {data_dir or 'its default folder'}."
+            f" Run `tfds build {name} --file_format=array_record`, or set data.tfds_dir."
+        )
+    return builder
+
+
+def _read_tfds(folder: Path, split: str, reading: Reading, span: range) -> Iterator[dict[str, Any]]:
+    tfds = _import_tfds()
+    builder = tfds.builder_from_directory(folder)
+    features = builder.info.features if reading.medium else {}
+    # An image stays as it is stored, and its class gets its name.
+    skipped = {
+        name: tfds.decode.SkipDecoding() for name, its in features.items() if isinstance(its, tfds.features.Image)
+    }
+    classes = {name: its for name, its in features.items() if isinstance(its, tfds.features.ClassLabel)}
+    records = builder.as_data_source(split, decoders=skipped or None)
+    for index in span:
+        record = {name: value if name in skipped else _plain(value) for name, value in records[index].items()}
+        record |= {name: its.int2str(record[name]) if record[name] >= 0 else None for name, its in classes.items()}
+        yield captioned(record, reading)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            return value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(_plain, value)) if isinstance(value, list) else value

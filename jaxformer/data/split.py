@@ -1,0 +1,136 @@
+"""Holding documents out by their content, so that no document, and no copy of one, is on both sides."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxformer.config.schema import Config
+from jaxformer.data import cache
+from jaxformer.data.text import TextShard, Window
+from jaxformer.errors import UserError
+
+BUCKETS = 2**16
+
+
+class Piece(NamedTuple):
+    text: str
+    held_out: bool
+    opens: bool  # It is the start of a document.
+    closes: bool
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which documents are held out. `Split()` holds out none."""
+
+    seed: int = 0
+    buckets: Sequence[int] = ()
+    cuts: Sequence[tuple[int, int]] = ()  # (hash, bytes to train on) of each document that is cut at its tail.
+
+    def holds(self, hash_: int) -> bool:
+        """Whether the document is held out whole."""
+        return (hash_ * self._multiplier) % 2**64 >> 48 in self._held
+
+    @cached_property
+    def _multiplier(self) -> int:
+        return int(_multiplier(self.seed)[0])
+
+    @cached_property
+    def _held(self) -> frozenset[int]:
+        return frozenset(self.buckets)
+
+    def pieces(self, window: Window) -> Iterator[Piece]:
+        held = np.isin(bucket_of(window.hashes, self.seed), self.buckets).tolist()
+        cuts = dict(self.cuts)
+        stop = window.start + len(window.text)
+        columns = window.starts.tolist(), window.ends.tolist(), window.hashes.tolist(), held
+        for start, end, hash_, held_out in zip(*columns, strict=True):
+            spans = [(start, end, held_out)]
+            if hash_ in cuts:
+                spans = [(start, start + cuts[hash_], False), (start + cuts[hash_], end, True)]
+            for first, last, side in spans:
+                if max(first, window.start) < min(last, stop):
+                    text = window.text[max(first - window.start, 0) : last - window.start].decode()
+                    yield Piece(text, side, first >= window.start, last <= stop)
+
+
+def bucket_of(hashes: np.ndarray, seed: int) -> np.ndarray:
+    return (hashes * _multiplier(seed) >> np.uint64(48)).astype(np.int64)
+
+
+def _multiplier(seed: int) -> np.ndarray:
+    # Multiply-shift hashing: each seed draws another odd multiplier.
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64) | np.uint64(1)
+
+
+def choose_split(sources: Sequence[Sequence[TextShard]], config: Config) -> Split:
+    """Holds out about data.holdout of the text, and leaves every source something to train on."""
+    data = config.data
+    total = sum(shard.size for shards in sources for shard in shards)
+    share = min(data.holdout, data.holdout_max_bytes / total)
+    cuts = {}
+    for name, shards in zip(data.train, sources, strict=True):
+        if only := _only_document(shards):
+            if config.objective.name.keys:
+                raise UserError(
+                    f"{name} has one distinct {config.objective.name.senses or 'record'}, too few to hold any out."
+                    " Add data, or set data.eval."
+                )
+            cuts[only[0]] = _tail_cut(shards[0], only[1], share, name, config.tokenizer.kind.reads_text)
+
+    sizes = np.zeros((len(sources), BUCKETS), np.int64)
+    for row, shards in zip(sizes, sources, strict=True):
+        for starts, ends, hashes in (chunk for shard in shards for chunk in shard.table()):
+            whole = ~np.isin(hashes, np.array(list(cuts), np.uint64))
+            np.add.at(row, bucket_of(hashes[whole], data.split_seed), (ends - starts)[whole])
+
+    bucket_sizes, left = sizes.sum(0), sizes.sum(1)
+    wanted, buckets = share * bucket_sizes.sum(), []
+    filled = np.flatnonzero(bucket_sizes)
+    for bucket in filled:
+        if bucket_sizes[bucket] < 2 * wanted and np.all((sizes[:, bucket] < left) | (left == 0)):
+            buckets.append(int(bucket))
+            wanted -= bucket_sizes[bucket]
+            left -= sizes[:, bucket]
+    rest = np.setdiff1d(filled, buckets)
+    if len(rest) and wanted > share * bucket_sizes.sum() / 2:
+        # A few large documents. Too much held-out text is better than next to none, as long as most is left.
+        smallest = rest[bucket_sizes[rest].argmin()]
+        spare = 2 * bucket_sizes[smallest] <= left.sum() and np.all((sizes[:, smallest] < left) | (left == 0))
+        if spare or not (buckets or cuts):
+            buckets.append(int(smallest))
+    return Split(data.split_seed, buckets, sorted(cuts.items()))
+
+
+def overlap(config: Config, held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
+    """`count_shared`, from the cache."""
+    folder = cache.entry_path(config.cache, "overlaps", *([s.digest for s in side] for side in (held_out, training)))
+    return cache.ensure(folder, lambda _: {"shared": count_shared(held_out, training)})["shared"]
+
+
+def count_shared(held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
+    """How many documents of `held_out` are in `training` too."""
+    hashes, copies = np.unique(np.concatenate([c[2] for shard in held_out for c in shard.table()]), return_counts=True)
+    seen = np.zeros(len(hashes), bool)
+    for _, _, others in (chunk for shard in training for chunk in shard.table()):
+        places = np.searchsorted(hashes, others).clip(max=len(hashes) - 1)
+        seen[places[hashes[places] == others]] = True
+    return int(copies[seen].sum())
+
+
+def _only_document(shards: Sequence[TextShard]) -> tuple[int, int] | None:
+    """The hash and size of a source's document, if it has just one, in however many copies."""
+    _, ends, first = next(shards[0].table())
+    alike = all(np.all(hashes == first[0]) for shard in shards for _, _, hashes in shard.table())
+    return (int(first[0]), int(ends[0])) if alike else None
+
+
+def _tail_cut(shard: TextShard, size: int, share: float, name: str, is_text: bool) -> int:
+    exact = max(int(size * (1 - share)), 1)
+    cut = shard.character_boundary(exact) if is_text else shard.boundary(exact)
+    if cut >= size:
+        raise UserError(f"{name} has {size} bytes, too few to hold any out. Add data, or set data.eval.")
+    return cut

@@ -1,0 +1,75 @@
+"""Attention whose cost is linear in the length, because it never compares each query with each key."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxformer.config.fields import setting
+from jaxformer.config.model import ModelConfig
+from jaxformer.errors import UserError
+from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs
+from jaxformer.layers.cache import summed_attention
+from jaxformer.layers.linear import weight
+from jaxformer.layers.scores import Scores
+from jaxformer.registry import register
+
+
+class WithoutLogits(AttentionKind):
+    has_prefix = False
+
+    def check_model(self, config: ModelConfig) -> None:
+        settings = {
+            "model.window": config.window,
+            "model.prefix_tokens": config.prefix_tokens,
+            "model.attention_dropout": config.attention_dropout,
+            "model.attention_softcap": config.attention_softcap,
+            "model.attention_scale": config.attention_scale,
+            f"model.position={config.position.option_name}": config.position.acts_on_logits,
+        }
+        if used := [name for name, value in settings.items() if value]:
+            raise UserError(f"{used[0]} acts on each pair of tokens, and {self.option_name} attention forms no pairs.")
+
+
+@register("attention", "linear")
+class Kernelised(WithoutLogits):
+    """Weights f(q) . f(k) with f = elu + 1, in place of exp(q . k), as in the linear Transformer."""
+
+    def mix(self, module: Attention, inputs: Inputs) -> tuple[Heads, Scores]:
+        context = inputs.context
+        k, v = inputs.keys_values(inputs.source)
+        q, k = (nn.elu(x.astype(jnp.float32)) + 1 for x in (inputs.q, k))
+        attend = partial(summed_attention, module, context)
+        turn = partial(self.rotate, module.config, positions=context.positions)
+        # Rotated features can have negative products, so as in RoFormer the denominator's stay as they are.
+        numerator = attend("numerator", turn(q), turn(k), v)
+        denominator = attend("denominator", q, k, jnp.ones_like(v[..., :1]))
+        return (numerator / (denominator + 1e-6)).astype(v.dtype), Scores()
+
+    def mixing_products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
+        return 2 * config.num_heads * config.head_size * (config.head_size + 1)
+
+
+@register("attention", "low_rank")
+@dataclass(frozen=True)
+class LowRank(WithoutLogits):
+    """A softmax over a few slots, each a trained mix of the positions, as in Linformer. Causal: of those so far."""
+
+    rank: int = setting(32, "Slots that keys and values are projected to.", minimum=2)
+
+    def mix(self, module: Attention, inputs: Inputs) -> tuple[Heads, Scores]:
+        context, (batch, length, heads, dim) = inputs.context, inputs.q.shape
+        if length > context.max_length:
+            raise UserError(f"low_rank attention knows {context.max_length} positions, not {length}.")
+        k, v = inputs.keys_values(inputs.source)
+        q, k = (self.rotate(module.config, x, context.positions) for x in (inputs.q, k))
+        table = weight(module, "slots", (context.max_length, self.rank), std=context.max_length**-0.5)
+        slots = jnp.broadcast_to(table[context.positions][:, :, None], (batch, length, heads, self.rank))
+        attend = partial(summed_attention, module, context)
+        weights = jax.nn.softmax(attend("keys", q, k, slots) * dim**-0.5)
+        return attend("values", weights, slots, v).astype(v.dtype), Scores()
+
+    def mixing_products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
+        return 4 * config.num_heads * config.head_size * self.rank

@@ -1,0 +1,105 @@
+"""A mixture of experts. Capacities and losses are each row's own, so neither depends on devices or micro-batches."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer.config.model import ModelConfig
+from jaxformer.layers.context import Context
+from jaxformer.layers.feed_forward import FeedForward
+from jaxformer.layers.linear import Linear
+from jaxformer.layers.scores import Scores, Term
+from jaxformer.parallel.mesh import constrain
+
+
+class MixtureOfExperts(nn.Module):
+    """The sum over a token's top k experts of gate x expert(x), plus the shared experts."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch length width"], context: Context
+    ) -> tuple[Float[Array, "batch length width"], Scores]:
+        config, (batch, length, _) = self.config, x.shape
+        experts, top_k = config.num_experts, config.experts_per_token
+        real = jnp.ones((batch, length), bool) if context.real is None else context.real
+        # In float32, because bfloat16 would tie experts that are merely close.
+        logits = Linear(config, config.width, experts, ("width", None), "router", name="router")(x.astype(jnp.float32))
+        gates, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
+        if config.normalize_gates and top_k > 1:
+            gates /= gates.sum(-1, keepdims=True)
+
+        capacity = capacity_of(config, length)
+        slots, counts = _assign(chosen, real, experts, capacity)
+        network = FeedForward(config, config.hidden_size, experts, name="experts")
+        results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
+        out = (gates[..., None] * results).sum(2).astype(x.dtype)
+        if config.shared_experts:
+            out += FeedForward(config, config.shared_experts * config.hidden_size, name="shared")(x)
+        dropped = (real[..., None] & (slots == experts * capacity)).sum()
+        return out, _scores(config, logits, counts, real, dropped, context.watch_load)
+
+
+def capacity_of(config: ModelConfig, length: int) -> int:
+    """Tokens of one row that an expert takes."""
+    if config.capacity_factor is None:
+        return length
+    even_share = length * config.experts_per_token / config.num_experts
+    return min(math.ceil(round(config.capacity_factor * even_share, 6)), length)
+
+
+def _assign(
+    chosen: Int[Array, "batch length top_k"], real: Bool[Array, "batch length"], experts: int, capacity: int
+) -> tuple[Int[Array, "batch length top_k"], Int[Array, "batch experts"]]:
+    """Each choice's slot among its row's experts x capacity, or one past the last. And how many chose each expert."""
+    wanted = (chosen[..., None] == jnp.arange(experts)).any(2) & real[..., None]
+    # First come, first served. Any other order would let later tokens decide an earlier one's output.
+    queue = jnp.cumsum(wanted, axis=1, dtype=jnp.int32)
+    place = jnp.take_along_axis(queue, chosen, axis=2) - 1
+    return jnp.where(real[..., None] & (place < capacity), chosen * capacity + place, experts * capacity), queue[:, -1]
+
+
+def _to_experts(x: Array, slots: Array, experts: int, capacity: int) -> Float[Array, "experts batch capacity width"]:
+    length = x.shape[1]
+
+    def of_row(states: Array, slots: Array) -> Array:
+        owners = jnp.full(experts * capacity, length).at[slots].set(jnp.arange(length)[:, None], mode="drop")
+        return jnp.take(states, owners, axis=0, mode="fill", fill_value=0).reshape(experts, capacity, -1)
+
+    by_row = constrain(jax.vmap(of_row)(x, slots).swapaxes(0, 1), None, "batch", "length")
+    return constrain(by_row, "experts", "batch", "length")  # The all-to-all.
+
+
+def _from_experts(results: Array, slots: Array) -> Float[Array, "batch length top_k width"]:
+    results = constrain(constrain(results, "experts", "batch", "length"), None, "batch", "length")
+    by_row = results.swapaxes(0, 1).reshape(len(slots), -1, results.shape[-1])
+    picked = jax.vmap(lambda row, slots: jnp.take(row, slots, axis=0, mode="fill", fill_value=0))(by_row, slots)
+    return constrain(picked, "batch", "length")
+
+
+def _scores(config: ModelConfig, logits: Array, counts: Array, real: Array, dropped: Array, watch_load: bool) -> Scores:
+    """Every term is a mean over real tokens."""
+    tokens = real.sum(1).astype(jnp.float32)
+    total, choices = tokens.sum(), tokens.sum() * config.experts_per_token
+    load = config.num_experts * counts / jnp.maximum(tokens[:, None] * config.experts_per_token, 1)  # 1 if even.
+    probabilities = jax.nn.softmax(logits)
+    balance = (load[:, None] * probabilities * real[..., None]).sum()
+    z = (jax.nn.logsumexp(logits, -1) ** 2 * real).sum()
+    entropy = -(probabilities * jax.nn.log_softmax(logits) * real[..., None]).sum()
+    losses = {
+        "balance_loss": Term(config.balance_loss * balance, total),
+        "router_z_loss": Term(config.router_z_loss * z, total),
+    }
+    metrics = {
+        "router_balance": Term(balance, total),
+        "router_busiest": Term((load.max(1) * tokens).sum(), total),
+        "router_dropped": Term(dropped.astype(jnp.float32), choices),
+        "router_entropy": Term(entropy, total),
+    }
+    for expert, count in enumerate(counts.sum(0).astype(jnp.float32)) if watch_load else ():
+        metrics[f"expert_load/{expert}"] = Term(count, choices)
+    return Scores(losses, jax.lax.stop_gradient(metrics))

@@ -1,0 +1,50 @@
+"""Initialisation schemes: the standard deviation that each matrix starts with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxformer.config.fields import setting
+from jaxformer.registry import Option, register
+
+# An "output" projection writes into the residual stream; a "readout" makes logits.
+Role = Literal["embedding", "input", "output", "readout", "router"]
+
+
+class Init(Option):
+    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+        raise NotImplementedError
+
+
+@register("init", "normal")
+@dataclass(frozen=True)
+class Normal(Init):
+    """One standard deviation everywhere, as in BERT."""
+
+    std: float = setting(0.02, "The standard deviation.", above=0)
+
+    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+        return self.std
+
+
+@register("init", "depth_scaled")
+class DepthScaled(Normal):
+    """Like normal, with each branch's output projection divided by sqrt(2 x layers), as in GPT-2."""
+
+    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+        return self.std / (2 * num_layers) ** 0.5 if role == "output" else self.std
+
+
+@register("init", "fan_in")
+class FanIn(Init):
+    """1 / sqrt(inputs), and 1 / sqrt(width) for embeddings."""
+
+    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+        return fan_in**-0.5
+
+
+@register("init", "zero_outputs")
+class ZeroOutputs(Init):
+    """Like fan_in, with output projections and an untied readout at zero, so each block starts as the identity."""
+
+    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+        return 0.0 if role in ("output", "readout") else fan_in**-0.5

@@ -1,0 +1,102 @@
+"""The one `Linear`, through which every projection passes, and the one way to declare a weight."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxformer.config.model import ModelConfig
+from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
+from jaxformer.kernels.quantization import Quantized, times_quantized
+from jaxformer.layers.init import Role
+from jaxformer.layers.projection import Projection
+from jaxformer.parallel.mesh import flat_tokens
+
+TRANSPOSED = "transposed"  # A collection with copies of the kernels, which a CPU generates faster from.
+NOISE = "noise"  # A collection with the `Dropout` of each low-rank update, in training.
+
+
+def weight(
+    module: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    axes: tuple[str | None, ...] | None = None,
+    *,
+    mean: float = 0.0,
+    std: float = 0.0,
+) -> Array:
+    """A float32 parameter of `module`, drawn from a normal distribution. `axes` are its logical axes."""
+
+    def draw(key: jax.Array) -> Array:
+        return mean + std * jax.random.normal(key, shape, jnp.float32) if std else jnp.full(shape, mean, jnp.float32)
+
+    return nn.unbox(module.param(name, nn.with_logical_partitioning(draw, axes or (None,) * len(shape))))
+
+
+class Linear(nn.Module):
+    """x @ kernel + bias, in the type of x. Its variables may hold a quantised kernel and a low-rank update."""
+
+    config: ModelConfig
+    inputs: int
+    outputs: int
+    axes: tuple[str | None, str | None]
+    role: Role = "input"
+    experts: int | None = None  # So many layers side by side, one for each entry of the input's first axis.
+    biased: bool | None = None  # None: as the config says.
+    std: float | None = None  # Likewise.
+
+    def setup(self) -> None:
+        std = self.config.deviation(self.role, self.inputs) if self.std is None else self.std
+        count, axis = ((self.experts,), ("experts",)) if self.experts else ((), ())
+        if not self.has_variable("params", "codes"):
+            self.kernel = weight(self, "kernel", (*count, self.inputs, self.outputs), (*axis, *self.axes), std=std)
+        has_bias = self.config.bias and self.role not in ("readout", "router") if self.biased is None else self.biased
+        self.bias = weight(self, "bias", (*count, self.outputs), (*axis, self.axes[1])) if has_bias else None
+
+    def projection(self) -> Projection:
+        return Projection.of(nn.unbox(self.variables["params"]))
+
+    def matrix(self) -> Float[Array, "*experts inputs outputs"]:
+        """The matrix that this layer multiplies by."""
+        return self.projection().merged()
+
+    def rows(self) -> Float[Array, "outputs inputs"]:
+        """The matrix with a row for each output."""
+        copied = self.has_variable(TRANSPOSED, "kernel") and self.projection().lora_a is None
+        return self.get_variable(TRANSPOSED, "kernel") if copied else self.matrix().T
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        own, experts = self.projection(), self.experts
+
+        def product(x: Array, matrix: Array) -> Array:
+            if experts:
+                return jnp.einsum("e...i,eio->e...o", x, matrix.astype(x.dtype))
+            return (flat_tokens(x) @ matrix.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+
+        def base(x: Array) -> Array:
+            if isinstance(own.kernel, Quantized):
+                return times_quantized(product, x, own.kernel)
+            if self.has_variable(TRANSPOSED, "kernel") and x.size <= FEW_ROWS * self.inputs:
+                return times_few_rows(self.get_variable(TRANSPOSED, "kernel"), x, x.dtype)
+            return product(x, own.kernel)
+
+        def by_output(vector: Array) -> Array:
+            return (jnp.expand_dims(vector, tuple(range(1, x.ndim - 1))) if experts else vector).astype(x.dtype)
+
+        y = base(x)
+        if own.lora_a is not None:
+            seen = self._dropped(x)
+            update = product(product(seen, own.lora_a) * jnp.asarray(own.lora_scale, x.dtype), own.lora_b)
+            if own.lora_magnitude is not None:
+                gain = own.gain()
+                update = by_output(gain) * update + by_output(gain - 1) * (y if seen is x else base(seen))
+            y += update
+        return y if self.bias is None else y + by_output(jnp.asarray(self.bias))
+
+    def _dropped(self, x: Array) -> Array:
+        dropout: Any = self.get_variable(NOISE, "dropout")
+        if dropout is None:
+            return x
+        return jax.vmap(lambda x, i: dropout.fork(i)(x))(x, jnp.arange(len(x))) if self.experts else dropout(x)

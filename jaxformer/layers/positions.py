@@ -1,0 +1,210 @@
+"""Position schemes. Each acts on the embeddings, on the attention logits, or on queries and keys."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxformer.config.fields import setting
+from jaxformer.config.model import ModelConfig
+from jaxformer.errors import UserError
+from jaxformer.layers.linear import weight
+from jaxformer.parallel.mesh import constrain
+from jaxformer.registry import Option, register
+
+
+class Position(Option):
+    """Override any of the hooks. Weights are declared on `module` with `jaxformer.layers.linear.weight`."""
+
+    def embed(
+        self, module: "Positions", x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length width"]:
+        """Runs once, on the token embeddings. Positions restart with each packed document."""
+        return x
+
+    def bias(
+        self, module: "Positions", distance: Int[Array, "queries keys"]
+    ) -> Float[Array, "heads queries keys"] | None:
+        """Runs once, and every layer adds the result to its logits. Distance is the query's place minus the key's."""
+        return None
+
+    def slopes(self, heads: int) -> Float[Array, "heads"] | None:
+        """A fixed bias of -slope x |distance|, which kernels work out for themselves, with no array of biases."""
+        return None
+
+    def rotate(
+        self, x: Float[Array, "batch length heads dim"], positions: Int[Array, "batch length"]
+    ) -> Float[Array, "batch length heads dim"]:
+        """Runs in every layer, on the queries and on the keys."""
+        return x
+
+    def check_model(self, config: ModelConfig) -> None:
+        """Raises UserError if the scheme does not fit the model's shapes."""
+
+    @property
+    def acts_on_embeddings(self) -> bool:
+        return type(self).embed is not Position.embed
+
+    @property
+    def acts_on_logits(self) -> bool:
+        return type(self).bias is not Position.bias or type(self).slopes is not Position.slopes
+
+
+class Positions(nn.Module):
+    """Holds the weights of the scheme that `config` chooses."""
+
+    config: ModelConfig
+    max_length: int
+    causal: bool
+
+    @nn.compact
+    def __call__(self, hook: Literal["embed", "bias"], *arguments: Array) -> Array:
+        return getattr(self.config.position, hook)(self, *arguments)
+
+
+@register("position", "none")
+class NoPosition(Position):
+    """No positions. A causal model can still infer them from its mask."""
+
+
+@register("position", "learned")
+class Learned(Position):
+    """A trained vector for each position, as in GPT-2."""
+
+    def embed(self, module: Positions, x: Array, positions: Array) -> Array:
+        config = module.config
+        if x.shape[1] > module.max_length:
+            raise UserError(
+                f"The model has {module.max_length} learned positions, but the input has {x.shape[1]} tokens."
+            )
+        std = config.deviation("embedding", config.width)
+        table = weight(module, "table", (module.max_length, config.width), (None, "width"), std=std)
+        return x + constrain(table, None, None)[positions]
+
+
+@register("position", "sinusoidal")
+@dataclass(frozen=True)
+class Sinusoidal(Position):
+    """Interleaved sines and cosines, as in the first Transformer, which also set model.scale_embeddings."""
+
+    base: float = setting(10_000.0, "The longest wavelength over 2 pi.", above=1)
+    amplitude: float = setting(1.0, "Size of the waves. At 1 they drown small, unscaled embeddings.", above=0)
+
+    def embed(self, module: Positions, x: Array, positions: Array) -> Array:
+        width = x.shape[-1]
+        cos, sin = _waves(positions, self.base ** -(np.arange(0, width, 2) / width))
+        waves = jnp.stack([sin, cos], axis=-1).reshape(*positions.shape, -1)
+        return x + self.amplitude * waves[..., :width]
+
+
+@register("position", "relative")
+@dataclass(frozen=True)
+class Relative(Position):
+    """A trained bias for each head and bucket of distance, shared by the layers, as in T5."""
+
+    buckets: int = setting(32, "Half hold one distance each; the rest widen logarithmically.", minimum=4)
+    max_distance: int = setting(128, "Distances from here on share the last bucket.", minimum=2)
+
+    def check(self) -> None:
+        if self.max_distance <= self.buckets // 2:
+            raise UserError(f"model.relative.max_distance must exceed half of model.relative.buckets={self.buckets}.")
+
+    def bias(self, module: Positions, distance: Array) -> Array:
+        config = module.config
+        std = config.deviation("embedding", config.width)
+        table = weight(module, "table", (self.buckets, config.num_heads), std=std)
+        return table.T[:, self.bucket(distance, module.causal)]
+
+    def bucket(self, distance: Int[Array, "..."], causal: bool) -> Int[Array, "..."]:
+        count = self.buckets if causal else self.buckets // 2  # Otherwise half of them are for later keys.
+        exact = count // 2
+        # Tabulated on the host, so that no device's logarithm can round a distance into another bucket.
+        spans = np.arange(self.max_distance + 1)
+        growth = np.log(np.maximum(spans, 1) / exact) / math.log(self.max_distance / exact)
+        wide = np.minimum(exact + (growth * (count - exact) + 1e-9).astype(int), count - 1)
+        table = jnp.asarray(np.where(spans < exact, spans, wide))
+        if causal:
+            return table[jnp.clip(distance, 0, self.max_distance)]
+        return table[jnp.minimum(abs(distance), self.max_distance)] + count * (distance < 0)
+
+
+@register("position", "alibi")
+class Alibi(Position):
+    """A fixed penalty, linear in distance, with a slope for each head."""
+
+    def slopes(self, heads: int) -> Array:
+        # Beyond a power of two, the extra heads take every other slope of the next power.
+        power = 2 ** int(math.log2(heads))
+        exponents = np.concatenate([np.arange(1, power + 1), np.arange(0.5, heads - power)])
+        return jnp.asarray(2 ** (-8 * exponents / power), jnp.float32)
+
+
+@register("position", "rotary")
+@dataclass(frozen=True)
+class Rotary(Position):
+    """Queries and keys rotated by their position, pairing each head's first half with its second."""
+
+    base: float = setting(10_000.0, "The longest wavelength over 2 pi.", above=1)
+    fraction: float = setting(1.0, "Share of each head that is rotated.", above=0, maximum=1)
+    scaling: Literal["none", "linear", "yarn", "llama3"] = setting("none", "How to stretch to a longer context.")
+    factor: float = setting(1.0, "How many times longer that context is.", minimum=1)
+    original_length: int = setting(8192, "yarn, llama3: the context before stretching.", minimum=1)
+    slow_turns: float = setting(
+        1.0, "yarn, llama3: waves with fewer turns in that context are fully stretched.", above=0
+    )
+    fast_turns: float | None = setting(None, "Waves with more are kept. None: 32 for yarn, 4 for llama3.", above=0)
+
+    @property
+    def _fast_turns(self) -> float:
+        return self.fast_turns or (32.0 if self.scaling == "yarn" else 4.0)
+
+    def check(self) -> None:
+        if self.scaling == "none" and self.factor != 1:
+            raise UserError("model.rotary.factor does nothing unless model.rotary.scaling is linear, yarn or llama3.")
+        if self._fast_turns <= self.slow_turns:
+            raise UserError("model.rotary.fast_turns must exceed model.rotary.slow_turns.")
+
+    def check_model(self, config: ModelConfig) -> None:
+        rotated = int(config.head_size * self.fraction)
+        if rotated % 2 or not rotated:
+            raise UserError(
+                f"Rotary positions turn pairs of features, but heads of size {config.head_size} with"
+                f" model.rotary.fraction={self.fraction} have {rotated}. Set an even model.head_dim."
+            )
+
+    def frequencies(self, rotated: int) -> np.ndarray:
+        plain = self.base ** -(np.arange(0, rotated, 2) / rotated)
+        kept = np.zeros_like(plain)  # 1 keeps a frequency, 0 divides it by the factor.
+        if self.scaling == "llama3":
+            turns = self.original_length * plain / (2 * math.pi)
+            kept = np.clip((turns - self.slow_turns) / (self._fast_turns - self.slow_turns), 0, 1)
+        elif self.scaling == "yarn":
+
+            def index_with(turns: float) -> float:
+                return rotated / 2 * math.log(self.original_length / (2 * math.pi * turns), self.base)
+
+            low = max(math.floor(index_with(self._fast_turns)), 0)
+            high = min(math.ceil(index_with(self.slow_turns)), rotated - 1)
+            kept = 1 - np.clip((np.arange(rotated // 2) - low) / max(high - low, 1e-3), 0, 1)
+        return plain * (kept + (1 - kept) / self.factor)
+
+    def rotate(self, x: Array, positions: Array) -> Array:
+        rotated = int(x.shape[-1] * self.fraction)
+        # YaRN sharpens attention, to make up for the longer context's flatter softmax.
+        size = 1 + 0.1 * math.log(self.factor) if self.scaling == "yarn" else 1.0
+        cos, sin = (size * wave[:, :, None] for wave in _waves(positions, self.frequencies(rotated)))
+        first, second, rest = jnp.split(x.astype(jnp.float32), [rotated // 2, rotated], axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+
+
+def _waves(positions: Int[Array, "..."], frequencies: np.ndarray) -> tuple[Array, Array]:
+    """The cosine and the sine of each position at each frequency."""
+    # bfloat16 cannot tell position 256 from 257, so angles stay in float32.
+    angles = positions.astype(jnp.float32)[..., None] * jnp.asarray(frequencies, jnp.float32)
+    # Without the barrier XLA computes them again for each head, which took a third of a small model's step.
+    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))

@@ -1,0 +1,46 @@
+"""The variables of one `Linear`, and the matrix that they stand for."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxformer.kernels.quantization import Quantized, dequantize
+
+Matrix = Float[Array, "*experts inputs outputs"]
+
+
+class Projection(NamedTuple):
+    """kernel + lora_scale x lora_a @ lora_b. Under DoRA each output's column is then scaled to lora_magnitude."""
+
+    kernel: Array | Quantized
+    lora_a: Any = None
+    lora_b: Any = None
+    lora_scale: Any = None
+    lora_magnitude: Any = None
+
+    @classmethod
+    def of(cls, variables: Mapping[str, Any], prefix: str = "") -> "Projection":
+        """From a module's variables, or with a prefix such as "pooler/" from a model's by path."""
+        kernel, *others = (variables.get(prefix + name) for name in cls._fields)
+        return cls(
+            Quantized(*(variables[prefix + n] for n in Quantized._fields)) if kernel is None else kernel, *others
+        )
+
+    def merged(self) -> Matrix:
+        return self._summed() if self.lora_magnitude is None else self._summed() * self.gain()[..., None, :]
+
+    def norms(self) -> Float[Array, "*experts outputs"]:
+        return jnp.linalg.norm(self._summed(), axis=-2).clip(1e-12)
+
+    def gain(self) -> Float[Array, "*experts outputs"]:
+        """As in DoRA's paper, no gradient flows through the norms."""
+        return self.lora_magnitude / jax.lax.stop_gradient(self).norms()
+
+    def _summed(self) -> Matrix:
+        kernel = dequantize(self.kernel) if isinstance(self.kernel, Quantized) else self.kernel
+        if self.lora_a is None:
+            return kernel
+        return kernel + self.lora_scale * jnp.matmul(self.lora_a, self.lora_b, precision="highest")

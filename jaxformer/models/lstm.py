@@ -1,0 +1,98 @@
+"""The recurrent baseline that Transformers replaced."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxformer.config.model import ModelConfig
+from jaxformer.errors import UserError
+from jaxformer.layers.cache import PAST
+from jaxformer.layers.context import Context
+from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.feed_forward import Bottleneck
+from jaxformer.layers.linear import Linear, weight
+from jaxformer.layers.scores import Scores
+from jaxformer.models.family import Family, Lengths, Network, Source, States
+from jaxformer.parallel.mesh import constrain
+from jaxformer.registry import register
+
+# Off by default, so whoever sets one expects it to do something.
+_OF_BLOCKS = (
+    "window",
+    "attention",
+    "attention_scale",
+    "attention_dropout",
+    "attention_softcap",
+    "qk_norm",
+    "qkv_bias",
+    "num_experts",
+    "embedding_norm",
+)
+
+
+class Cell(nn.Module):
+    """c = f c + i tanh(g) and h = o tanh(c), where the gates i, f, g, o are linear in x and the previous h."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: States, opens: Bool[Array, "batch length"], context: Context) -> States:
+        width = self.config.width
+        driven = Linear(self.config, width, 4 * width, ("width", None), biased=True, name="input")(x)
+        recurrent = Linear(self.config, width, 4 * width, ("width", None), biased=False, name="recurrent").matrix()
+        recurrent = constrain(recurrent.astype(x.dtype), None, None)  # Gathered once, not for each token.
+        # All that a prefix of any length could leave here is a state, so that is what is trained.
+        first = weight(self, "prefix_state", (2, width)) if self.config.prefix_tokens else jnp.zeros((2, width))
+        empty = jnp.tile(first[0], (len(x), 1)).astype(x.dtype), jnp.tile(first[1], (len(x), 1))
+
+        def step(state: tuple[Array, Array], token: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
+            h, c = (jnp.where(token[1][:, None], own, part) for own, part in zip(empty, state, strict=True))
+            i, f, g, o = jnp.split((token[0] + h @ recurrent).astype(jnp.float32), 4, axis=-1)
+            c = nn.sigmoid(f + 1) * c + nn.sigmoid(i) * jnp.tanh(g)  # The 1 makes it start out remembering.
+            h = (nn.sigmoid(o) * jnp.tanh(c)).astype(x.dtype)
+            return (h, c), (h, c)
+
+        start = self.get_variable(PAST, "state", empty)
+        states: tuple[Array, Array] = jax.lax.scan(step, start, (driven.swapaxes(0, 1), opens.T))[1]  # type: ignore[arg-type]
+        if context.capacity:
+            last = context.real.sum(1) - 1  # type: ignore[union-attr]
+            self.put_variable(PAST, "state", tuple(part[last, jnp.arange(len(x))] for part in states))
+        out = states[0].swapaxes(0, 1)
+        return Bottleneck(self.config, name="cell_adapter")(out) if self.config.adapter_size else out
+
+
+class Cells(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: States, context: Context, dropout: Dropout) -> States:
+        segments = jnp.ones(x.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
+        opens = segments != jnp.roll(segments, 1, axis=1)  # Each packed document starts from an empty state.
+        x = dropout.fork(self.config.num_layers)(x).astype(self.config.dtype)
+        for index in range(self.config.num_layers):
+            x = dropout.fork(index)(Cell(self.config, name=f"layer_{index}")(x, opens, context))
+        return x
+
+
+@register("model", "lstm")
+class Lstm(Family):
+    """Stacked LSTM layers of model.width. It has no heads, positions, norms or feed-forwards."""
+
+    splits_rows = False
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        return Cells(module.config, name="lstm")(x, context, dropout), Scores()
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        return {"lstm": lengths.inputs * config.num_layers * 8 * config.width**2}
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        plain = ModelConfig()
+        changed = [name for name in _OF_BLOCKS if getattr(config, name) != getattr(plain, name)]
+        if changed or config.layer_changes:
+            name = changed[0] if changed else "layer_overrides"
+            raise UserError(f"model.{name} is an option of the Transformer's block, which an lstm does not have.")

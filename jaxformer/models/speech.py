@@ -1,0 +1,52 @@
+"""The family that writes down what it hears."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxformer.config.model import ModelConfig
+from jaxformer.config.senses import AudioConfig
+from jaxformer.errors import UserError
+from jaxformer.layers.signals import Frames, behind_signal
+from jaxformer.models.family import Lengths, Network, States
+from jaxformer.models.transformers import EncoderDecoder
+from jaxformer.registry import register
+
+
+@register("model", "speech")
+@dataclass(frozen=True)
+class Speech(AudioConfig, EncoderDecoder):
+    """An encoder-decoder whose encoder hears a log-mel spectrogram, as in Whisper."""
+
+    senses = "audio"
+    takes_text_alone = False
+
+    def hear(self, module: Network, frames: Array) -> States:
+        return Frames(module.config, self, name="frames")(frames)
+
+    def encoder(self, config: ModelConfig) -> ModelConfig:
+        return behind_signal(super().encoder(config))
+
+    def blanks(self) -> list[dict[str, Any]]:
+        return [{"tokens": jnp.zeros((1, 1), jnp.int32), "frames": jnp.zeros((1, 2 * self.tokens, self.mel_bins))}]
+
+    def lengths(self, text: int) -> Lengths:
+        return Lengths(text, self.tokens)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        convolutions = 3 * lengths.source * config.width * (2 * self.mel_bins + config.width)
+        return {"frames": convolutions} | super().products(config, lengths)
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.head != "vocabulary":
+            raise UserError("model.family=speech writes transcripts. Use objective.name=transcribe.")
+
+    def explicit(self, config: ModelConfig) -> "Speech":
+        return dataclasses.replace(self, table_seconds=self.table_seconds or self.seconds)
+
+    def with_own_table(self, table: Array) -> tuple["Speech", Array]:
+        return dataclasses.replace(self, table_seconds=None), table[: self.tokens]

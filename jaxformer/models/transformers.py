@@ -1,0 +1,136 @@
+"""The families that stack the one block."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jaxformer.config.model import ModelConfig
+from jaxformer.errors import UserError
+from jaxformer.layers.cache import of_source
+from jaxformer.layers.context import Context, Memory
+from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.scores import Scores, pooled
+from jaxformer.layers.stack import Stack
+from jaxformer.models.family import SOURCE_KEY, Family, Lengths, Network, Source, States
+from jaxformer.registry import register
+
+
+@register("model", "decoder")
+class Decoder(Family):
+    """Each token sees those before it, as in GPT-2 and Llama."""
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        return Stack(module.config, module.max_length, name="decoder")(x, context, dropout)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        return stack_products("decoder", config, lengths.inputs, causal=True)
+
+    def shares_prompt(self, config: ModelConfig) -> bool:
+        # A window or a position bias goes by places in the row, and would put later documents far from the prompt.
+        return config.head == "vocabulary" and all(
+            layer.attention.goes_by_mask and not (layer.window or layer.position.acts_on_logits)
+            for layer in config.layers
+        )
+
+
+@register("model", "prefix_decoder")
+class PrefixDecoder(Decoder):
+    """A decoder whose source tokens all see each other, as in UniLM. Under a classifier all tokens do."""
+
+    has_prefix = True
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        if context.prefix is None:
+            whole = jnp.full(x.shape[:2], module.config.head != "vocabulary")
+            context = dataclasses.replace(context, prefix=whole if context.real is None else whole & context.real)
+        return super().body(module, x, context, source, dropout)
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        for layer in config.layers:
+            if not layer.attention.has_prefix:
+                raise UserError(f"{layer.attention.option_name} attention has no prefix. Use model.family=decoder.")
+
+
+@register("model", "encoder")
+class Encoder(Family):
+    """Each token sees all others, as in BERT."""
+
+    causal = False
+    pooling = "first"
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        return _encode(module.config, module.max_length, x, context, dropout)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        return stack_products("encoder", config, lengths.inputs, causal=False)
+
+
+@register("model", "encoder_decoder")
+class EncoderDecoder(Family):
+    """A decoder that attends to an encoder's output, as in T5. Under a classifier it is the encoder alone."""
+
+    has_source = True
+    pooling = "mean"
+
+    def encoder(self, config: ModelConfig) -> ModelConfig:
+        return dataclasses.replace(config, num_layers=config.encoder_layers or config.num_layers)
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        config = module.config
+        if config.head != "vocabulary":
+            return _encode(self.encoder(config), module.max_length, x, context, dropout)
+        if context.stepping:  # Each layer has kept its keys and values, so the states only lend their width.
+            states, real, of_encoder = x, None, Scores()
+        elif source is None:
+            raise UserError("An encoder-decoder needs `source`, the tokens for its encoder, or `frames` if it hears.")
+        else:
+            states, of_encoder = _encode(self.encoder(config), module.max_length, *source, dropout.fork(SOURCE_KEY))
+            real = jnp.ones(states.shape[:2], bool) if source[1].real is None else source[1].real
+        segments = of_source(module, context, "segments", lambda: jnp.asarray(real, jnp.int32))
+        context = dataclasses.replace(context, memory=Memory(states, segments))
+        x, of_decoder = Stack(config, module.max_length, name="decoder")(x, context, dropout)
+        return x, pooled([of_encoder.of_stack("encoder"), of_decoder])
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        if config.head != "vocabulary":
+            return stack_products("encoder", self.encoder(config), lengths.inputs, causal=False)
+        crossing = sum(
+            2 * layer.width * layer.head_size * (layer.num_heads * lengths.inputs + layer.kv_heads * lengths.source)
+            + 2 * layer.num_heads * layer.head_size * lengths.inputs * lengths.source
+            for layer in config.layers
+        )
+        encoder = stack_products("encoder", self.encoder(config), lengths.source, causal=False)
+        decoder = stack_products("decoder", config, lengths.inputs, causal=True)
+        return encoder | decoder | {"decoder/cross_attention": crossing}
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.layer_changes and config.encoder_layers not in (None, config.num_layers):
+            raise UserError("model.layer_overrides applies to both stacks, so model.encoder_layers must be num_layers.")
+
+
+def _encode(config: ModelConfig, length: int, x: States, context: Context, dropout: Dropout) -> tuple[States, Scores]:
+    segments = context.segment_ids
+    if segments is None and context.real is not None:  # Padding comes last, which hides it only from a decoder.
+        segments = context.real.astype(jnp.int32)
+    context = dataclasses.replace(context, causal=False, segment_ids=segments)
+    return Stack(config, length, name="encoder")(x, context, dropout)
+
+
+def stack_products(name: str, config: ModelConfig, length: int, causal: bool) -> dict[str, float]:
+    attention = feed_forward = 0.0
+    for layer in config.layers:
+        attention += layer.attention.products(layer, length, causal)
+        networks = layer.experts_per_token + layer.shared_experts if layer.num_experts > 1 else 1
+        feed_forward += networks * (2 + layer.activation.gated) * layer.width * layer.hidden_size
+        feed_forward += layer.width * layer.num_experts * (layer.num_experts > 1)
+    return {f"{name}/attention": length * attention, f"{name}/feed_forward": length * feed_forward}

@@ -1,0 +1,238 @@
+"""The families that see: an image encoder alone, beside a text encoder, or before a decoder."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxformer.config.fields import setting
+from jaxformer.config.model import ModelConfig, Pooling
+from jaxformer.config.senses import EncoderConfig, ImageConfig, TiledImageConfig
+from jaxformer.errors import UserError
+from jaxformer.kernels.cross_entropy import Readout
+from jaxformer.layers.context import Context
+from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.linear import Linear, weight
+from jaxformer.layers.scores import Scores
+from jaxformer.layers.signals import Patches, behind_signal, resized, squares
+from jaxformer.layers.soft_prompt import behind_prompt
+from jaxformer.layers.stack import Stack
+from jaxformer.models import heads
+from jaxformer.models.family import HEAD_KEY, SOURCE_KEY, Family, Lengths, Network, Source, States, Watch
+from jaxformer.models.transformers import Decoder, Encoder, stack_products
+from jaxformer.registry import register
+
+
+@dataclass(frozen=True)
+class Seeing(ImageConfig, Family):
+    """Its encoder's weights have the same paths in each such family, so one can start from another's."""
+
+    senses = "image"
+
+    def tower(self, config: ModelConfig) -> ModelConfig:
+        return config
+
+    @property
+    def image_pooling(self) -> Pooling:
+        return "first" if self.class_token else "mean"
+
+    def encode(
+        self, module: Network, pixels: Array, dropout: Dropout, watch: Watch, pooling: Pooling | None = None
+    ) -> tuple[States, Scores]:
+        """Given the `pooling`, only the states that it reads are right."""
+        config = self.tower(module.config)
+        x = Patches(config, self, name="patches")(pixels)
+        wanted = jnp.zeros((len(x), 1), jnp.int32) if pooling == "first" else None
+        context = Context(jnp.arange(self.tokens)[None], causal=False, wanted=wanted, **watch)
+        if config.prompt_tokens:
+            x, context = behind_prompt(module.trained_prompt(), x, context)
+        x, scores = Stack(behind_signal(config), x.shape[1], name="vision")(x, context, dropout)
+        return x[:, -self.tokens :], scores.of_stack("vision")
+
+    def blank_image(self) -> Array:
+        return jnp.zeros((1, *self.shape, 3), jnp.uint8)
+
+    def image_products(self, config: ModelConfig, images: int) -> dict[str, float]:
+        tower = self.tower(config)
+        one = {"patches": math.prod(self.shape) * 3 * tower.width} | stack_products("vision", tower, self.tokens, False)
+        return {part: images * products for part, products in one.items()}
+
+    def explicit(self, config: ModelConfig) -> Self:
+        square = self.shape[0] == self.shape[1]
+        own = {"table_size": self.table_size or self.image_size, "image_width": None} if square else {}
+        return dataclasses.replace(self, **own)  # type: ignore[arg-type]
+
+    def with_own_table(self, table: Array) -> tuple[Self, Array]:
+        return dataclasses.replace(self, table_size=None), resized(table, self.table_grid, self.grid)
+
+
+@register("model", "vit")
+class Vit(Seeing):
+    """An encoder over an image's patches, as in ViT."""
+
+    causal = takes_text_alone = False
+
+    @property
+    def pooling(self) -> Pooling:  # type: ignore[override]
+        return self.image_pooling
+
+    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.Output:
+        config = module.config
+        pooling = config.embedding_pooling if config.head == "embedding" else config.pooling or self.pooling
+        hidden, scores = self.encode(module, pixels, dropout, watch, pooling)
+        real, no_table = jnp.ones(hidden.shape[:2], bool), jnp.zeros((0, config.width))
+        return heads.Output(*heads.apply(module, config, hidden, real, no_table, dropout.fork(HEAD_KEY)), scores)
+
+    def blanks(self) -> list[dict[str, Any]]:
+        return [{"tokens": None, "pixels": self.blank_image()}]
+
+    def lengths(self, text: int) -> Lengths:
+        return Lengths(self.tokens, images=1)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        return self.image_products(config, 1)
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.head not in ("sequence", "embedding"):
+            raise UserError("model.family=vit reads no text. Use objective.name=classify_image.")
+        if config.token_types or config.scale_embeddings:
+            raise UserError("model.token_types and model.scale_embeddings are for texts, and a vit reads none.")
+
+
+@dataclass(frozen=True)
+class BesideText(Seeing):
+    """The fields under `model` describe the text's stack, and those under `encoder` the image's."""
+
+    encoder: EncoderConfig = field(default_factory=EncoderConfig)
+
+    def tower(self, config: ModelConfig) -> ModelConfig:
+        return dataclasses.replace(
+            config, **vars(self.encoder), layer_changes=(), full_attention_every=None, prompt_tokens=0
+        )
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.base_width:
+            raise UserError(
+                f"muP scales one width, and model.family={self.option_name} has two. Unset model.base_width."
+            )
+        try:
+            self.tower(config).check_layer()
+        except UserError as error:
+            raise UserError(str(error).replace("model.", f"model.{self.option_name}.encoder.")) from None
+
+    def explicit(self, config: ModelConfig) -> Self:
+        tower = self.tower(config)
+        sizes = {"num_kv_heads": tower.kv_heads, "head_dim": tower.head_size, "hidden_dim": tower.hidden_size}
+        return dataclasses.replace(super().explicit(config), encoder=dataclasses.replace(self.encoder, **sizes))
+
+
+@register("model", "dual_encoder")
+@dataclass(frozen=True)
+class DualEncoder(BesideText):
+    """An image encoder and a text encoder whose embeddings lie in one space, as in CLIP and SigLIP."""
+
+    causal = False
+    embedding_dim: int = setting(128, "Size of that space.", minimum=1)
+    causal_text: bool = setting(False, "A text's tokens see only those before them.")
+    temperature: float = setting(0.07, "What divides the cosines at first. It is trained.", above=0)
+    logit_bias: float | None = setting(None, "What is added to them at first. None: no bias, or -10 for a sigmoid.")
+
+    def body(
+        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
+        return self._of_text.body(module, x, context, source, dropout)
+
+    def head(
+        self, module: Network, hidden: States, real: Array, table: Array, dropout: Dropout
+    ) -> tuple[Array, Readout]:
+        return self._joined(module, heads.pool(hidden, real, module.config.embedding_pooling), "text_projection")
+
+    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.Output:
+        hidden, scores = self.encode(module, pixels, dropout, watch, self.image_pooling)
+        vector = heads.pool(hidden, jnp.ones(hidden.shape[:2], bool), self.image_pooling)
+        return heads.Output(*self._joined(module, vector, "image_projection"), scores)
+
+    def _joined(self, module: Network, vector: Array, name: str) -> tuple[Array, Readout]:
+        """An embedding of length 1, and the readout that takes a cosine to its logit."""
+        size, std = vector.shape[-1], vector.shape[-1] ** -0.5
+        project = Linear(module.config, size, self.embedding_dim, ("width", None), biased=False, std=std, name=name)
+        scale = jnp.exp(weight(module, "logit_scale", (1,), mean=-math.log(self.temperature)))
+        bias = None if self.logit_bias is None else weight(module, "logit_bias", (1,), mean=self.logit_bias)
+        return heads.unit(project(vector)), Readout(scale[None], bias=bias)
+
+    @property
+    def _of_text(self) -> Family:
+        return Decoder() if self.causal_text else Encoder()
+
+    def blanks(self) -> list[dict[str, Any]]:
+        return [*super().blanks(), {"tokens": None, "pixels": self.blank_image()}]
+
+    def lengths(self, text: int) -> Lengths:
+        return Lengths(text, images=1)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        of_text = self._of_text.products(config, lengths) if lengths.inputs else {}
+        return self.image_products(config, lengths.images) | of_text
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.head != "embedding":
+            raise UserError("model.family=dual_encoder gives embeddings. Use objective.name=align.")
+        self._of_text.check_model(config)
+
+
+class Projector(nn.Module):
+    config: ModelConfig
+    hidden: bool
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... features"]) -> Float[Array, "... width"]:
+        config = self.config
+        if self.hidden:
+            x = nn.gelu(Linear(config, x.shape[-1], config.width, ("width", None), biased=True, name="hidden")(x))
+        return Linear(config, x.shape[-1], config.width, (None, "width"), biased=self.hidden, name="out")(x)
+
+
+@register("model", "vision_language")
+@dataclass(frozen=True)
+class VisionLanguage(TiledImageConfig, BesideText, Decoder):
+    """A decoder that reads an image's projected patches among its tokens, as in LLaVA and SmolVLM."""
+
+    projector: Literal["linear", "mlp"] = setting("linear", "From the encoder's width to the decoder's.")
+    image_token: int | None = setting(
+        None,
+        "The id with which the chat template places an image, as Idefics3's does. None: it comes first.",
+        minimum=0,
+    )
+
+    def show(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> tuple[States, Scores]:
+        rows, tiles = pixels.shape[:2]
+        if dropout.keys is not None:
+            keys = [dropout.fork(SOURCE_KEY).fork(tile).keys for tile in range(tiles)]
+            dropout = Dropout(jnp.stack(keys, axis=1).reshape(-1), dropout.rate)  # type: ignore[arg-type]
+        hidden, scores = self.encode(module, pixels.reshape(-1, *pixels.shape[2:]), dropout, watch)
+        merged = squares(hidden[:, self.class_token :].reshape(len(hidden), *self.grid, -1), self.merge)
+        project = Projector(module.config, self.projector == "mlp", name="projector")
+        return project(merged.reshape(rows, tiles * self.tile_tokens, -1)), scores
+
+    def blanks(self) -> list[dict[str, Any]]:
+        return [super().blanks()[0] | {"pixels": self.blank_image()[None]}]
+
+    def lengths(self, text: int) -> Lengths:
+        return Lengths(text + self.most_tiles * self.tile_tokens, images=self.most_tiles)
+
+    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
+        inputs = self.tower(config).width * self.merge**2 + config.width * (self.projector == "mlp")
+        projecting = {"projector": lengths.images * self.tile_tokens * inputs * config.width}
+        return self.image_products(config, lengths.images) | projecting | super().products(config, lengths)
+
+    def check_model(self, config: ModelConfig) -> None:
+        super().check_model(config)
+        if config.head != "vocabulary":
+            raise UserError("model.family=vision_language writes text. Use objective.name=caption.")

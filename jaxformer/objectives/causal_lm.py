@@ -1,0 +1,84 @@
+"""Next-token prediction, in order or with the middle moved to the end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.data.rows import Rows
+from jaxformer.data.task import Task
+from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.objective import Features
+from jaxformer.objectives.pieces import longest_document, present, rows_of
+from jaxformer.registry import register
+from jaxformer.tokenization import Tokenizer
+
+MARKERS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+
+
+def next_tokens(rows: Rows) -> Features:
+    # Padding is known by its place, never by its id, so an end token that doubles as padding is still learnt.
+    counts = (rows.documents[:, 1:] == rows.documents[:, :-1]) & (rows.documents[:, 1:] != 0)
+    features = {"inputs": rows.tokens[:, :-1], "targets": rows.tokens[:, 1:], "weights": counts.astype(np.float32)}
+    features["real"] = rows.documents[:, :-1] != 0
+    if rows.isolated:
+        features |= {"segment_ids": rows.documents[:, :-1], "positions": rows.positions[:, :-1]}
+    return features
+
+
+@register("objective", "causal_lm")
+@dataclass(frozen=True)
+class CausalLm(OverVocabulary):
+    """Predict each token from those before it."""
+
+    lookahead = 1
+    covers_text = True
+    z_loss: float = setting(0.0, "Weight of log^2 Z, which keeps logits from drifting.", minimum=0, traced=True)
+
+    def features(self, rows: Rows, task: Task) -> Features:
+        return next_tokens(rows)
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        family = config.model.family
+        instead = "objective.name=prefix_lm" if family.has_source else "objective.name=masked_lm"
+        self.require_family(config, family.causal and not family.has_source, "a lone decoder", instead)
+
+
+@register("objective", "fim")
+@dataclass(frozen=True)
+class FillInTheMiddle(CausalLm):
+    """Next-token prediction, where some rows give a text's beginning and end before its middle."""
+
+    covers_text = False
+    rate: float = setting(0.5, "Share of the rows whose longest document is rearranged.", minimum=0, maximum=1)
+    suffix_first: float = setting(0.5, "Share of those that start with the text's end.", minimum=0, maximum=1)
+
+    def specials(self, config: Config) -> tuple[str, ...]:
+        return MARKERS
+
+    def row_tokens(self, config: Config) -> int:
+        return config.data.seq_len - len(MARKERS) - 1
+
+    def features(self, rows: Rows, task: Task) -> Features:
+        parts = [self._rearranged(*row, task.tokenizer) for row in rows.each()]
+        return super().features(rows_of(parts, task.seq_len + 1, rows.isolated), task)
+
+    def _rearranged(
+        self, tokens: np.ndarray, documents: np.ndarray, rng: np.random.Generator, tokenizer: Tokenizer
+    ) -> tuple[np.ndarray, np.ndarray]:
+        start, stop = longest_document(tokens, documents, tokenizer)
+        if start == stop or rng.random() >= self.rate:
+            return tokens, documents
+        prefix, middle, suffix = np.split(tokens[start:stop], np.sort(rng.integers(stop - start + 1, size=2)))
+        before, after, between = (tokenizer.specials[name] for name in MARKERS)
+        if rng.random() < self.suffix_first:
+            text = [before, after, *suffix, between, *prefix, *middle]
+        else:
+            text = [before, *prefix, after, *suffix, between, *middle]
+        if stop == len(tokens) or documents[stop] != documents[start]:  # The model must learn where a middle ends.
+            text += present(tokenizer.eos)
+        return np.r_[tokens[:start], text, tokens[stop:]], np.r_[
+            documents[:start], [documents[start]] * len(text), documents[stop:]
+        ]

@@ -1,0 +1,153 @@
+"""Embeddings whose cosines mean something. Each text of a record goes through the model on its own."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.layers.scores import Scores
+from jaxformer.models import Lengths
+from jaxformer.models.heads import unit
+from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
+from jaxformer.objectives.framing import FIRST, NEGATIVE, SCORE, SECOND, framed, one_target, scaled
+from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.sequences import errors
+from jaxformer.registry import register
+
+
+class Embedding(Objective):
+    head = "embedding"
+
+    @property
+    def sides(self) -> list[str]:
+        return [role.name for role in self.roles if role.holds == "text"]
+
+    def lengths(self, config: Config) -> Lengths:
+        return Lengths(config.data.seq_len, passes=len(self.sides))
+
+    def texts(self, record: Record, task: Task, **more: object) -> Example:
+        each = {side: framed(task, record[side]) for side in self.sides}
+        arrays = {side: example.arrays["inputs"] for side, example in each.items()}
+        return Example(arrays | more, sum(e.length for e in each.values()), sum(e.cut for e in each.values()))
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        rows = {side: batch.padded(side, task.seq_len) for side in self.sides}
+        return {side: ids for side, (ids, _) in rows.items()} | {
+            f"{side}_real": real for side, (_, real) in rows.items()
+        }
+
+    def embed(self, model: Model, features: Features) -> list[Float[Array, "batch width"]]:
+        return [unit(model(features[side], real=features[f"{side}_real"]).hidden) for side in self.sides]
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        return {side: task.tokenizer.show(row[side][row[f"{side}_real"]]) for side in self.sides}
+
+
+@register("objective", "similarity")
+@dataclass(frozen=True)
+class Similarity(Embedding):
+    """Bring the cosine of two texts' embeddings to their score. The loss is the squared error."""
+
+    keys = ("text", "pair")
+    max_score: float = setting(1.0, "The score that stands for a cosine of 1.", above=0)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return FIRST, SECOND, SCORE
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        yield self.texts(
+            record, task, target=scaled(record["label"], self.max_score, "objective.similarity.max_score", -1)
+        )
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        return super().features(batch, task) | one_target(batch, np.float32)
+
+    def __call__(self, model: Model, features: Features) -> Scores:
+        first, second = self.embed(model, features)
+        return errors((first * second).sum(-1, keepdims=True), features)
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        return super().describe(row, task) | {"targets": f"{row['targets'][0]:g}"}
+
+
+@register("objective", "contrastive")
+@dataclass(frozen=True)
+class Contrastive(Embedding, Categorical):
+    """Find each text's partner among those of the whole batch, on every device."""
+
+    keys = ("text",)
+    couples_examples = True
+    scales = ("temperature",)
+    temperature: float = setting(0.05, "Divides the cosines.", above=0, traced=True)
+    symmetric: bool = setting(False, "Find each partner's text too.")
+    hard_negatives: bool = setting(False, "Each record has a negative, which joins the partners.")
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (FIRST, SECOND, NEGATIVE)[: 2 + self.hard_negatives]
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        if config.train.batch_size == 1 and not self.hard_negatives:
+            raise UserError("With train.batch_size=1, objective.name=contrastive has nothing to tell a partner from.")
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return super().yardstick(config) | {"batch_size": config.train.batch_size}
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        yield self.texts(record, task)
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        features = super().features(batch, task)
+        features["hashes"] = hashes_of([features[side] for side in self.sides])
+        return features | {"weights": np.repeat(batch.real[:, None], 1 + self.symmetric, 1).astype(np.float32)}
+
+    def predict(self, model: Model, features: Features) -> Prediction:
+        vectors, real = self.embed(model, features), features["weights"][:, 0] > 0
+        hashes = list(features["hashes"].swapaxes(0, 1))
+        logits = [self._logits(vectors, hashes, real)]
+        if self.symmetric:
+            back = self._logits(vectors[1::-1], hashes[1::-1], real)
+            logits.append(jnp.pad(back, ((0, 0), (0, len(real) * self.hard_negatives)), constant_values=IMPOSSIBLE))
+        return Prediction(jnp.stack(logits, axis=1))
+
+    def score(self, prediction: Prediction, features: Features) -> Scores:
+        return super().score(prediction, features | own_places(features))
+
+    def _logits(self, vectors: list[Array], hashes: list[Array], real: Bool[Array, "batch"]) -> Array:
+        """Of the first side against all the others."""
+        cosines = vectors[0] @ jnp.concatenate(vectors[1:]).T
+        return jnp.where(rivals_of(hashes, real), cosines / self.temperature, IMPOSSIBLE)
+
+
+def hashes_of(sides: list[np.ndarray]) -> Int[np.ndarray, "batch sides 2"]:
+    digests = [[hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in side] for side in sides]
+    return np.array([[np.frombuffer(each, np.int32) for each in side] for side in digests]).swapaxes(0, 1)
+
+
+def own_places(features: Features) -> Features:
+    """As targets. A row's place in the global batch is known in the step, and not on a host with only some rows."""
+    return {"targets": jnp.broadcast_to(jnp.arange(len(features["weights"]))[:, None], features["weights"].shape)}
+
+
+def rivals_of(hashes: list[Array], real: Bool[Array, "batch"]) -> Bool[Array, "batch candidates"]:
+    """A query's own partner, and those to tell it from. What is right for a copy of it is not held against it."""
+
+    def same(rows: Array, columns: Array) -> Bool[Array, "rows columns"]:
+        return (rows[:, None] == columns).all(-1)
+
+    candidates, copies = jnp.concatenate(hashes[1:]), same(hashes[0], hashes[0]) & real
+    answers = copies.astype(jnp.float32) @ same(hashes[1], candidates).astype(jnp.float32)
+    rivals = (answers == 0) & ~same(hashes[0], candidates) & jnp.tile(real, len(hashes) - 1)
+    return rivals | jnp.eye(len(real), len(candidates), dtype=bool)

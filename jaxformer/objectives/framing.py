@@ -1,0 +1,54 @@
+"""One text or a pair as one row: cut to fit, and framed by the tokenizer's special tokens."""
+
+import numpy as np
+
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Role
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.objectives.objective import Features
+
+FIRST = Role("text", ("text", "sentence1", "premise", "sentence_A", "question1", "query", "anchor", "sentence"))
+SECOND = Role(
+    "pair",
+    ("text_pair", "sentence2", "hypothesis", "sentence_B", "question2", "positive", "passage", "document", "question"),
+)
+# Where a pair is optional, these two are as likely to be a label or a file's name.
+OPTIONAL_SECOND = Role(
+    "pair", tuple(n for n in SECOND.usual if n not in ("positive", "document")), required=False, filled=True
+)
+NEGATIVE = Role("negative", ("negative", "hard_negative"))
+SCORE = Role("label", ("score", "label", "relatedness_score", "similarity_score", "similarity"), "number")
+
+
+def room(task: Task, pair: bool) -> int:
+    """Tokens of a row that are left for text."""
+    left = task.seq_len - sum(map(len, task.tokenizer.template(pair)))
+    if left <= pair:
+        raise UserError(f"data.seq_len={task.seq_len} leaves no room beside the special tokens.")
+    return left
+
+
+def framed(task: Task, text: str, pair: str | None = None, **more: object) -> Example:
+    """Of a pair, the longer text is cut first. `more` are further arrays of the example."""
+    first, second = task.encode(text), None if pair is None else task.encode(pair)
+    space, other = room(task, second is not None), 0 if second is None else len(second)
+    keep = min(len(first), max(space - other, space // 2 + (space % 2) * (len(first) > other)))
+    inputs, types = task.tokenizer.frame(first[:keep], None if second is None else second[: space - keep])
+    cut = max(len(first) + other - space, 0)
+    return Example({"inputs": inputs, "types": types} | more, len(inputs) + cut, cut)
+
+
+def inputs_of(batch: Batch, task: Task) -> Features:
+    inputs, real = batch.padded("inputs", task.seq_len)
+    return {"inputs": inputs, "real": real, "types": batch.padded("types", task.seq_len)[0]}
+
+
+def one_target(batch: Batch, dtype: type = np.int32) -> Features:
+    return {"targets": batch.numbers("target", dtype)[:, None], "weights": batch.real[:, None].astype(np.float32)}
+
+
+def scaled(score: float, most: float, field: str, least: float = 0.0) -> float:
+    if not least <= score / most <= 1:
+        raise UserError(f"the score {score:g} is outside {least * most:g} to {most:g}. Set {field}.")
+    return score / most

@@ -1,0 +1,200 @@
+"""Learning from images: their classes, which texts go with them, and what to say of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from jaxformer.config.fields import fields_of, setting
+from jaxformer.config.schema import Config
+from jaxformer.config.senses import TiledImageConfig
+from jaxformer.data import images, media
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.layers.scores import Scores, Term
+from jaxformer.models import Lengths
+from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, OverVocabulary, Prediction
+from jaxformer.objectives.embeddings import hashes_of, own_places, rivals_of
+from jaxformer.objectives.framing import framed, inputs_of, one_target
+from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.pieces import present
+from jaxformer.objectives.seq2seq import NOTHING, laid_out
+from jaxformer.objectives.sequences import LABEL, Classify
+from jaxformer.registry import register
+from jaxformer.tokenization.chat import exchange
+from jaxformer.tokenization.markup import DESCRIBE, image_prompt
+from jaxformer.tokenization.tokenizer import IMAGE as IMAGE_PLACE
+
+IMAGE = Role("image", ("image", "image_path", "img", "file_name", "filename", "file", "path"), "file")
+CAPTIONS = Role("text", ("caption", "captions", "answer", "answers", "response", "text", "sentence"), "captions")
+QUESTION = Role("question", ("question", "prompt", "instruction"), required=False)
+SIGMOID_BIAS = -10.0
+
+
+class OfImages(Objective):
+    """An example holds its file's hash. Each batch decodes its images anew, and augments those that it trains on."""
+
+    senses = "image"
+    keys: ClassVar[tuple[str, ...]] = ("image",)
+
+    def lengths(self, config: Config) -> Lengths:
+        return config.model.family.lengths(config.data.seq_len)
+
+    def checked(self, record: Record) -> np.ndarray:
+        """So that a damaged file shows before the first step."""
+        images.read_image(media.file_of(record["image"]))
+        return media.as_numbers(record["image"])
+
+    def fitted(self, image: Image.Image, example: dict[str, np.ndarray], family: Any) -> np.ndarray:
+        return images.pixels_of(image, family)
+
+    def seen(self, batch: Batch, task: Task, *tiles: int) -> Features:
+        family: Any = task.model.family
+        pixels = np.zeros((len(batch.examples), *tiles, *family.shape, 3), np.uint8)
+
+        def fill(row: int) -> None:
+            image = images.read_image(media.file_of(batch.examples[row]["file"]))
+            if rng := batch.training_rng(row):
+                image = images.augmented(image, task.config.data.augment, rng)
+            own = self.fitted(image, batch.examples[row], family)
+            pixels[row, : len(own)] = own
+
+        media.each(fill, np.flatnonzero(batch.real).tolist())
+        return {"pixels": pixels, "files": batch.padded("file", media.HASH_WORDS)[0]}
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        return {"image": str(media.file_of(row["files"]).path)} | super().describe(row, task)
+
+
+@register("objective", "classify_image")
+class ClassifyImage(OfImages, Classify):
+    """Give an image its label."""
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return IMAGE, LABEL
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        yield Example({"file": self.checked(record), "target": task.label_id(record["label"])}, 0)
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        return self.seen(batch, task) | one_target(batch)
+
+    def check_config(self, config: Config) -> None:
+        self.require_family(config, config.model.family.senses == "image", "a vit", "model.family=vit")
+        super().check_config(config)
+
+
+@register("objective", "align")
+@dataclass(frozen=True)
+class Align(OfImages, Categorical):
+    """Match images with their captions, among those of the whole batch on every device."""
+
+    head = "embedding"
+    couples_examples = True
+    scales = ("loss",)
+    brings = ("logit_bias",)
+    loss: Literal["softmax", "sigmoid"] = setting("softmax", "CLIP's, both ways, or SigLIP's, for each pair alone.")
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return IMAGE, CAPTIONS
+
+    def changes(self, config: Config) -> dict[str, Any]:
+        unbiased = self.loss == "sigmoid" and getattr(config.model.family, "logit_bias", 0) is None
+        return {"model.dual_encoder.logit_bias": SIGMOID_BIAS} if unbiased else {}
+
+    def check_config(self, config: Config) -> None:
+        family = config.model.family
+        self.require_family(config, hasattr(family, "embedding_dim"), "a dual encoder", "model.family=dual_encoder")
+        super().check_config(config)
+        if config.train.batch_size == 1:
+            raise UserError("With train.batch_size=1, objective.name=align has nothing to tell a partner from.")
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return super().yardstick(config) | {"batch_size": config.train.batch_size}
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        file = self.checked(record)
+        return [framed(task, caption, file=file) for caption in record["text"]]
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        features = self.seen(batch, task) | inputs_of(batch, task)
+        weights = np.repeat(batch.real[:, None], 2, 1).astype(np.float32)
+        return features | {"hashes": hashes_of([features["files"], features["inputs"]]), "weights": weights}
+
+    def predict(self, model: Model, features: Features) -> Prediction:
+        """Each image against the captions, and each caption against the images. Copies are no rivals."""
+        seen, read = model(None, pixels=features["pixels"]), model(features["inputs"], real=features["real"])
+        logits = seen.readout((seen.hidden @ read.hidden.T)[..., None])[..., 0]
+        hashes, real = list(features["hashes"].swapaxes(0, 1)), features["weights"][:, 0] > 0
+        sides = ((logits, hashes), (logits.T, hashes[::-1]))
+        return Prediction(jnp.stack([jnp.where(rivals_of(own, real), x, IMPOSSIBLE) for x, own in sides], axis=1))
+
+    def score(self, prediction: Prediction, features: Features) -> Scores:
+        scores = super().score(prediction, features | own_places(features))
+        if self.loss == "softmax":
+            return scores
+        logits, weights = prediction.hidden[:, 0], features["weights"][:, 0]
+        nats = jax.nn.softplus(logits * (1 - 2 * jnp.eye(len(logits)))).sum(1)
+        return scores._replace(losses={"loss": Term((weights * nats).sum(), weights.sum())})
+
+
+@register("objective", "caption")
+class Caption(OfImages, OverVocabulary):
+    """Write an image's caption or, if the record has a question, its answer. data.seq_len counts the text alone."""
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return IMAGE, CAPTIONS, QUESTION
+
+    def check_config(self, config: Config) -> None:
+        suits = isinstance(config.model.family, TiledImageConfig)
+        self.require_family(config, suits, "a model that sees and writes", "model.family=vision_language")
+        super().check_config(config)
+
+    def lengths(self, config: Config) -> Lengths:
+        return super().lengths(config)._replace(predicted=config.data.seq_len)
+
+    def making(self, task: Task) -> Any:
+        family: Any = task.model.family
+        shown = [getattr(family, each.name) for each in fields_of(TiledImageConfig)]
+        return shown, family.image_token, task.tokenizer.chat_template
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return {"seq_len": config.data.seq_len}  # It decides which answers are cut.
+
+    def dropped_if(self, config: Config) -> str:
+        return f"has a prompt that fills data.seq_len={config.data.seq_len} tokens"
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        family: Any = task.model.family
+        tokenizer, file, question = task.tokenizer, self.checked(record), record.get("question", "").strip()
+        grid = images.tile_grid(images.shape_of(media.file_of(file)), family)
+        prompt = image_prompt(tokenizer, question, grid, family.tile_tokens, family.image_token)
+        asked = len(prompt) - prompt.count(IMAGE_PLACE)
+        for answer in record["text"]:
+            reply = self._reply(task, question, answer.strip())
+            kept = reply[: max(task.seq_len - asked, 0)]
+            arrays = {"file": file, "grid": grid, "source": prompt, "target": kept} if kept else {}
+            yield Example(arrays, asked + len(reply), len(reply) - len(kept) + asked * (not kept))
+
+    def _reply(self, task: Task, question: str, answer: str) -> Sequence[int]:
+        if not task.tokenizer.chat_template:
+            return [*task.encode(answer), *present(task.tokenizer.eos)]
+        turns = [{"role": "user", "content": question or DESCRIBE}, {"role": "assistant", "content": answer}]
+        return exchange(task.tokenizer, turns)[1]
+
+    def fitted(self, image: Image.Image, example: dict[str, np.ndarray], family: Any) -> np.ndarray:
+        return images.tiles_of(image, family, tuple(example["grid"].tolist()))
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
+        lengths = self.lengths(task.config)
+        return self.seen(batch, task, lengths.images) | laid_out(pairs, task.model.family, 0, lengths)

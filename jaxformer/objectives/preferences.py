@@ -1,0 +1,157 @@
+"""Learning from which of two replies is better: directly, as in DPO, or as a score for each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.kernels.cross_entropy import log_likelihoods
+from jaxformer.layers.scores import Scores, Term
+from jaxformer.models import Lengths
+from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.conversations import OF_PREFERENCES
+from jaxformer.objectives.framing import framed, inputs_of
+from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.registry import register
+from jaxformer.tokenization.chat import exchange
+
+SIDES = ("chosen", "rejected")
+
+
+class Pairwise(Objective):
+    """-log sigmoid(the chosen reply's reward - the rejected one's). A tie is half right."""
+
+    keys = ("opening",)
+    # Noise on each side would pass for a difference between them, and between a policy and its reference.
+    drops = False
+    per_token = False
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return OF_PREFERENCES
+
+    def side(self, record: Record, name: str, task: Task) -> Example:
+        raise NotImplementedError
+
+    def side_features(self, batch: Batch, task: Task) -> Features:
+        raise NotImplementedError
+
+    def reward(self, model: Model, features: Features) -> Float[Array, "batch"]:
+        raise NotImplementedError
+
+    def dropped_if(self, config: Config) -> str:
+        return f"has two replies that do not differ within data.seq_len={config.data.seq_len} tokens"
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return super().yardstick(config) | {"seq_len": config.data.seq_len}
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        first, second = sides = [self.side(record, name, task) for name in SIDES]
+        length = first.length + second.length
+        if all(np.array_equal(x, second.arrays[name]) for name, x in first.arrays.items()):
+            return [Example({}, length, length)]
+        arrays = {f"{side}.{name}": x for side, own in zip(SIDES, sides, strict=True) for name, x in own.arrays.items()}
+        return [Example(arrays, length, first.cut + second.cut)]
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        features = {"weights": batch.real.astype(np.float32)}
+        for side in SIDES:
+            own = self.side_features(Batch([_of(side, each) for each in batch.examples]), task)
+            features |= {f"{side}.{name}": x for name, x in own.items()}
+        return features
+
+    def __call__(self, model: Model, features: Features) -> Scores:
+        chosen, rejected = (self.reward(model, _of(side, features)) for side in SIDES)
+        margin, weights = chosen - rejected, features["weights"]
+
+        def mean(values: Array) -> Term:
+            return Term((weights * values).sum(), weights.sum())
+
+        metrics = {"accuracy": (margin > 0) + (margin == 0) / 2, "reward_chosen": chosen, "reward_rejected": rejected}
+        return Scores({"loss": mean(jax.nn.softplus(-margin))}, {name: mean(x) for name, x in metrics.items()})
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        return {side: " -> ".join(Objective.describe(self, _of(side, row), task).values()) for side in SIDES}
+
+
+def _of(side: str, arrays: Features) -> Features:
+    return {name.partition(".")[2]: x for name, x in arrays.items() if name.startswith(f"{side}.")}
+
+
+@register("objective", "dpo")
+@dataclass(frozen=True)
+class Dpo(Pairwise):
+    """Direct preference optimisation. A reply's reward is beta x log(its probability / that under the reference)."""
+
+    chats = needs_others = True
+    scales = ("beta",)
+    beta: float = setting(0.1, "A smaller one lets the model stray further from the reference.", above=0, traced=True)
+    reference: str | None = setting(None, "A model, named as in model.pretrained. None: that one, as it was.")
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
+        if not (self.reference or config.model.pretrained):
+            raise UserError("objective.name=dpo needs a reference. Set model.pretrained or objective.dpo.reference.")
+
+    def other_models(self, config: Config) -> dict[str, str]:
+        return {"reference": self.reference or config.model.pretrained or ""}
+
+    def lengths(self, config: Config) -> Lengths:
+        return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source, passes=2)
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return super().yardstick(config) | self.other_models(config)
+
+    def side(self, record: Record, name: str, task: Task) -> Example:
+        messages = [*record["messages"], {"role": "assistant", "content": record[name]}]
+        (prompt, reply), size = exchange(task.tokenizer, messages), task.seq_len
+        room = size if task.config.model.family.has_source else max(size + 1 - len(prompt), 0)
+        arrays, length = {"source": prompt[-size:], "target": reply[:room]}, len(prompt) + len(reply)
+        return Example(arrays, length, length - sum(map(len, arrays.values())))
+
+    def side_features(self, batch: Batch, task: Task) -> Features:
+        pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
+        features = laid_out(
+            pairs, task.model.family, start_token(task.model, task.tokenizer), self.lengths(task.config)
+        )
+        return {name: x for name, x in features.items() if name != "prefix"}  # A chat is read in order, as in sft.
+
+    def reward(self, model: Model, features: Features) -> Float[Array, "batch"]:
+        def likelihood(model: Model) -> Array:
+            hidden, readout = OverVocabulary().predict(model, features)
+            assert readout
+            return log_likelihoods(readout, hidden, features["targets"], features["weights"])
+
+        return self.beta * (likelihood(model) - likelihood(model.others["reference"]))
+
+
+@register("objective", "reward")
+class Reward(Pairwise):
+    """A reward model. It reads a prompt and a reply as a pair of texts, as a classifier does, and gives one score."""
+
+    head = "sequence"
+
+    def lengths(self, config: Config) -> Lengths:
+        return Lengths(config.data.seq_len, passes=2)
+
+    def side(self, record: Record, name: str, task: Task) -> Example:
+        earlier = record["messages"]
+        named = [f"{each['role'].capitalize()}: " * bool(earlier[1:]) + each["content"] for each in earlier]
+        return framed(task, "\n\n".join(named), record[name])
+
+    def side_features(self, batch: Batch, task: Task) -> Features:
+        return inputs_of(batch, task)
+
+    def reward(self, model: Model, features: Features) -> Float[Array, "batch"]:
+        return model.read(features).logits()[:, 0]

@@ -1,0 +1,135 @@
+"""Reading a source and writing a target, with two stacks or in one row."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.data.examples import Batch, Example, padded
+from jaxformer.data.records import Record, Role
+from jaxformer.data.rows import Rows
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.models import Lengths
+from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.objective import Features
+from jaxformer.objectives.pieces import present
+from jaxformer.registry import register
+from jaxformer.tokenization.tokenizer import Ids, Tokenizer
+
+Pair = tuple[Ids, Ids]  # A source and its target, special tokens included.
+NOTHING: Pair = ((), ())
+SOURCE = Role("source", ("source", "src", "prompt", "input", "document", "article", "text"))
+TARGET = Role("target", ("target", "tgt", "response", "output", "summary", "highlights"), "references")
+
+
+class Writing(OverVocabulary):
+    """Sources have up to data.seq_len tokens. A lone decoder reads the source and goes on with the target."""
+
+    reads_source = ends_source = True
+
+    def pairs(self, batch: Any, task: Task) -> Sequence[Pair]:
+        raise NotImplementedError
+
+    def target_tokens(self, config: Config) -> int:
+        return config.data.seq_len
+
+    def lengths(self, config: Config) -> Lengths:
+        source, target = config.data.seq_len, self.target_tokens(config)
+        return Lengths(target, source) if config.model.family.has_source else Lengths(source + target, predicted=target)
+
+    def features(self, batch: Any, task: Task) -> Features:
+        return laid_out(
+            self.pairs(batch, task),
+            task.model.family,
+            start_token(task.model, task.tokenizer),
+            self.lengths(task.config),
+        )
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=encoder_decoder")
+
+
+def start_token(model: Any, tokenizer: Tokenizer) -> int:
+    return next(id_ for id_ in (model.start_token, tokenizer.bos, tokenizer.eos, 0) if id_ is not None)
+
+
+def laid_out(pairs: Sequence[Pair], family: Any, start: int, lengths: Lengths) -> Features:
+    targets, counts = padded([target for _, target in pairs], lengths.predicted or lengths.inputs)
+    features = {"targets": targets, "weights": counts.astype(np.float32)}
+    if family.has_source:
+        inputs = np.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start) * counts
+        source, source_real = padded([source for source, _ in pairs], lengths.source)
+        read = {} if family.senses else {"source": source, "source_real": source_real}
+        return features | {"inputs": inputs, "real": counts} | read
+    sources = [source if len(source) or not len(target) else [start] for source, target in pairs]
+    inputs, real = padded(
+        [[*source, *pair[1][:-1]] for source, pair in zip(sources, pairs, strict=True)], lengths.inputs
+    )
+    starts = np.array([len(source) for source in sources], np.int32)[:, None]
+    features |= {
+        "inputs": inputs,
+        "real": real,
+        "places": (starts - 1 + np.arange(counts.shape[1], dtype=np.int32)) * counts,
+    }
+    return features | ({"prefix": np.arange(lengths.inputs) < starts} if family.has_prefix else {})
+
+
+def framed_source(ids: Ids, tokenizer: Tokenizer) -> list[int]:
+    return [*present(tokenizer.bos), *ids, *present(tokenizer.eos)]
+
+
+@register("objective", "seq2seq")
+@dataclass(frozen=True)
+class Seq2Seq(Writing):
+    """Write a record's target from its source, as in translating or summarising."""
+
+    keys = ("source",)
+    target_len: int | None = setting(None, "Most tokens of a target. None: data.seq_len.", minimum=1)
+    label_smoothing: float = setting(
+        0.0, "Share of the target spread over all tokens.", minimum=0, below=1, traced=True
+    )
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return SOURCE, TARGET
+
+    def target_tokens(self, config: Config) -> int:
+        return self.target_len or config.data.seq_len
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return {"target_len": self.target_tokens(config)}
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        source, spare = task.encode(record["source"]), len(framed_source((), task.tokenizer))
+        if spare >= task.seq_len:
+            raise UserError(f"data.seq_len={task.seq_len} leaves no room beside the special tokens.")
+        # A target that is cut loses its end token too, or the model would learn to stop in mid-sentence.
+        target = [*task.encode(record["target"]), *present(task.tokenizer.eos)]
+        arrays = {
+            "source": framed_source(source[: task.seq_len - spare], task.tokenizer),
+            "target": target[: self.target_tokens(task.config)],
+        }
+        length = len(source) + spare + len(target)
+        yield Example(arrays, length, length - sum(map(len, arrays.values())))
+
+    def pairs(self, batch: Batch, task: Task) -> Sequence[Pair]:
+        return [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
+
+
+@register("objective", "prefix_lm")
+class PrefixLm(Writing):
+    """Cut each row at a random place, and write the rest from the beginning."""
+
+    ends_source = False
+
+    def lengths(self, config: Config) -> Lengths:
+        return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source)
+
+    def pairs(self, rows: Rows, task: Task) -> Sequence[Pair]:
+        cuts = [(tokens, rng.integers(1, len(tokens)) if len(tokens) > 1 else 0) for tokens, _, rng in rows.each()]
+        return [(tokens[:cut], tokens[cut:]) if cut else NOTHING for tokens, cut in cuts]

@@ -1,0 +1,104 @@
+"""Instruction tuning: conversations through the chat template, with a loss on the assistant's replies alone."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config.schema import Config
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.rows import Rows
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.models import Lengths
+from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.causal_lm import next_tokens
+from jaxformer.objectives.conversations import OF_DEMONSTRATIONS
+from jaxformer.objectives.objective import Features
+from jaxformer.objectives.pieces import present
+from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.registry import register
+from jaxformer.tokenization.chat import exchange
+
+# What each token of a row is.
+OPENS, READ, WRITTEN = range(1, 4)
+
+
+@register("objective", "sft")
+class Sft(OverVocabulary):
+    """Write the assistant's replies. Unless data.packing is none, a lone decoder's conversations share rows."""
+
+    keys = ("opening",)
+    lookahead = 1
+    chats = replays_text = True
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return OF_DEMONSTRATIONS
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
+
+    def lengths(self, config: Config) -> Lengths:
+        return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source)
+
+    def packed_size(self, config: Config) -> int | None:
+        return None if config.data.packing == "none" or config.model.family.has_source else config.data.seq_len + 1
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return {"seq_len": config.data.seq_len}  # It decides which replies are cut.
+
+    def dropped_if(self, config: Config) -> str:
+        return f"has no reply by the assistant within data.seq_len={config.data.seq_len} tokens"
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        if "opening" not in record and "text" in record:
+            return self._of_text(record["text"], task)
+        messages = record.get("messages", [])
+        replies = [
+            at
+            for at, each in enumerate(messages)
+            if at and each["role"] == "assistant" and each["content"].strip() and each.get("weight", 1)
+        ]
+        exchanges = [exchange(task.tokenizer, messages[: at + 1]) for at in replies]
+        if task.config.model.family.has_source:
+            return [_apart(prompt, reply, task.seq_len) for prompt, reply in exchanges]
+        rows: list[tuple[list[int], list[int]]] = []
+        for prompt, reply in exchanges:
+            # A template that rewrites earlier turns gives each reply a row of its own.
+            ids, kinds = rows.pop() if rows and prompt[: len(rows[-1][0])] == rows[-1][0] else ([], [])
+            rows.append((prompt + reply, kinds + [READ] * (len(prompt) - len(ids)) + [WRITTEN] * len(reply)))
+        return [_in_one_row(ids, kinds, task.seq_len + 1) for ids, kinds in rows]
+
+    def _of_text(self, text: str, task: Task) -> Iterator[Example]:
+        if task.config.model.family.has_source:
+            raise UserError("an encoder-decoder has no way to go on with plain text. Replay prompts and responses.")
+        ids = [*present(task.tokenizer.bos), *task.encode(text)]
+        for start in range(0, len(ids) - 1, task.seq_len):
+            part = ids[start : start + task.seq_len + 1]
+            yield _in_one_row(part, [WRITTEN] * len(part), len(part))
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        if task.model.family.has_source:
+            pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
+            return laid_out(
+                pairs, task.model.family, start_token(task.model, task.tokenizer), self.lengths(task.config)
+            )
+        (tokens, real), (kinds, _) = (batch.padded(name, task.seq_len + 1) for name in ("tokens", "kinds"))
+        documents = (kinds == OPENS).cumsum(1, dtype=np.int32) * real
+        features = next_tokens(Rows.of(tokens, documents, self.isolates(task.config)))
+        return features | {"weights": (kinds[:, 1:] == WRITTEN).astype(np.float32)}
+
+
+def _in_one_row(ids: list[int], kinds: list[int], size: int) -> Example:
+    kinds = [OPENS, *kinds[1:size]]
+    while kinds and kinds[-1] != WRITTEN:
+        kinds.pop()
+    return Example({"tokens": ids[: len(kinds)], "kinds": kinds} if kinds else {}, len(ids), len(ids) - len(kinds))
+
+
+def _apart(prompt: list[int], reply: list[int], size: int) -> Example:
+    arrays, length = {"source": prompt[-size:], "target": reply[:size]}, len(prompt) + len(reply)
+    return Example(arrays, length, length - sum(map(len, arrays.values())))

@@ -1,0 +1,101 @@
+"""Learning to write down speech."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.config.senses import SAMPLE_RATE
+from jaxformer.data import audio, media
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.models import Lengths
+from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.objective import Features
+from jaxformer.objectives.pieces import present
+from jaxformer.objectives.seq2seq import laid_out, start_token
+from jaxformer.registry import register
+from jaxformer.tokenization.markup import opening
+
+CLIP = (
+    Role("audio", ("audio", "audio_filepath", "audio_path", "wav", "file_name", "filename", "file", "path"), "file"),
+    Role("text", ("text", "transcript", "transcription", "sentence")),
+    Role("offset", ("offset",), "seconds", required=False),
+    Role("duration", ("duration",), "seconds", required=False),
+)
+LANGUAGE = Role("language", ("language", "lang", "locale"), required=False)
+
+
+def span_of(record: Record) -> tuple[float, float]:
+    offset, duration = record.get("offset"), record.get("duration")
+    return math.nan if offset is None else offset, math.inf if duration is None else duration
+
+
+@register("objective", "transcribe")
+@dataclass(frozen=True)
+class Transcribe(OverVocabulary):
+    """Write a clip's transcript. Whisper's tokens for the language and the task are targets too."""
+
+    senses = "audio"
+    keys = ("audio",)
+    language: str | None = setting(None, "The code of what is spoken, such as en, where a record has no language.")
+    translate: bool = setting(False, "The texts are translations into English.")
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return *CLIP, LANGUAGE
+
+    def lengths(self, config: Config) -> Lengths:
+        return config.model.family.lengths(config.data.seq_len)
+
+    def check_config(self, config: Config) -> None:
+        super().check_config(config)
+        if config.eval.task.senses == ("audio",) and self.translate != config.decode.translate:
+            raise UserError("objective.transcribe.translate and decode.translate differ, so the scores would mislead.")
+
+    def making(self, task: Task) -> Any:
+        family: Any = task.model.family
+        return family.seconds, family.multilingual
+
+    def yardstick(self, config: Config) -> dict[str, Any]:
+        return super().yardstick(config) | {"seq_len": config.data.seq_len}
+
+    def dropped_if(self, config: Config) -> str:
+        return f"is longer than model.speech.seconds={getattr(config.model.family, 'seconds', 0)}"
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        family: Any = task.model.family
+        language = record.get("language") or self.language
+        if family.multilingual and not language:
+            raise UserError("its language is not known. Set objective.transcribe.language to a code, such as en.")
+        steps = opening(task.tokenizer, family.multilingual, language if family.multilingual else None, self.translate)
+        text = " " * bool(steps) + record["text"].strip()  # Whisper has learnt to start with a space.
+        target = [*(only for (only,) in steps), *task.encode(text), *present(task.tokenizer.eos)]
+        span = np.array(span_of(record), np.float32)
+        # Cutting the clip would teach the model to write what it cannot hear.
+        if len(audio.read_audio(media.file_of(record["audio"]), *span.tolist())) > family.seconds * SAMPLE_RATE:
+            return [Example({}, len(target), len(target))]
+        arrays = {"file": media.as_numbers(record["audio"]), "span": span, "target": target[: task.seq_len]}
+        return [Example(arrays, len(target), max(len(target) - task.seq_len, 0))]
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        family: Any = task.model.family
+        frames = np.zeros((len(batch.examples), 2 * family.tokens, family.mel_bins), np.float32)
+
+        def fill(row: int) -> None:
+            own = batch.examples[row]
+            frames[row] = audio.log_mel(audio.read_audio(media.file_of(own["file"]), *own["span"].tolist()), family)
+
+        media.each(fill, np.flatnonzero(batch.real).tolist())
+        pairs = [((), each.get("target", ())) for each in batch.examples]
+        written = laid_out(pairs, family, start_token(task.model, task.tokenizer), self.lengths(task.config))
+        return written | {"frames": frames, "files": batch.padded("file", media.HASH_WORDS)[0]}
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        return {"audio": str(media.file_of(row["files"]).path)} | super().describe(row, task)

@@ -1,0 +1,81 @@
+"""A tag for each word."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from jaxformer.config.fields import setting
+from jaxformer.data.examples import Batch, Example
+from jaxformer.data.records import Record, Role
+from jaxformer.data.task import Task
+from jaxformer.objectives.categorical import Categorical, Prediction
+from jaxformer.objectives.framing import inputs_of, room
+from jaxformer.objectives.objective import Features, Model
+from jaxformer.registry import register
+
+
+@register("objective", "tag")
+@dataclass(frozen=True)
+class Tag(Categorical):
+    """Tag each word, at one of its pieces. A long sentence takes several rows."""
+
+    head = "token"
+    keys = ("tokens",)
+    has_labels = True
+    regularisers = ("piece",)
+    piece: Literal["first", "last"] = setting("first", "A decoder has seen the whole word only at its last piece.")
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        tags = Role("tags", ("tags", "ner_tags", "labels", "pos_tags", "upos"), "tags")
+        return Role("tokens", ("tokens", "words"), "words"), tags
+
+    def labels_of(self, record: Record) -> Iterable[str]:
+        return record["tags"]
+
+    def examples(self, record: Record, task: Task) -> Iterable[Example]:
+        space, before = room(task, pair=False), len(task.tokenizer.template(False).before)
+        rows: list[list[tuple[np.ndarray, int, int]]] = [[]]
+        used = 0
+        for (pieces, first), tag in zip(_pieces(record["tokens"], task), record["tags"], strict=True):
+            if rows[-1] and used + len(pieces) > space:
+                rows.append([])
+                used = 0
+            place = min(first if self.piece == "first" else len(pieces) - 1, space - 1)
+            rows[-1].append((pieces, before + used + place, task.label_id(tag)))
+            used += len(pieces)
+        for row in rows:
+            words, places, tags = zip(*row, strict=True)
+            ids = np.concatenate(words)
+            inputs, targets = task.tokenizer.frame(ids[:space])[0], np.full(before + min(len(ids), space), -1)
+            targets[list(places)] = tags
+            cut = max(len(ids) - space, 0)
+            yield Example({"inputs": inputs, "targets": targets}, len(inputs) + cut, cut)
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        targets, real = batch.padded("targets", task.seq_len)
+        return inputs_of(batch, task) | {"targets": targets.clip(0), "weights": np.float32(real & (targets >= 0))}
+
+    def predict(self, model: Model, features: Features) -> Prediction:
+        return Prediction(model.read(features).logits())
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        tagged = np.flatnonzero(row["weights"])
+        pieces = zip(task.tokenizer.pieces(row["inputs"][tagged]), row["targets"][tagged], strict=True)
+        return super().describe(row, task) | {
+            "targets": " ".join(f"[[{p.strip()}]]{task.labels[tag]}" for p, tag in pieces)
+        }
+
+
+def _pieces(words: list[str], task: Task) -> Iterator[tuple[np.ndarray, int]]:
+    """Each word's ids as they are within the sentence, and the first of them that is more than the space before it."""
+    text, sizes = " ".join(words), np.array([len(word) for word in words])
+    ids, spans, ends = task.encode(text), task.tokenizer.offsets(text), np.cumsum(sizes + 1) - 1
+    owners = np.searchsorted(ends, spans[:, 0], "right").clip(max=len(words) - 1)
+    for index, own in enumerate(np.split(np.arange(len(ids)), np.searchsorted(owners, np.arange(1, len(words))))):
+        if len(own):
+            yield ids[own], int((spans[own, 1] > ends[index] - sizes[index]).argmax())
+        else:  # The tokenizer drops this word, as BERT's does a lone accent. It still has a tag to get right.
+            yield np.array([task.tokenizer.unknown or 0]), 0
