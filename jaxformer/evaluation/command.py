@@ -1,0 +1,55 @@
+"""`eval`: one task on one model, into a folder."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxformer import registry, storage
+from jaxformer.config.validate import flatten
+from jaxformer.errors import UserError
+from jaxformer.evaluation.folder import EvalFolder, identity, name_for
+from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation
+from jaxformer.models import Family
+from jaxformer.parallel import hosts
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.loading import PathLike
+from jaxformer.runs.request import Request
+
+FIELDS = ("seed", *SECTIONS, *READING, "data.dir", "data.tfds_dir")
+
+
+def prepare(
+    model: PathLike | Loaded,
+    task: str,
+    data: PathLike | Sequence[PathLike],
+    overrides: Mapping[str, Any],
+    family: Family | None = None,
+) -> tuple[Request, Evaluation]:
+    """Checks the settings, and reads the data. The model's `family` decides whether a record is a text or an image."""
+    fields = flatten(overrides)
+    if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task")]:
+        raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
+    request = Request.of(model, fields | {"eval.task": task}, FIELDS)
+    if task == "loss":
+        others = ", ".join(name for name in registry.options("task") if name != "loss")
+        raise UserError(f"An objective's loss is scored by `train`. Choose a task from {others}.")
+    sources: Any = data if isinstance(data, list | tuple) else [data]
+    if not sources or not all(isinstance(each, str | os.PathLike) for each in sources):
+        raise UserError("An evaluation's data is named by paths. Save records as a file, such as JSON lines.")
+    config = request.config
+    if len(config.eval.task.senses) > 1 and (family := family or request.family()):
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, family=family))
+    return request, Evaluation.of(config, list(map(os.fspath, sources)))
+
+
+def run(request: Request, evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
+    facts = identity(evaluation, request.identity())
+    # How it is executed changes its cost, so a default folder is named by that too.
+    name = name_for(evaluation.task.option_name, facts, request.config.eval.batch_size, repr(request.changes))
+    folder = EvalFolder(Path("runs", f"eval-{name}") if workdir is None else storage.path(workdir))
+    if stored := hosts.lead(folder.answer, facts):
+        return stored
+    hosts.lead(storage.make_folder, folder.path, "Choose another --workdir.")
+    return hosts.lead(folder.write, evaluation, evaluation.score(request.load()), facts)

@@ -1,0 +1,75 @@
+"""An evaluation's folder: its result, and a line for each prediction."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.config import record
+from jaxformer.errors import UserError
+from jaxformer.evaluation.metrics import Row
+from jaxformer.evaluation.scoring import Evaluation, Scored
+from jaxformer.runs.folder import FORMAT, read_versioned
+from jaxformer.runs.manifest import code_version, library_versions
+
+RESULT, PREDICTIONS = "evaluation.json", "predictions.jsonl"
+BEGUN = ".evaluation"  # Tells a write that was cut short from a folder of someone else's.
+
+
+def identity(evaluation: Evaluation, model: Any) -> dict[str, Any]:
+    """Everything that decides a result. As for runs, an edit in a checkout of jaxformer counts, and an upgrade not."""
+    code = code_version()["sha256"] if code_version()["checkout"] else None
+    facts = {"model": model, "settings": evaluation.settings(), "code": code} | evaluation.hashes()
+    return json.loads(storage.to_json(facts))
+
+
+def name_for(prefix: str, *facts: Any) -> str:
+    return f"{prefix}-{record.digest(facts)[:8]}"
+
+
+@dataclass(frozen=True)
+class EvalFolder:
+    path: Path
+
+    def result(self) -> dict[str, Any] | None:
+        result = read_versioned(self.path / RESULT)
+        return result and result | {"workdir": str(self.path)}
+
+    def rows(self) -> list[Row]:
+        try:
+            return [json.loads(line) for line in storage.read_bytes(self.path / PREDICTIONS).splitlines()]
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{self.path / PREDICTIONS} cannot be read ({error}). Evaluate into a new folder."
+            ) from None
+
+    def answer(self, wanted: dict[str, Any]) -> dict[str, Any] | None:
+        """The stored result, if there is one. A folder that holds anything else is refused."""
+        stored = self.result()
+        taken = [name for name in ("manifest.json", "sweep.json", PREDICTIONS, "source") if (self.path / name).exists()]
+        if taken and not (self.path / BEGUN).exists():
+            raise UserError(f"{self.path} holds a {taken[0]} but no evaluation. Choose another --workdir.")
+        if stored and (changed := [key for key, value in wanted.items() if stored["identity"].get(key) != value]):
+            raise UserError(
+                f"{self.path} holds an evaluation that differs in: {', '.join(changed)}. Choose another --workdir."
+            )
+        return stored
+
+    def write(self, evaluation: Evaluation, scored: Scored, facts: dict[str, Any]) -> dict[str, Any]:
+        """The result comes last, so a folder that has one is whole."""
+        storage.make_folder(self.path, "Choose another --workdir.")
+        storage.write_atomically(self.path / BEGUN, b"")
+        for name, text in evaluation.config.user_source:
+            storage.make_folder((self.path / "source" / name).parent, "Choose another --workdir.")
+            storage.write_atomically(self.path / "source" / name, text.encode())
+        for name, rows in (evaluation.task.files(scored.rows) | {PREDICTIONS: scored.rows}).items():
+            storage.write_atomically(self.path / name, "".join(storage.to_json(row, None) for row in rows).encode())
+        made = {
+            "identity": facts,
+            "imports": [Path(name).name for name in evaluation.config.imports],
+            "rows": len(scored.rows),
+        }
+        made |= {"code": code_version(), "libraries": library_versions(evaluation.task.libraries)}
+        storage.write_json(self.path / RESULT, {"jaxformer_format": FORMAT} | scored.result | made)
+        return self.result() or {}

@@ -1,0 +1,158 @@
+"""Metrics as functions of a selection of rows, so the same code gives a value, its slices and its interval."""
+
+import math
+import re
+import string
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from jaxformer.errors import from_extra
+from jaxformer.tokenization.words import UNSPACED, words_of
+
+Row = dict[str, Any]
+Statistic = Callable[[np.ndarray], dict[str, float]]  # Of rows by index, which may repeat.
+
+CALIBRATION_BINS = 15
+
+
+def library(name: str) -> Any:
+    return from_extra(name, "eval")
+
+
+def column(rows: Sequence[Row], name: str) -> np.ndarray:
+    return np.array([row.get(name, math.nan) for row in rows], np.float64)
+
+
+def ratio(top: float, bottom: float) -> float:
+    return top / bottom if bottom else math.nan
+
+
+def together(*parts: Statistic) -> Statistic:
+    return lambda picks: {name: value for part in parts for name, value in part(picks).items()}
+
+
+def of_sums(counts: Any, finish: Callable[..., dict[str, float]]) -> Statistic:
+    """`finish` takes the sum of each column of the counts."""
+    table = np.asarray(counts, np.float64)
+    return lambda picks: finish(*np.bincount(picks, minlength=len(table)) @ table)
+
+
+def means(rows: Sequence[Row], names: Sequence[str]) -> Statistic:
+    """Each over the rows that have it."""
+
+    def mean(name: str) -> Statistic:
+        counts = [(row.get(name, 0), name in row) for row in rows]
+        return of_sums(counts, lambda total, count: {name: ratio(total, count)})
+
+    return together(*(mean(name) for name in names if any(name in row for row in rows)))
+
+
+def perplexity(nats: float, count: float) -> float:
+    return math.inf if nats > 700 * count else math.exp(ratio(nats, count))
+
+
+def label_scores(rows: Sequence[Row], positive: str | None) -> Statistic:
+    """Of "prediction" against "target": for one label, or else the mean over the labels that occur."""
+    scores = library("sklearn.metrics").precision_recall_fscore_support
+    labels, ids = np.unique([(row["target"], row["prediction"]) for row in rows], return_inverse=True)
+    pairs, kinds = np.unique(ids.reshape(-1, 2), axis=0, return_inverse=True)
+    chosen = None if positive is None else [[*labels, positive].index(positive)]
+
+    def statistic(picks: np.ndarray) -> dict[str, float]:
+        counts = np.bincount(kinds.ravel()[picks], minlength=len(pairs))
+        if np.bincount(picks).max() > 1:  # A resample. A thousand calls of the library would take seconds.
+            weights = counts, counts, counts * (pairs[:, 0] == pairs[:, 1])
+            wanted, given, right = (
+                np.bincount(pairs[:, side], own, len(labels) + 1) for side, own in zip((0, 1, 0), weights, strict=True)
+            )
+            among = chosen or wanted + given > 0
+            totals = {"precision": given, "recall": wanted, "f1": (wanted + given) / 2}
+            return {name: (right / total.clip(0.5))[among].mean() for name, total in totals.items()}
+        with warnings.catch_warnings(action="ignore"):  # Of labels that are many beside the rows.
+            values = scores(
+                *pairs[counts > 0].T, sample_weight=counts[counts > 0], labels=chosen, average="macro", zero_division=0
+            )
+        return dict(zip(("precision", "recall", "f1"), values, strict=False))
+
+    return statistic
+
+
+def calibration_counts(rows: Sequence[Row]) -> np.ndarray:
+    """For each row and bin of "confidence": whether it lies there, and if so its confidence and its "accuracy"."""
+    confidence = column(rows, "confidence")
+    bins = (np.ceil(confidence * CALIBRATION_BINS) - 1).clip(0)[:, None] == np.arange(CALIBRATION_BINS)
+    return np.stack([bins, bins * confidence[:, None], bins * column(rows, "accuracy")[:, None]], axis=-1)
+
+
+def calibration_error(rows: Sequence[Row]) -> Statistic:
+    counts = calibration_counts(rows)
+    table = np.c_[np.ones(len(rows)), counts[..., 1] - counts[..., 2]]
+    return of_sums(table, lambda count, *gaps: {"ece": sum(map(abs, gaps)) / count})
+
+
+def reliability(rows: Sequence[Row]) -> list[dict[str, float]]:
+    totals = calibration_counts(rows).sum(0).tolist()
+    return [{"count": int(n), "confidence": sure / n, "accuracy": right / n} for n, sure, right in totals if n]
+
+
+def correlations(rows: Sequence[Row]) -> Statistic:
+    from scipy import stats
+
+    pairs = np.stack([column(rows, "prediction"), column(rows, "target")])
+
+    def statistic(picks: np.ndarray) -> dict[str, float]:
+        if not np.ptp(own := pairs[:, picks], axis=1).all():
+            return {"spearman": math.nan, "pearson": math.nan}
+        return {"spearman": np.corrcoef(stats.rankdata(own, axis=1))[0, 1], "pearson": np.corrcoef(own)[0, 1]}
+
+    return statistic
+
+
+def bleu_and_chrf(rows: Sequence[Row], tokenizer: str) -> Statistic:
+    """Of the whole corpus, from 0 to 100. Rows may differ in how many references they have."""
+    sacrebleu = library("sacrebleu")
+    references = [
+        [[*row["target"], None][min(place, len(row["target"]))] for row in rows]
+        for place in range(max(len(row["target"]) for row in rows))
+    ]
+
+    def corpus_score(name: str, metric: Any) -> Statistic:
+        # sacrebleu's own significance tests take these two steps. It has no public way to take them apart.
+        counts = metric._extract_corpus_statistics([row["prediction"] for row in rows], references)
+        return of_sums(counts, lambda *sums: {name: metric._compute_score_from_stats(list(map(int, sums))).score})
+
+    return together(corpus_score("bleu", sacrebleu.BLEU(tokenize=tokenizer)), corpus_score("chrf", sacrebleu.CHRF()))
+
+
+def error_rate(rows: Sequence[Row], name: str = "wer") -> Statistic:
+    """Of words, or as "cer" of characters: against the first reference, with case and punctuation as they are."""
+    align = library("jiwer").process_words if name == "wer" else library("jiwer").process_characters
+    aligned = (align(*(" ".join(text.split()) for text in (row["target"][0], row["prediction"]))) for row in rows)
+    counts = [(a.substitutions + a.deletions + a.insertions, a.substitutions + a.deletions + a.hits) for a in aligned]
+    return of_sums(counts, lambda errors, units: {name: ratio(errors, units)})
+
+
+def rouge(prediction: str, references: Sequence[str]) -> dict[str, float]:
+    """F-scores against the best reference, with no stemming. The library's own splitter keeps only a to z."""
+    kinds = ["rouge1", "rouge2", "rougeL"]
+    scorer = library("rouge_score.rouge_scorer").RougeScorer(kinds, tokenizer=SimpleNamespace(tokenize=words_of))
+    return {name: score.fmeasure for name, score in scorer.score_multi(references, prediction).items()}
+
+
+def answer_scores(prediction: str, references: Sequence[str]) -> dict[str, float]:
+    """SQuAD's, which ignore case, ASCII punctuation and English articles. With no reference, no answer is right."""
+
+    def words(text: str) -> list[str]:
+        bare = re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation)))
+        return re.sub(f"([{UNSPACED}])", r" \1 ", bare).split()
+
+    def overlap(ours: list[str], theirs: list[str]) -> float:
+        return 2 * (Counter(ours) & Counter(theirs)).total() / len(ours + theirs) if ours or theirs else 1.0
+
+    ours, wanted = words(prediction), [own for text in references if (own := words(text))] or [[]]
+    return {"exact_match": float(ours in wanted), "f1": max(overlap(ours, theirs) for theirs in wanted)}

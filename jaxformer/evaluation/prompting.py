@@ -1,0 +1,158 @@
+"""Zero- and few-shot prompts from templates."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import jinja2
+import numpy as np
+from jinja2 import meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from jaxformer.config.schema import Config
+from jaxformer.data.records import Role
+from jaxformer.decoding.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
+from jaxformer.errors import UserError
+from jaxformer.evaluation.metrics import Row
+from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.objectives.seq2seq import Pair
+
+BETWEEN = "\n\n"
+
+
+class Question(NamedTuple):
+    item: Item
+    text: str
+    row: Row  # How its row begins.
+
+
+class Prompted(EvalTask):
+    """A template makes a question of each record. It names fields by their role, or as the file does."""
+
+    reads: ClassVar[tuple[str, ...]] = ("prompt.",)
+    asks: ClassVar[tuple[Role, ...]] = ()  # What its own template reads.
+    supplies: ClassVar[tuple[str, ...]] = ()  # Variables that the task itself gives a template.
+    template: ClassVar[str] = ""  # For a model that continues a text. Any other gets just the first of `asks`.
+
+    def answer_roles(self) -> tuple[Role, ...]:
+        return ()
+
+    def solution(self, item: Item) -> str:
+        """What follows the question in a solved example."""
+        raise UserError(f"The task {self.option_name} has no solved examples. Set prompt.shots to 0.")
+
+    def roles(self, config: Config) -> tuple[Role, ...]:
+        if config.prompt.template is None:
+            return *self.asks, *self.answer_roles()
+        names, answers = _compiled(config.prompt.template)[1], self.answer_roles()
+        for role in (role for role in answers if role.name in ("label", "target", "answers")):
+            named = getattr(config.data.fields, role.name)
+            if shown := set(names) & {role.name, *([named] if named else role.usual)}:
+                raise UserError(
+                    f"prompt.template shows {min(shown)}, which is the answer. Solved examples get theirs added. If"
+                    f" another field is the answer, name it with data.fields.{role.name}."
+                )
+        known = {role.name: role._replace(required=True) for role in self.asks}
+        own = [name for name in names if name not in (*self.supplies, *(role.name for role in answers))]
+        if not own and not self.supplies:
+            raise UserError("prompt.template names no field of the question. Write one as {{ text }}.")
+        return *(known.get(name, Role(name, (name,), "any")) for name in own), *answers
+
+    def own_template(self, job: Job) -> str:
+        return self.template if continues(job.model) else f"{{{{ {self.asks[0].name} }}}}"
+
+    def render(self, job: Job, item: Item) -> str:
+        template = _compiled(job.config.prompt.template or self.own_template(job))[0]
+        try:
+            text = template.render(item.fields)
+        except Exception as error:  # An expression of the user's.
+            raise item.wrong(f"prompt.template fails: {error}.") from None
+        if not text.strip():
+            raise item.wrong("its prompt is empty.")
+        return text
+
+    def questions(self, job: Job, room: Callable[[Item], int], items: list[Item] | None = None) -> list[Question]:
+        """Within a draw, all follow the same examples, except that none follows itself. Each fits its `room`."""
+        settings, pool = job.config.prompt, (job.examples or job.records).items
+        rendered, questions, fewer = [self.render(job, item) for item in items or job.items], [], 0
+        for draw in range(settings.draws):
+            order = np.random.default_rng([job.config.seed, draw]).permutation(len(pool))[: 2 * settings.shots]
+            solved = [(pool[index].place, self.render(job, pool[index]), self.solution(pool[index])) for index in order]
+            for index, (item, text) in enumerate(zip(items or job.items, rendered, strict=True)):
+                shots = [each[1:] for each in solved if each[0] != item.place and each[1] != text][: settings.shots]
+                if len(shots) < settings.shots:
+                    raise item.wrong(f"too few other records for prompt.shots={settings.shots}. Add prompt.examples.")
+                while shots and len(prompt_ids(job.model, _prompt(job, shots, text))) > room(item):
+                    shots.pop(0)
+                fewer += len(shots) < settings.shots
+                row = {"record": index} | ({"draw": draw} if settings.draws > 1 else {})
+                row |= {"shots": len(shots)} if settings.shots else {}
+                prompt = _prompt(job, shots, text) if shots else self._shortened(job, item, room(item))
+                questions.append(Question(item, prompt, row))
+        if fewer:
+            job.warnings.append(
+                f"{fewer:,} of {len(questions):,} prompts have room for fewer than {settings.shots} examples."
+            )
+        return questions
+
+    def _shortened(self, job: Job, item: Item, room: int) -> str:
+        """Its longest field is cut until the prompt fits, so that the template's own words all stay."""
+        while (excess := len(prompt_ids(job.model, prompt := _prompt(job, [], self.render(job, item)))) - room) > 0:
+            names = _compiled(job.config.prompt.template or self.own_template(job))[1]
+            texts = {name: _as_text(item.fields.get(name)) for name in names}
+            name, text = max(texts.items(), key=lambda pair: len(pair[1]))
+            if len(text) < 2:
+                raise item.wrong(f"the prompt's own words and the answer do not fit in {job.max_tokens:,} tokens.")
+            tokens = len(job.model.text.encode(text)) or 1
+            kept = min(max(len(text) * (tokens - excess) // tokens, len(text) // 2), len(text) - 1)
+            goes_on = _runs_on(job) and prompt.endswith(text)  # Then its end is what matters most.
+            item = Item(item.place, item.fields | {name: text[-kept:] if goes_on else text[:kept]})
+            job.cut.add(item.place)
+        return prompt
+
+
+def rank_choices(job: Job, questions: Sequence[Question], choices: Sequence[Sequence[str]]) -> list[np.ndarray]:
+    """Each question's log-probability of each of its choices."""
+    flat = [(question, choice) for question, own in zip(questions, choices, strict=True) for choice in own]
+    scored = job.likelihoods([_answered(job, q.text, choice) for q, choice in flat], [q.item for q, _ in flat])
+    return np.split(np.array([each.total for each in scored]), np.cumsum(list(map(len, choices)))[:-1])
+
+
+def _answered(job: Job, question: str, answer: str) -> Pair:
+    return pair_ids(job.model, question, _spaced(question, answer) if _runs_on(job) else answer)
+
+
+def _runs_on(job: Job) -> bool:
+    return continues(job.model) and not job.config.prompt.chat
+
+
+def _spaced(question: str, answer: str) -> str:
+    return answer if question[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+
+
+def _prompt(job: Job, shots: list[tuple[str, str]], question: str) -> str:
+    settings = job.config.prompt
+    opening = settings.instruction.replace("\\n", "\n") + BETWEEN if settings.instruction else ""
+    if not settings.chat:
+        return opening + BETWEEN.join([*(asked + _spaced(asked, answer) for asked, answer in shots), question])
+    first, *rest = *(text for shot in shots for text in shot), question
+    return as_chat(job.model, conversation(settings.system, opening + first, *rest))
+
+
+def _as_text(value: Any) -> str:
+    """Nothing for a null, and a list of sentences as one text."""
+    return " ".join(map(_as_text, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+
+@lru_cache(32)
+def _compiled(template: str) -> tuple[jinja2.Template, list[str]]:
+    """And its variables. A shell passes \\n on as two characters, which stand for a line break here."""
+    environment = ImmutableSandboxedEnvironment(
+        undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_as_text
+    )
+    template = template.replace("\\n", "\n")
+    try:
+        return environment.from_string(template), sorted(meta.find_undeclared_variables(environment.parse(template)))
+    except jinja2.TemplateError as error:
+        raise UserError(f"prompt.template is no Jinja template: {error}.") from None

@@ -1,0 +1,79 @@
+"""The records that a task is scored on, each with its place in a file. They are held in memory."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxformer.config.record import digest
+from jaxformer.config.schema import Config
+from jaxformer.data.records import Keyed, Reading, Record, Role
+from jaxformer.data.sources import Part, parts_of
+from jaxformer.errors import UserError, warn_once
+
+logger = logging.getLogger(__name__)
+
+MAX_CHARACTERS = 2**29
+
+
+class Item(NamedTuple):
+    place: str
+    fields: Record
+
+    def wrong(self, problem: str) -> UserError:
+        return UserError(f"{self.place}: {problem}")
+
+
+@dataclass(frozen=True)
+class Records:
+    items: list[Item]
+    sha256: str  # Of the files, whichever of their fields are read.
+    beside: dict[str, Any] = field(default_factory=dict)  # What a task reads with them, such as a corpus.
+
+
+def parts_with(source: str, config: Config, roles: Sequence[Role], plain: bool) -> list[Part]:
+    """`plain` lets a text file be a source too, whose documents each have just a text."""
+    reading = Reading.of_roles(config, "the task", tuple(roles), () if plain else (roles[0].name,))
+    reading = dataclasses.replace(reading, scored=True, ids=False)
+    return parts_of(source, dataclasses.replace(config, reading=reading))
+
+
+def read_records(sources: Sequence[str], config: Config, roles: Sequence[Role], plain: bool = False) -> Records:
+    items, keys, size = list[Item](), [], 0
+    for source in sources:
+        parts, first, blank = parts_with(source, config, roles, plain), len(items), 0
+        keys += [part.key[:2] for part in parts]
+        for number, document in enumerate((document for part in parts for document in part.read()), 1):
+            chunks = []
+            for chunk in chunks_of(document):
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > MAX_CHARACTERS:
+                    raise UserError(f"{source} takes the evaluation past its limit of {MAX_CHARACTERS:,} characters.")
+            if isinstance(document, Keyed):
+                items.append(Item(document.place or f"{source}, record {number}", document.record))
+            elif (text := "".join(chunks)).strip():
+                if lacking := [role.name for role in roles[1:] if role.required]:
+                    raise UserError(f"{source} is plain text, so it has no field {lacking[0]}.")
+                items.append(Item(f"{source}, document {number}", {roles[0].name: text}))
+            else:
+                blank += 1
+        if len(items) == first:
+            raise UserError(f"{source} holds no record to score.")
+        if blank:
+            warn_once(logger, f"{source}: empty records left out: {blank:,}.")
+    return Records(items, digest(keys))
+
+
+def renaming(pairs: Sequence[str], field: str) -> dict[str, str]:
+    """From OLD=NEW, by the old name in any letter case."""
+    parts = [pair.partition("=") for pair in pairs]
+    if not all(old.strip() and new.strip() for old, _, new in parts):
+        raise UserError(f"{field} lists pairs such as 0=negative,1=positive, not {','.join(pairs)}.")
+    return {old.strip().casefold(): new.strip() for old, _, new in parts}
+
+
+def chunks_of(document: Any) -> Iterator[str]:
+    return iter(
+        [document.json] if isinstance(document, Keyed) else [document] if isinstance(document, str) else document
+    )

@@ -1,0 +1,197 @@
+"""Scoring a task: the same code for `eval`, for training and for a sweep's benchmarks."""
+
+import dataclasses
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxformer.config import record
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import Flat
+from jaxformer.decoding.constraints import read_schema
+from jaxformer.errors import UserError, warn_once
+from jaxformer.evaluation.bootstrap import estimates, units_of
+from jaxformer.evaluation.metrics import Row, Statistic, library
+from jaxformer.evaluation.records import Records
+from jaxformer.evaluation.scale import Scale
+from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.registry import is_builtin
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.request import identity_of
+from jaxformer.tokenization import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+MAX_SLICES = 100
+FEW_UNITS = 30
+READING: tuple[str, ...] = (
+    "data.fields.",
+    "data.columns",
+    "data.format",
+    "data.encoding",
+    "data.quoting",
+    "data.text_unit",
+)
+READING += ("data.media_dir", "data.name_pattern", "data.class_caption")
+SECTIONS = ("eval.", "prompt.", "decode.", "rag.")
+OF_SELECTION = ("eval.every", "eval.metric", "eval.choose", "eval.patience")
+OF_TRAINING = (*OF_SELECTION, "eval.data", "eval.test_data")
+
+
+class Scored(NamedTuple):
+    result: dict[str, Any]
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A task with its data read, ready for any model."""
+
+    config: Config
+    sources: tuple[str, ...]
+    records: Records
+    examples: Records | None
+
+    @classmethod
+    def of(cls, config: Config, sources: Sequence[str], records: Records | None = None) -> "Evaluation":
+        task = config.eval.task
+        check_fields(config)
+        for name in task.libraries:
+            library(name)
+        examples = task.read(config.prompt.examples, config) if config.prompt.examples else None
+        evaluation = cls(config, tuple(sources), task.gathered(records or task.read(sources, config)), examples)
+        for name in config.eval.slices:
+            if len({str(item.fields[name]) for item in evaluation.records.items}) > MAX_SLICES:
+                raise UserError(f"eval.slices names {name}, which has more than the limit of {MAX_SLICES} values.")
+        return evaluation
+
+    @property
+    def task(self) -> EvalTask:
+        return self.config.eval.task
+
+    def settings(self) -> Flat:
+        """Those that differ from their defaults and decide the result."""
+        config = self.config
+        wanted = (*SECTIONS, *READING, *["seed"] * draws(config))
+        return {path: value for path, value in record.changed_fields(config, wanted).items() if path not in OF_TRAINING}
+
+    def hashes(self) -> dict[str, Any]:
+        """Of everything else that decides it, but the model."""
+        schema = self.config.decode.schema or "{"
+        return {
+            "data": self.records.sha256,
+            "examples": self.examples and self.examples.sha256,
+            "schema": not schema.lstrip().startswith("{") and record.digest(read_schema(schema)),
+            "models": [identity_of(spec, self.config) for spec in self.task.other_models(self.config)],
+            "source": record.digest(self.config.user_source),
+        }
+
+    def scale(self, tokenizer: Tokenizer | None) -> Scale:
+        """What a result must share with another to be compared. Prompts and ways to decode are free to differ."""
+        own = f"eval.{self.task.option_name}."
+        fixed = record.changed_fields(self.config, ("eval.task", "eval.limit", own, *READING))
+        fixed = {path: value for path, value in fixed.items() if path.removeprefix(own) not in self.task.methods}
+        fixed.pop("data.media_dir", None)  # The files' hashes say what was found there.
+        some_pieces = record.digest(
+            tokenizer and [tokenizer.vocab_size, tokenizer.pieces(range(0, tokenizer.vocab_size, 97))]
+        )
+        return {
+            "fixed": fixed | {"data": self.records.sha256},
+            "per_token": list(self.task.per_token),
+            "tokenizer": some_pieces,
+        }
+
+    def limited(self, limit: int | None) -> "Evaluation":
+        settings = dataclasses.replace(self.config.eval, limit=limit)
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, eval=settings))
+
+    def score(self, model: Loaded, intervals: bool = True) -> Scored:
+        config, task = self.config, self.task
+        task.check_model(model, config)
+        job = Job(model.metered(), config, self.records, self.examples)
+        rows, cost = task.predict(job), job.model.meter.report(model.config)
+        rows = _placed(rows, job)
+        statistic, resamples = task.statistic(rows), config.eval.resamples if intervals else None
+        units = units_of(rows)
+        result: dict[str, Any] = {"task": task.option_name, "model": model.name, "data": list(self.sources)}
+        result |= {"count": len({row["record"] for row in rows}) if "record" in rows[0] else len(units)}
+        result |= {"units": len(units)} | estimates(statistic, list(units.values()), resamples)
+        if not result["metrics"]:
+            raise UserError(
+                f"The rows of the task {task.option_name} have none of its metrics: {', '.join(task.metrics)}."
+            )
+        if slices := {name: _sliced(rows, name, statistic, resamples) for name in rows[0].get("slices", ())}:
+            result |= {"slices": slices}
+        if "draw" in rows[0]:
+            result |= {"draws": _spread(rows, statistic)}
+        warnings = [*job.warnings, *_doubts(job, result)]
+        for warning in warnings if intervals else ():
+            warn_once(logger, warning)
+        more = {"cost": cost, "warnings": warnings, "settings": self.settings(), "scale": self.scale(model.tokenizer)}
+        return Scored(result | task.details(rows) | more, rows)
+
+
+def draws(config: Config) -> bool:
+    """Whether the task's result may depend on the seed."""
+    return bool(config.prompt.shots or config.decode.sampling_temperature) or not is_builtin(type(config.eval.task))
+
+
+def check_fields(config: Config) -> None:
+    """A prompt or a way of decoding that the task would not use is a mistake, not something to pass over."""
+    task = config.eval.task
+    usable = ("eval.", *task.reads) if task.metrics else OF_SELECTION
+    for path in record.changed_fields(config, SECTIONS):
+        if not path.startswith(usable):
+            raise UserError(f"{path} has no effect under eval.task={task.option_name}. Leave it out.")
+
+
+def _placed(rows: list[Row], job: Job) -> list[Row]:
+    """With their places in the files, and their values of what is sliced by. No record may be left out."""
+    items, task, fields = job.items, job.config.eval.task, job.config.eval.slices
+    made_up = bool(rows) and all("unit" in row and "record" not in row for row in rows)
+    if made_up and fields:
+        raise UserError(f"The task {task.option_name} makes its own examples, so eval.slices has nothing to go by.")
+    if not made_up and (missing := set(range(len(items))) - {row.get("record") for row in rows}):
+        raise items[min(missing)].wrong(
+            f'the task gave no row whose "record" is {min(missing)}, the index of this one.'
+        )
+    for row in rows:
+        item = None if made_up else items[row["record"]]
+        own = {name: row[name] for name in task.slices if name in row}
+        own |= {name: item.fields[name] for name in fields if item}
+        row |= ({"place": item.place} if item else {}) | ({"slices": own} if own else {})
+    return rows
+
+
+def _sliced(rows: list[Row], name: str, statistic: Statistic, resamples: int | None) -> dict[str, Any]:
+    by_value = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_value[str(row["slices"][name])].append(index)
+    units = {value: list(units_of(rows, own).values()) for value, own in by_value.items()}
+    return {value: {"count": len(own)} | estimates(statistic, own, resamples) for value, own in units.items()}
+
+
+def _spread(rows: list[Row], statistic: Statistic) -> dict[str, Any]:
+    draws = np.array([row["draw"] for row in rows])
+    each = [statistic(np.flatnonzero(draws == draw)) for draw in np.unique(draws)]
+    values = {name: [float(own[name]) for own in each] for name in each[0]}
+    return {name: {"values": own, "std": float(np.std(own, ddof=1))} for name, own in values.items()}
+
+
+def _doubts(job: Job, result: dict[str, Any]) -> list[str]:
+    flat = [name for name, ends in result["ci95"].items() if ends and ends[0] == ends[1]]
+    undefined = [name for name, value in result["metrics"].items() if math.isnan(value)]
+    checks = {
+        f"{len(job.cut):,} texts were too long for the model's rows, and were cut.": job.cut,
+        f"These are undefined on these examples: {', '.join(undefined)}.": undefined,
+        "eval.limit counts records, and this text is one.": job.config.eval.limit and len(job.records.items) == 1,
+        f"With {result['units']} units to resample, the intervals are too narrow or missing.": result["units"]
+        < FEW_UNITS,
+        f"These do not vary with the examples, so their intervals say nothing: {', '.join(flat)}.": flat,
+    }
+    return [doubt for doubt, applies in checks.items() if applies]

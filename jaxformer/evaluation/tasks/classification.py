@@ -1,0 +1,212 @@
+"""Labelling texts, by a classifier's head or by asking a language model. And the same with the texts damaged."""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy
+
+from jaxformer.config.fields import setting
+from jaxformer.config.model import ModelConfig
+from jaxformer.config.record import changed_fields
+from jaxformer.config.schema import Config
+from jaxformer.data.media_folders import caption_of
+from jaxformer.data.records import Role
+from jaxformer.data.task import MAX_LABELS, label_ids
+from jaxformer.errors import UserError, suggestion
+from jaxformer.evaluation import metrics
+from jaxformer.evaluation.metrics import Row, Statistic
+from jaxformer.evaluation.prompting import Prompted, rank_choices
+from jaxformer.evaluation.records import Item, renaming
+from jaxformer.evaluation.task import Job
+from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
+from jaxformer.objectives.images import IMAGE
+from jaxformer.objectives.sequences import LABEL
+from jaxformer.registry import register
+from jaxformer.runs.loaded import Loaded
+
+MAX_WORDS = 200
+
+
+@register("task", "classify")
+@dataclass(frozen=True)
+class Classify(Prompted):
+    """Label a text, a pair or an image. A language model needs prompt.template, and a dual encoder no training."""
+
+    metrics = {"accuracy": True, "precision": True, "recall": True, "f1": True, "ece": False}
+    heads = ("sequence", "vocabulary", "embedding")
+    senses: ClassVar[tuple[str | None, ...]] = (None, "image")
+    libraries: ClassVar[tuple[str, ...]] = ("sklearn",)
+    methods = ("names", "caption")
+    asks = (FIRST, OPTIONAL_SECOND)
+    names: tuple[str, ...] = setting((), "What the model calls the data's labels, as in 0=negative,1=positive.")
+    positive: str | None = setting(None, "Give precision, recall and F1 of this label. None: their macro average.")
+    caption: str | None = setting(
+        None, "What a dual encoder compares an image with. None: the data.class_caption that it learnt."
+    )
+
+    def check(self) -> None:
+        if "{}" not in (self.caption or "{}"):
+            raise UserError("eval.classify.caption needs {} where the class goes.")
+
+    def roles(self, config: Config) -> tuple[Role, ...]:
+        return (IMAGE, LABEL) if self._sees(config.model) else super().roles(config)
+
+    def _sees(self, model: ModelConfig) -> bool:
+        return "image" in self.senses and model.family.senses == "image" and not model.family.causal
+
+    def answer_roles(self) -> tuple[Role, ...]:
+        return (LABEL,)
+
+    def check_model(self, model: Loaded, config: Config) -> None:
+        zero_shot = self._sees(model.config) and model.config.family.takes_text_alone
+        if self.caption and not zero_shot:
+            raise UserError(f"{model.name} is no dual encoder, so eval.{self.option_name}.caption has no effect.")
+        if model.config.head != "sequence" and not zero_shot and not (model.writes and config.prompt.template):
+            ask = ", or ask it with a template such as --template='{{ text }}\\nMood:'" * model.writes
+            raise UserError(
+                f"{model.name} has no head for the task {self.option_name}. Fine-tune it for the task{ask}."
+            )
+        super().check_model(model, config)
+        if model.config.head == "sequence" and not model.labels:
+            raise UserError(f"{model.name} gives a score, not a label. Use the task similarity.")
+        if model.config.head != "vocabulary" and (unused := changed_fields(config, ("prompt.",))):
+            raise UserError(f"{model.name} is a classifier and takes no prompt, so {min(unused)} has no effect.")
+
+    def solution(self, item: Item) -> str:
+        return self._named(item.fields["label"])
+
+    def _named(self, label: str) -> str:
+        return renaming(self.names, f"eval.{self.option_name}.names").get(label.casefold(), label)
+
+    def _labels(self, job: Job) -> tuple[Sequence[str], Callable[[Item], int]]:
+        """The labels to choose from, and the place of a record's own among them."""
+        labels: Sequence[str] = job.model.labels
+        seen = {(name := self.solution(item)).casefold(): name for item in job.records.items}
+        if not labels:
+            listed = renaming(self.names, "").values()
+            labels = sorted((seen | {name.casefold(): name for name in listed}).values())
+            if not 2 <= len(labels) <= (most := MAX_LABELS if self._sees(job.model.config) else MAX_WORDS):
+                raise UserError(
+                    f"The data has {len(labels):,} labels, and a prompt takes 2 to {most:,}."
+                    f" List them in eval.{self.option_name}.names."
+                )
+            if all(label.isdecimal() for label in labels) and not self.names:
+                job.warnings.append(
+                    f"The model is asked for the labels {', '.join(labels)} as they are."
+                    f" Give them words with eval.{self.option_name}.names."
+                )
+        ids = label_ids(labels, listed=True)
+        if placed := sorted(
+            name for name in seen if name in ids and name.isdecimal() and not labels[ids[name]].endswith(name)
+        ):
+            meanings = ", ".join(f"{name} for {labels[ids[name]]}" for name in placed)
+            job.warnings.append(
+                f"The data's labels are numbers, taken as {meanings}. eval.{self.option_name}.names can say otherwise."
+            )
+
+        def place(item: Item) -> int:
+            if (name := self.solution(item)).casefold() not in ids and name not in ids:
+                raise item.wrong(
+                    f"the label {name!r} is none of the model's: {', '.join(labels[:30])}.{suggestion(name, labels)}"
+                    f" Rename it with eval.{self.option_name}.names={name}=NAME."
+                )
+            return ids.get(name, ids.get(name.casefold(), 0))
+
+        return labels, place
+
+    def _rows(self, job: Job, items: list[Item]) -> list[Row]:
+        labels, place = self._labels(job)
+        job.warnings[:] = dict.fromkeys(job.warnings)
+        targets = [place(item) for item in items]
+        positive = self.positive and labels[place(Item("eval.classify.positive", {"label": self.positive}))]
+        starts: list[Row] = [{"record": index} for index in range(len(items))]
+        if self._sees(job.model.config):
+            logits: Any = job.image_outputs(items)
+            if not job.model.labels:
+                named = changed_fields(job.config, ("data.class_caption",)).get("data.class_caption")
+                template = self.caption or named or job.model.usage.class_caption or job.config.data.class_caption
+                captions = job.outputs([(caption_of(label, template), None) for label in labels])
+                logits = np.exp(np.asarray(job.model.params["logit_scale"], np.float64)) * logits @ captions.T
+        elif job.model.labels:
+            logits = job.outputs([(item.fields["text"], item.fields.get("pair")) for item in items])
+        else:
+            room = job.room_before(labels)
+            questions = self.questions(job, lambda item: room, items)
+            starts, logits = [each.row for each in questions], rank_choices(job, questions, [labels] * len(questions))
+        rows = []
+        for start, probabilities in zip(starts, scipy.special.softmax(logits, axis=1), strict=True):
+            right, best = targets[start["record"]], int(probabilities.argmax())
+            row = {"target": labels[right], "prediction": labels[best], "accuracy": int(best == right)}
+            row |= {"confidence": probabilities[best], "probabilities": dict(zip(labels, probabilities, strict=True))}
+            rows.append(start | row | ({"positive": positive} if positive else {}))
+        return rows
+
+    def predict(self, job: Job) -> list[Row]:
+        scored, held = ({self.solution(item).casefold() for item in items} for items in (job.items, job.records.items))
+        if scored < held:
+            job.warnings.append(f"eval.limit leaves {len(scored):,} of the data's {len(held):,} labels. Is it sorted?")
+        return self._rows(job, job.items)
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        by_label = metrics.label_scores(rows, rows[0].get("positive"))
+        return metrics.together(metrics.means(rows, ["accuracy"]), by_label, metrics.calibration_error(rows))
+
+    def details(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {"reliability": metrics.reliability(rows)}
+
+
+DAMAGES = ("typos", "upper", "lower")
+
+
+@register("task", "robustness")
+@dataclass(frozen=True)
+class Robustness(Classify):
+    """Classify each text as it is, with typos, in upper case and in lower case. A drop is accuracy that is lost."""
+
+    metrics = {"drop_typos": False, "drop_upper": False, "drop_lower": False, "accuracy": True}
+    metrics |= {"accuracy_typos": True, "accuracy_upper": True, "accuracy_lower": True}
+    libraries = ()
+    senses = (None,)
+    typo_rate: float = setting(
+        0.15, "Share of the words in which a letter is swapped, lost or doubled.", above=0, maximum=1
+    )
+
+    def with_typos(self, text: str) -> str:
+        """They depend on the text alone, so every model meets the same."""
+        rng = np.random.default_rng(list(hashlib.sha256(text.encode()).digest()))
+
+        def slip(found: re.Match[str]) -> str:
+            word = found[0]
+            if rng.random() >= self.typo_rate:
+                return word
+            at = int(rng.integers(len(word) - 1))
+            return (
+                word[:at]
+                + (word[at + 1] + word[at], word[at], word[at] + word[at : at + 2])[rng.integers(3)]
+                + word[at + 2 :]
+            )
+
+        return re.sub(r"[^\W\d_]{3,}", slip, text)
+
+    def predict(self, job: Job) -> list[Row]:
+        rows = super().predict(job)
+        asked = {role.name for role in self.roles(job.config)} - {"label"}
+        for name, damage in zip(DAMAGES, (self.with_typos, str.upper, str.lower), strict=True):
+            items = [
+                Item(place, {key: damage(v) if key in asked and isinstance(v, str) else v for key, v in fields.items()})
+                for place, fields in job.items
+            ]
+            for row, other in zip(rows, self._rows(job, items), strict=True):
+                row |= {f"accuracy_{name}": other["accuracy"], f"drop_{name}": row["accuracy"] - other["accuracy"]}
+        return rows
+
+    def check(self) -> None:
+        if self.positive:
+            raise UserError("eval.robustness.positive has no effect, since the task reports only accuracies.")
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        return metrics.means(rows, list(self.metrics))

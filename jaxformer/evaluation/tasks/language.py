@@ -1,0 +1,106 @@
+"""Tasks that a language model answers by its probabilities."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import Config
+from jaxformer.decoding.prompts import continues, encode, pair_ids
+from jaxformer.errors import UserError
+from jaxformer.evaluation import metrics
+from jaxformer.evaluation.metrics import Row, Statistic
+from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.objectives.pieces import present
+from jaxformer.registry import register
+from jaxformer.runs.loaded import Loaded
+
+FEW_DOCUMENTS = 30
+
+
+class OfText(EvalTask):
+    """It scores text with nothing before it, so a model that waits for a source cannot do it."""
+
+    def check_model(self, model: Loaded, config: Config) -> None:
+        super().check_model(model, config)
+        if not continues(model):
+            raise UserError(
+                f"The task {self.option_name} needs a model that continues a text,"
+                f" and {model.name} writes from a source."
+            )
+
+
+@register("task", "perplexity")
+@dataclass(frozen=True)
+class Perplexity(OfText):
+    """Each token of each document is predicted once, in a sliding window of eval.max_tokens."""
+
+    metrics = {"perplexity": False, "nats_per_token": False, "bits_per_byte": False}
+    per_token = ("perplexity", "nats_per_token")
+    methods = ("stride",)
+    plain_text = "file"
+    stride: int | None = setting(None, "Tokens that the window moves by. None: half of it.", minimum=1)
+    separator: bool = setting(False, "Start each document with the separator, even if the tokenizer adds none.")
+
+    def predict(self, job: Job) -> list[Row]:
+        tokenizer, window, rows, pairs = job.model.text, job.max_tokens, list[Row](), []
+        if (stride := self.stride or window // 2) >= window:
+            raise UserError(f"eval.perplexity.stride={stride} must be less than the window of {window:,} tokens.")
+        opening = [*tokenizer.template(False).before] or present(tokenizer.bos) * self.separator
+        for index, item in enumerate(job.items):
+            text = item.fields["text"]
+            ids, first = [*opening, *encode(job.model, text)], max(len(opening), 1)
+            ends = [*range(window, len(ids), stride), max(len(ids), first)]
+            # A document's bytes are shared out by tokens, so only their total is exact.
+            size = len(text.encode()) - len(tokenizer.decode(ids[len(opening) : first]).encode())
+            lost = tokenizer.lost_bytes(text)
+            for number, (start, stop) in enumerate(zip([first, *ends], ends, strict=False)):
+                share = (stop - start) / max(len(ids) - first, 1)
+                row: Row = {"record": index, "tokens": stop - start, "nats": 0.0}
+                row |= {"bytes": share * size, "lost_bytes": share * lost} if tokenizer.lossless else {}
+                rows.append(row | ({"unit": len(rows)} if len(job.items) < FEW_DOCUMENTS else {}))
+                pairs += [(ids[number * stride : start], ids[start:stop])] * (stop > start)
+        if not pairs:
+            raise UserError("No document has a token to predict. Set eval.perplexity.separator, or add text.")
+        for row, scored in zip((row for row in rows if row["tokens"]), job.likelihoods(pairs), strict=True):
+            row["nats"] = -scored.total
+        return rows
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        def finish(nats: float, tokens: float, size: float, lost: float) -> dict[str, float]:
+            values = {"perplexity": metrics.perplexity(nats, tokens), "nats_per_token": metrics.ratio(nats, tokens)}
+            return values | (
+                {"bits_per_byte": metrics.ratio(nats / math.log(2) + 8 * lost, size)} if "bytes" in rows[0] else {}
+            )
+
+        return metrics.of_sums(
+            [[row.get(key, 0) for key in ("nats", "tokens", "bytes", "lost_bytes")] for row in rows], finish
+        )
+
+    def details(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {"tokens": sum(row["tokens"] for row in rows)}
+
+
+@register("task", "last_word")
+class LastWord(OfText):
+    """Predict all that follows a text's last space, as in LAMBADA. Perplexity is for each word."""
+
+    metrics = {"accuracy": True, "perplexity": False}
+
+    def predict(self, job: Job) -> list[Row]:
+        parts = [item.fields["text"].rstrip().rpartition(" ") for item in job.items]
+        for item, (context, _, _) in zip(job.items, parts, strict=True):
+            if not context.strip():
+                raise item.wrong("the text has just one word.")
+        scored = job.likelihoods([pair_ids(job.model, context, f" {word}") for context, _, word in parts], job.items)
+        return [
+            {"record": index, "target": part[2], "accuracy": int(each.greedy), "log_probability": each.total}
+            for index, (part, each) in enumerate(zip(parts, scored, strict=True))
+        ]
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        counts = [(row["accuracy"], -row["log_probability"], 1) for row in rows]
+        return metrics.of_sums(
+            counts, lambda right, nats, n: {"accuracy": right / n, "perplexity": metrics.perplexity(nats, n)}
+        )

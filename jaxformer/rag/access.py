@@ -1,0 +1,60 @@
+"""Which passages a person may be shown on a day. Nothing else is ever scored."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from jaxformer.config.rag import EVERYONE, RagConfig
+from jaxformer.errors import UserError, suggestion
+from jaxformer.rag.metadata import Metadata, group_names, key_of
+from jaxformer.rag.store import Content, successions
+
+_NEVER = "~"  # Sorts after every date.
+
+
+class Access:
+    def __init__(self, content: Content, settings: RagConfig) -> None:
+        documents, default = content.documents, group_names(settings.default_groups)
+        self._owners, self._readers = content.owners, defaultdict(list)
+        for place, each in enumerate(documents):
+            for group in default if each.groups is None else each.groups:
+                self._readers[group].append(place)
+        # A version ends its predecessor for everyone, even for those who may not read it.
+        superseded = [_NEVER] * len(documents)
+        for versions in successions(documents):
+            for old, new in pairwise(versions):
+                superseded[old] = documents[new].effective or ""
+        self._superseded = np.array(superseded, str)
+        self._first = np.array([each.effective or "" for each in documents], str)
+        self._last = np.array([each.expires or _NEVER for each in documents], str)
+        self._matching = _matching(documents, settings.where)
+        self._allowed = lru_cache(16)(self._computed)
+
+    def allowed(self, groups: Sequence[str], day: str) -> np.ndarray:
+        return self._allowed(tuple(groups), day)
+
+    def _computed(self, groups: tuple[str, ...], day: str) -> np.ndarray:
+        readable = np.zeros(len(self._first), bool)
+        for group in (EVERYONE, *groups):
+            readable[self._readers.get(group, [])] = True
+        in_force = (self._first <= day) & (day <= self._last) & (day < self._superseded)
+        return (readable & in_force & self._matching)[self._owners]
+
+
+def _matching(documents: Sequence[Metadata], where: Sequence[str]) -> np.ndarray:
+    """Whether each has, for every key in `where`, one of the values given for it."""
+    wanted = defaultdict(set)
+    for key, _, value in (pair.partition("=") for pair in where):
+        wanted[key_of(key)].add(value.strip().casefold())
+    for key in wanted:
+        if documents and not any(each.values(key) for each in documents):
+            known = sorted({name for each in documents for name in (*vars(each), *each.other) if each.values(name)})
+            raise UserError(
+                f"rag.where names {key}, which no document has.{suggestion(key, known)} They have: {', '.join(known)}."
+            )
+    return np.array(
+        [all(own & set(map(str.casefold, x.values(key))) for key, own in wanted.items()) for x in documents], bool
+    )

@@ -1,0 +1,35 @@
+"""SQLite files. A transaction is whole or absent after a kill, and what is deleted is overwritten."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxformer.errors import UserError
+
+FORMAT = 1
+
+
+@contextlib.contextmanager
+def transaction(path: Path, schema: str | None = None) -> Iterator[sqlite3.Connection]:
+    """With a `schema` it may write, and makes the tables if the file is new."""
+    address = f"{path.resolve().as_uri()}?mode={'rwc' if schema else 'rw'}"
+    try:
+        with contextlib.closing(sqlite3.connect(address, 120, isolation_level=None, uri=True)) as database:
+            database.execute("PRAGMA secure_delete = ON")
+            database.execute("PRAGMA foreign_keys = ON")
+            database.execute("BEGIN IMMEDIATE" if schema else "BEGIN")
+            if (version := format_of(database)) > FORMAT:
+                raise UserError(f"{path} has format {version}, and this jaxformer reads up to {FORMAT}. Upgrade it.")
+            if schema and not version:
+                for statement in (*schema.split(";"), f"PRAGMA user_version = {FORMAT}"):
+                    database.execute(statement)
+            yield database
+            database.execute("COMMIT")
+    except sqlite3.Error as error:
+        raise UserError(f"{path} cannot be {'written' if schema else 'read'}: {error}.") from None
+
+
+def format_of(database: sqlite3.Connection) -> int:
+    """0 until the first transaction has ended."""
+    return database.execute("PRAGMA user_version").fetchone()[0]

@@ -1,0 +1,186 @@
+"""`rag index`. Everything slow happens first, and then one transaction stores what has changed."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from jaxformer import storage
+from jaxformer.config import record
+from jaxformer.config.load import ConfigLike, load_config
+from jaxformer.config.rag import EVERYONE
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import flatten, with_head
+from jaxformer.data import public
+from jaxformer.errors import UserError
+from jaxformer.rag import store
+from jaxformer.rag.database import transaction
+from jaxformer.rag.documents import Passage, Source, heading_of, read, sources_of
+from jaxformer.rag.metadata import Metadata
+from jaxformer.rag.settings import KEPT, Models, configured, kept, same_embedder
+from jaxformer.rag.terms import term_ids
+from jaxformer.runs.loading import PathLike
+
+logger = logging.getLogger(__name__)
+
+PASSAGES_AT_A_TIME = 8192
+Documents = list[tuple[Metadata, list[Passage]]]
+
+
+def index(
+    docs: PathLike, index: PathLike, *, config: ConfigLike | None = None, overrides: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Makes a folder the index of these documents, or brings it up to date.
+
+    It keeps its settings. `overrides` change them, and so does a `config`, such as the best trial's config.json.
+    """
+    folder, taken = store.folder_of(index), {}
+    if config is not None:
+        flat = flatten(load_config(config))
+        taken = record.changed_fields(with_head(flat, "embedding"), KEPT[:2])
+        if flat["eval.task"] == "rag":
+            taken["rag.embedder"] = _embedder_of(config, flat)
+    settings = configured((store.facts_of(folder) or {}).get("settings"), taken, overrides)
+    result = update(os.fspath(docs), folder, Models(settings))
+    for warning in result["warnings"]:
+        logger.warning("%s", warning)
+    return result
+
+
+def _embedder_of(config: ConfigLike, flat: dict[str, Any]) -> str:
+    if not flat["train.steps"]:
+        return flat["model.pretrained"]
+    if not (isinstance(config, str | os.PathLike) and Path(config).name == "config.json"):
+        raise UserError("This config trains its embedder. Train it, and give the config.json of that run.")
+    return str(Path(config).parent)
+
+
+class _Stored(NamedTuple):
+    keys: dict[str, str]
+    documents: list[tuple[str, Metadata]]
+
+
+def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
+    config = models.config
+    sources, skipped = sources_of(docs, config, folder)
+    term_ids("", config.rag.language)  # Refuses an unknown language before any work.
+    storage.make_folder(folder, "Choose another --index.")
+    with filelock.FileLock(folder / ".lock"):
+        facts, embedder = store.facts_of(folder), models.embedder()
+        same = bool(facts and same_embedder(embedder, facts["embedder"]))
+        embedder = facts["embedder"] if facts and same else embedder
+        how = [record.changed_fields(config, ("rag.chunk.", "rag.language", "rag.document_prefix", "data.encoding"))]
+        keys = {source.name: record.digest([source.hashes, how, embedder]) for source in sources}
+        old = _stored(folder) if facts else _Stored({}, [])
+        changed = [source for source in sources if old.keys.get(source.name) != keys[source.name]]
+        fresh = {source.name: list(read(source, config)) for source in changed}
+        documents = [each for name, each in old.documents if name in keys and name not in fresh]
+        documents += [each for own in fresh.values() for each, _ in own]
+        _check(documents, [each for _, each in old.documents])
+        texts = {_key(text): text for own in fresh.values() for text in _embedded_texts(own, config)}
+        vectors = _vectors(folder, texts) if same and texts else {}
+        missing, cut = [key for key in texts if key not in vectors] * bool(embedder), 0
+        for start in range(0, len(missing), PASSAGES_AT_A_TIME):
+            batch = missing[start : start + PASSAGES_AT_A_TIME]
+            found, short = models.embed([texts[key] for key in batch])
+            vectors |= {key: row.tobytes() for key, row in zip(batch, found, strict=True)}
+            cut += short
+        place = public.locate(docs, config)
+        facts = {"settings": kept(config), "embedder": embedder, "docs": str(storage.absolute(storage.path(place)))}
+        facts["revision"] = record.digest([keys, facts])
+        removed = sorted(old.keys.keys() - keys.keys())
+        with transaction(folder / store.FILE, store.SCHEMA) as database:
+            database.executemany("DELETE FROM files WHERE name = ?", [(name,) for name in (*removed, *fresh)])
+            for source in changed:
+                _insert(database, source, keys[source.name], fresh[source.name], vectors, config)
+            database.execute("DELETE FROM facts")
+            database.execute("INSERT INTO facts VALUES (?)", [json.dumps(facts)])
+            passages = database.execute("SELECT count(*) FROM passages").fetchone()[0]
+    empty = [each.document for own in fresh.values() for each, its in own if not its]
+    return {
+        "index": str(folder),
+        "documents": len(documents),
+        "passages": passages,
+        "added": [name for name in fresh if name not in old.keys],
+        "changed": [name for name in fresh if name in old.keys],
+        "removed": removed,
+        "embedded": len(missing),
+        "warnings": _warnings(documents, skipped, empty, cut, config),
+    }
+
+
+def _stored(folder: Path) -> _Stored:
+    with transaction(folder / store.FILE) as database:
+        listed = database.execute("SELECT file, json FROM documents")
+        documents = [(name, Metadata(**json.loads(text))) for name, text in listed]
+        return _Stored(dict(database.execute("SELECT name, key FROM files")), documents)
+
+
+def _check(documents: list[Metadata], before: list[Metadata]) -> None:
+    for name, count in Counter(each.document for each in documents).most_common(1):
+        if count > 1:
+            raise UserError(f"Two documents have the name {name}. Give each record its own _id.")
+    store.successions(documents)
+    limited = {name.casefold() for each in before if each.groups for name in (each.id, each.document)}
+    for each in documents:
+        if each.groups is None and limited & {each.id.casefold(), each.document.casefold()}:
+            raise UserError(f"{each.document} had groups, and now names none. Name them, or write groups: {EVERYONE}.")
+
+
+def _embedded_texts(documents: Documents, config: Config) -> Iterable[str]:
+    rag = config.rag
+    return (
+        rag.document_prefix + heading_of(x.title, each, rag.chunk) + each.text for x, own in documents for each in own
+    )
+
+
+def _key(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def _vectors(folder: Path, wanted: Mapping[bytes, str]) -> dict[bytes, bytes]:
+    """An edit to one paragraph, or to a file's name, leaves the other passages as they were."""
+    with transaction(folder / store.FILE) as database:
+        return {key: row for key, row in database.execute("SELECT embedded, vector FROM passages") if key in wanted}
+
+
+def _insert(
+    database: Any, source: Source, key: str, documents: Documents, vectors: Mapping[bytes, bytes], config: Config
+) -> None:
+    database.execute("INSERT INTO files VALUES (?, ?, ?)", [source.name, key, source.file.sha256])
+    for metadata, passages in documents:
+        described = json.dumps(dataclasses.asdict(metadata))
+        owner = database.execute("INSERT INTO documents VALUES (NULL, ?, ?)", [source.name, described]).lastrowid
+        for passage, text in zip(passages, _embedded_texts([(metadata, passages)], config), strict=True):
+            terms = term_ids(text.removeprefix(config.rag.document_prefix), config.rag.language).tobytes()
+            row = [owner, store.as_json(passage), terms, _key(text), vectors.get(_key(text), b"")]
+            database.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?)", row)
+
+
+def _warnings(documents: list[Metadata], skipped: list[str], empty: list[str], cut: int, config: Config) -> list[str]:
+    unlimited = [each.document for each in documents if each.groups is None]
+    versioned = {(each.title, each.id) for each in documents if each.version or each.effective}
+    twins = [title for title, count in Counter(title for title, _ in versioned).items() if title and count > 1]
+    mixed = len(unlimited) < len(documents) and EVERYONE in config.rag.default_groups
+    listed = {
+        "Files of other kinds are left out": skipped,
+        "These have no text, and a scan needs OCR first": empty,
+        "These name no groups, so everyone may read them": unlimited * mixed,
+        "These fields are kept for rag.where, and limit neither access nor dates": sorted(
+            {key for each in documents for key in each.other}
+        ),
+        "Versions with these titles share no id, so all are in force": sorted(twins),
+    }
+    warnings = [
+        f"{what} ({len(names):,}): {', '.join(names[:5])}{', ...' * bool(names[5:])}"
+        for what, names in listed.items()
+        if names
+    ]
+    return warnings + [f"{cut:,} passages are longer than the embedder reads, and it missed their ends."] * bool(cut)

@@ -1,0 +1,103 @@
+"""From a question to the passages that may answer it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from jaxformer.config.schema import Config
+from jaxformer.decoding.texts import framing_of, pooled_outputs
+from jaxformer.errors import UserError
+from jaxformer.rag import search
+from jaxformer.rag.access import Access
+from jaxformer.rag.documents import Passage, heading_of
+from jaxformer.rag.metadata import Metadata
+from jaxformer.rag.settings import Models, same_embedder
+from jaxformer.rag.store import Content
+from jaxformer.rag.terms import term_ids
+from jaxformer.runs.loaded import Loaded
+
+ROWS = 2  # A question has few passages, of unlike lengths. Larger batches would be mostly padding.
+
+
+class Hit(NamedTuple):
+    source: Metadata
+    sha256: str  # Of its file.
+    heading: str
+    passage: Passage
+    relevance: float | None = None  # The reranker's.
+
+    @property
+    def text(self) -> str:
+        return self.heading + self.passage.text
+
+    def citation(self, sentence: int) -> dict[str, Any]:
+        cited = self.passage.sentences[sentence]
+        return self.place() | {"quote": cited.quote, "lead": cited.lead or None}
+
+    def place(self) -> dict[str, Any]:
+        source, passage = self.source, self.passage
+        named = {"document": source.document, "id": source.id, "title": source.title}
+        return named | {
+            "section": passage.section or source.title,
+            "page": passage.page,
+            "version": source.version,
+            "effective": source.effective,
+        }
+
+
+def pair_scores(model: Loaded, config: Config, question: str, texts: Sequence[str]) -> np.ndarray:
+    """A cross-encoder's logits."""
+    if model.config.head != "sequence" or model.labels:
+        raise UserError(f"{model.name} gives no score to a pair of texts. Name a cross-encoder with one output.")
+    return pooled_outputs(model, framing_of(model, config), [(question, text) for text in texts], ROWS)[0][:, 0]
+
+
+class Retriever:
+    def __init__(self, content: Content, models: Models) -> None:
+        self.content, self.models, self.settings = content, models, models.config.rag
+        self._access = Access(content, self.settings)
+
+    @cached_property
+    def _bm25(self) -> search.Bm25:
+        return search.Bm25(self.content.terms, self.settings)
+
+    @cached_property
+    def _dense(self) -> search.Dense:
+        ours, theirs = self.models.embedder(), self.content.facts["embedder"]
+        if not same_embedder(ours, theirs):
+            made, now = (f"{x['name']} ({x['sha256'][:8]})" if x else "no embedder" for x in (theirs, ours))
+            raise UserError(
+                f"The index was made with {made}, and the embedder is now {now}. Their embeddings cannot be compared."
+                " Run `rag index` again with the one that you want."
+            )
+        return search.Dense(self.content.vectors, self.settings)
+
+    def search(self, question: str, groups: Sequence[str], day: str, count: int) -> list[Hit]:
+        settings, allowed = self.settings, self._access.allowed(groups, day)
+        if not allowed.any():
+            return []
+        depth, rankings = max(count, search.FUSED_DEPTH * (settings.retriever == "hybrid")), []
+        if settings.retriever != "dense":
+            rankings.append(self._bm25.search(term_ids(question, settings.language), allowed, depth))
+        if settings.retriever != "bm25":
+            dense = self._dense
+            rankings.append(dense.search(self.models.embed([settings.query_prefix + question])[0][0], allowed, depth))
+        places = search.fused(rankings[0], rankings[1], settings.dense_weight, count) if rankings[1:] else rankings[0]
+        return list(map(self._hit, places))
+
+    def _hit(self, place: int) -> Hit:
+        content, passage = self.content, self.content.passage(place)
+        source = content.documents[owner := content.owners[place]]
+        return Hit(source, content.hashes[owner], heading_of(source.title, passage, self.settings.chunk), passage)
+
+    def rerank(self, question: str, hits: list[Hit]) -> list[Hit]:
+        """Those after rag.candidates keep their order, and get no score."""
+        if not hits or (model := self.models.get("reranker")) is None:
+            return hits
+        read = hits[: self.settings.candidates]
+        logits = pair_scores(model, self.models.config, question, [hit.text for hit in read])
+        order = np.argsort(-logits, kind="stable")
+        return [read[at]._replace(relevance=float(scipy.special.expit(logits[at]))) for at in order] + hits[len(read) :]

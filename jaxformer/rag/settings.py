@@ -1,0 +1,89 @@
+"""The settings that an index keeps, and the models that they name."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxformer.config import record
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import Flat, flatten
+from jaxformer.decoding.texts import framing_of, pooled_outputs
+from jaxformer.errors import UserError
+from jaxformer.parallel import hosts
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.request import Request
+
+KEPT = ("rag.", "decode.", "data.encoding")
+USABLE = (*KEPT, "seed", "data.dir", "eval.batch_size")
+# What is stored depends on these, so a question cannot change them.
+OF_INDEXING = ("rag.chunk.", "rag.language", "rag.default_groups", "rag.document_prefix", "rag.retention_days")
+MODELS = ("embedder", "reranker", "answerer")
+_PROBE = "Staff may take 25 days of leave a year; CAFÉ bills don't count."
+
+
+def configured(*layers: Mapping[str, Any] | None) -> Config:
+    """Later fields replace earlier ones."""
+    fields = {path: value for layer in layers for path, value in flatten(layer or {}).items()}
+    if changes := [path for path in fields if path.startswith(("model.", "mesh."))]:
+        raise UserError(f"{changes[0]} has no effect here. Name models in rag.embedder, rag.reranker and rag.answerer.")
+    return Request.of("", fields, USABLE).config
+
+
+def kept(config: Config) -> Flat:
+    """A model's folder is kept by its whole path, so questions can come from anywhere."""
+    fields = record.changed_fields(config, KEPT)
+    for path in fields.keys() & {f"rag.{role}" for role in MODELS}:
+        if fields[path] and os.path.exists(fields[path].partition("@")[0]):
+            fields[path] = os.path.abspath(fields[path])
+    return fields
+
+
+@dataclass
+class Models:
+    """Each is loaded when it is first needed. `given` ones, by role, stand in for those that the config names."""
+
+    config: Config
+    given: Mapping[str, Loaded] = field(default_factory=dict)
+    loaded: dict[str, Loaded] = field(default_factory=dict)  # By name.
+
+    def __post_init__(self) -> None:
+        if hosts.count() > 1:
+            raise UserError("Indexing and answering run on one host.")
+
+    def get(self, role: str) -> Loaded | None:
+        if role in self.given or (name := getattr(self.config.rag, role)) is None:
+            return self.given.get(role)
+        if name not in self.loaded:
+            self.loaded[name] = Request(name, self.config, {"mesh.data": 1}).load()
+        return self.loaded[name]
+
+    def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, int]:
+        """And how many were cut."""
+        model = self.get("embedder")
+        assert model
+        if model.config.head != "embedding":
+            raise UserError(f"rag.embedder needs a model that embeds, and {model.name} has a {model.config.head} head.")
+        framing, singles = framing_of(model, self.config), [(text, None) for text in texts]
+        vectors, cut = pooled_outputs(model, framing, singles, self.config.eval.batch_size)
+        return vectors.astype("<f4"), len(cut)
+
+    def weights_of(self, model: Loaded) -> str:
+        return Request(model, self.config, {}).identity()["sha256"]
+
+    def embedder(self) -> dict[str, Any] | None:
+        """The probe tells another tokenizer or pooling, in a way that no later release can change."""
+        if (model := self.get("embedder")) is None:
+            return None
+        length = framing_of(model, self.config).seq_len
+        probe = self.embed([_PROBE])[0][0].tolist()
+        return {"name": model.name, "sha256": self.weights_of(model), "tokens": length, "probe": probe}
+
+
+def same_embedder(ours: dict[str, Any] | None, theirs: dict[str, Any] | None) -> bool:
+    if ours is None or theirs is None or any(ours[key] != theirs[key] for key in ("sha256", "tokens")):
+        return ours is theirs
+    # Another device rounds differently.
+    return bool(np.linalg.norm(np.subtract(ours["probe"], theirs["probe"])) <= 0.03 * np.linalg.norm(ours["probe"]))

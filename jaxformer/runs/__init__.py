@@ -1,0 +1,1 @@
+"""Run folders: what a run records, whether it may go on, and its checkpoints."""

@@ -1,0 +1,96 @@
+"""`load`: a trained model, outside training."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxformer.adaptation.arrays import Values, declared_by
+from jaxformer.config import user_code
+from jaxformer.config.load import typed_overrides
+from jaxformer.config.model import ModelConfig, Quantization
+from jaxformer.config.schema import Config, MeshConfig
+from jaxformer.config.validate import flatten, with_head
+from jaxformer.errors import UserError
+from jaxformer.models.weights import nested
+from jaxformer.parallel.mesh import mesh_of, one_device
+from jaxformer.runs import fitting
+from jaxformer.runs.adapted import Adapted
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.frozen import arrays_of, read_frozen
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.pretrained import Pretrained, open_model
+from jaxformer.runs.stored import Arrays
+from jaxformer.tokenization import Tokenizer, load_tokenizer
+
+PathLike = str | os.PathLike[str]
+
+
+def load(model: PathLike, overrides: Mapping[str, Any] | None = None, *, merge: bool = False) -> Loaded:
+    """A run, a Hugging Face or PEFT folder, or a hub model. `overrides` are fields under `model` and `mesh`.
+
+    An adapted model comes as it was trained, or with `merge` as plain weights in float32.
+    """
+    fields = flatten(overrides or {})
+    sizes = typed_overrides({path: fields.pop(path) for path in list(fields) if path.startswith("mesh.")})
+    mesh = mesh_of(MeshConfig(**{"data": 1} | {path.removeprefix("mesh."): size for path, size in sizes.items()}))
+    base, config, arrays = opened(model, fields, mesh)
+    weights, kind = base.weights, config.quantization
+    assert weights
+    apart = weights if isinstance(weights, Adapted) and not merge else None
+    if apart and "model.quantization" not in fields:
+        config = dataclasses.replace(config, quantization=(kind := apart.quantization))
+    if apart and apart.quantization in ("none", kind):
+        values = apart.variables(arrays, kind, Config().cache)
+    else:
+        values = base.read(arrays) if kind == "none" else arrays_of(read_frozen(weights, arrays, kind))
+    changes = tuple((path, str(value)) for path, value in fields.items())
+    return dataclasses.replace(as_loaded(base, config, values, mesh), changes=changes)
+
+
+def as_loaded(base: Pretrained, config: ModelConfig, values: Values, mesh: Mesh) -> Loaded:
+    tokenizer, usage = tokenizer_of(base), base.usage
+    # An exported decoder that reads a source says so by the end of its template.
+    if tokenizer and not base.hashes and tokenizer.template(False).after:
+        usage = usage._replace(ends_source=True, reads_source=True)
+    return Loaded(config, nested(values), tokenizer, usage, base.spec, mesh)
+
+
+def opened(
+    model: PathLike, overrides: Mapping[str, Any] | None = None, mesh: Mesh | None = None
+) -> tuple[Pretrained, ModelConfig, Arrays]:
+    """Everything but the weights' values. A run's saved `imports` are executed, since its model may be made of them."""
+    fields = flatten(overrides or {})
+    base = open_model(os.fspath(model), (named := fields.pop("model.pretrained", None)) and os.fspath(named))
+    if base.lacks:
+        raise UserError(f"The parts of {base.spec} have not learnt to work together. Train it, as model.pretrained.")
+    if base.run:
+        user_code.run_imports(RunFolder(base.run).saved_imports())
+    changes = typed_overrides(fields)
+    if other := [path for path in changes if not path.startswith("model.") or path == "model.labels"]:
+        raise UserError(f"{other[0]} has no effect on a trained model. Only the fields of its architecture can change.")
+    config = fitting.model_of(base, base.head, changes)
+    return base, config, fitting.to_read(base, config, declared_by(config), mesh or one_device())
+
+
+def tokenizer_of(base: Pretrained) -> Tokenizer | None:
+    settings = with_head(base.fields, base.head).tokenizer
+    if not base.tokenizer_model:
+        return None
+    return load_tokenizer(settings.kind, base.tokenizer_model, settings.specials, settings.chat_template)
+
+
+def base_model(config: Config, mesh: Mesh, kind: Quantization = "none", read: bool = True) -> Loaded:
+    """The pretrained model as it is, with its own head, run as the config runs its own."""
+    base, own = config.base, config.model
+    assert base and base.weights
+    fields = {"model.dtype": own.dtype, "model.attention_backend": own.attention_backend, "model.quantization": kind}
+    model = fitting.model_of(base, base.head, fields)
+    frozen = (
+        read_frozen(base.weights, fitting.to_read(base, model, declared_by(model), mesh), kind, config.cache)
+        if read
+        else {}
+    )
+    return as_loaded(base, model, arrays_of(frozen), mesh)

@@ -1,0 +1,80 @@
+"""A command's model and settings, checked before any weight is read."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.config import record
+from jaxformer.config.load import load_config, warn_of_unused
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import Flat, flatten, user_source_of, with_head
+from jaxformer.errors import UserError
+from jaxformer.models import Family, weights
+from jaxformer.parallel import hosts, runtime
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.loading import PathLike, load, opened
+from jaxformer.runs.pretrained import open_model
+
+
+@dataclass(frozen=True)
+class Request:
+    model: PathLike | Loaded
+    config: Config  # Its `model` and its `mesh` are not used.
+    changes: Flat  # Under those two.
+
+    @classmethod
+    def of(cls, model: PathLike | Loaded, overrides: Mapping[str, Any], usable: tuple[str, ...]) -> "Request":
+        """`usable` are the beginnings of the paths that the command reads."""
+        fields = flatten(overrides)
+        changes = {path: fields.pop(path) for path in list(fields) if path.startswith(("model.", "mesh."))}
+        if changes and isinstance(model, Loaded):
+            raise UserError(f"{min(changes)} cannot change in a model that is loaded. Give it to `load`.")
+        flat = flatten(load_config({}, fields))
+        config = with_head(flat, "vocabulary")
+        if unused := [path for path in fields if not path.startswith((*usable, "imports", "cache_dir"))]:
+            known = ", ".join(path + "*" * path.endswith(".") for path in (*usable, "model.", "mesh."))
+            raise UserError(f"{unused[0]} has no effect here. These have: {known}.")
+        warn_of_unused(fields, [config])
+        return cls(model, dataclasses.replace(config, user_source=user_source_of(config)), changes)
+
+    @property
+    def name(self) -> str:
+        return self.model.name if isinstance(self.model, Loaded) else os.fspath(self.model)
+
+    def family(self) -> Family:
+        if isinstance(self.model, Loaded):
+            return self.model.config.family
+        return opened(self.model, {path: x for path, x in self.changes.items() if path.startswith("model.")})[1].family
+
+    def load(self) -> Loaded:
+        """On every device, unless the mesh says otherwise."""
+        runtime.keep_freed_memory()
+        if hosts.count() == 1:
+            runtime.use_compilation_cache(storage.on_disk(self.config.cache) / "compiled")
+        if isinstance(self.model, Loaded):
+            return self.model
+        takes_the_rest = any(path.startswith("mesh.") and str(size) == "-1" for path, size in self.changes.items())
+        return load(self.model, {"mesh.data": 1 if takes_the_rest else -1} | self.changes)
+
+    def identity(self) -> dict[str, Any]:
+        """It changes whenever the model does."""
+        if isinstance(self.model, Loaded):
+            loaded = self.model
+            if "sha256" not in loaded.derived:
+                loaded.derived["sha256"] = weights.sha256(loaded.params)
+            return {
+                "sha256": loaded.derived["sha256"],
+                "fields": record.digest([record.of_model(loaded.config), loaded.usage]),
+            } | dict(loaded.changes)
+        changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
+        return identity_of(self.name, self.config, changes.get("model.pretrained")) | changes
+
+
+def identity_of(spec: str, config: Config, base: str | None = None) -> dict[str, Any]:
+    model = open_model(spec, base)
+    assert model.weights
+    read = record.digest([model.fields, model.usage, (model.tokenizer_model or b"").hex()])
+    return model.weights.identity(config.cache) | {"fields": read}

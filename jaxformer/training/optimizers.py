@@ -1,0 +1,109 @@
+"""Update rules. Clipping and weight decay belong to the step, so they mean the same under each."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import optax
+
+from jaxformer.config.fields import setting
+from jaxformer.models.weights import Tree, map_by_path, matches
+from jaxformer.registry import Option, register
+
+
+class Optimizer(Option):
+    def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        """Gradients to updates, the rate and the minus sign included. `lr` and traced settings are JAX scalars."""
+        raise NotImplementedError
+
+    def width_power(self, path: str) -> float:
+        """Under muP, a weight's rate is multiplied by the widening to this power. These suit Adam and its like."""
+        return -1.0 if path.endswith("/kernel") else 0.0
+
+
+@register("optimizer", "adamw")
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Adam, with the step's decoupled weight decay."""
+
+    b1: float = setting(0.9, "Decay of the gradient's mean.", minimum=0, below=1, traced=True)
+    b2: float = setting(0.95, "Decay of its mean square.", minimum=0, below=1, traced=True)
+    eps: float = setting(1e-8, "Added to the root of the mean square.", above=0, traced=True)
+
+    def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        return optax.adam(lr, self.b1, self.b2, self.eps)
+
+
+@register("optimizer", "muon")
+@dataclass(frozen=True)
+class Muon(AdamW):
+    """Orthogonalised momentum for the blocks' matrices, and Adam for embeddings, the readout, routers and vectors."""
+
+    momentum: float = setting(0.95, "Nesterov momentum of the matrices.", minimum=0, below=1, traced=True)
+    rms: float = setting(0.2, "Size of a matrix's update over the rate. 0.2 is about Adam's.", above=0, traced=True)
+    iterations: int = setting(5, "Newton-Schulz iterations.", minimum=1)
+
+    def width_power(self, path: str) -> float:
+        # An orthogonal update with entries of a fixed size stretches its input by the root of the width.
+        return -0.5 if _is_orthogonalised(path) else super().width_power(path)
+
+    def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        def label(path: str, _: jax.Array) -> str:
+            return "muon" if _is_orthogonalised(path) else "adam"
+
+        def matrices(params: Tree) -> Tree:
+            # Left to itself, Optax would quietly give the experts' stacked matrices to Adam.
+            return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params)
+
+        muon = optax.contrib.muon(
+            lr,
+            ns_steps=self.iterations,
+            beta=self.momentum,
+            consistent_rms=self.rms,
+            muon_weight_dimension_numbers=matrices,
+        )
+        return optax.partition({"muon": muon, "adam": super().build(lr)}, partial(map_by_path, label))
+
+
+def _is_orthogonalised(path: str) -> bool:
+    return matches(path, ["layer_*/*/kernel"]) and not matches(path, ["router"])
+
+
+def _makes_logits(path: str) -> bool:
+    return matches(path, ["readout/kernel", "classifier/kernel", "router/kernel"])
+
+
+@register("optimizer", "adafactor")
+@dataclass(frozen=True)
+class Adafactor(Optimizer):
+    """Adam's scaling from row and column statistics alone, with no momentum."""
+
+    decay_rate: float = setting(0.8, "At step t the statistics decay by 1 - t^-this.", above=0, maximum=1, traced=True)
+    min_factored_size: int = setting(128, "Matrices with a shorter side keep full statistics.", minimum=1)
+    relative: bool = setting(False, "Scale each update by its weights' size, as T5 does with a rate near 0.01.")
+
+    def width_power(self, path: str) -> float:
+        if self.relative:  # The weights' own size has shrunk, by all that is needed or by its root.
+            return 0.0 if _makes_logits(path) else super().width_power(path) / 2
+        return super().width_power(path)
+
+    def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        return optax.adafactor(lr, self.min_factored_size, self.decay_rate, multiply_by_parameter_scale=self.relative)
+
+
+@register("optimizer", "sgd")
+@dataclass(frozen=True)
+class Sgd(Optimizer):
+    """Gradient descent with momentum."""
+
+    momentum: float = setting(0.9, "0 is plain gradient descent.", minimum=0, below=1, traced=True)
+    nesterov: bool = setting(False, "Look ahead along the momentum.")
+
+    def width_power(self, path: str) -> float:
+        # Gradients shrink with the width, but for the readout's and for what has no side that grows.
+        if matches(path, ["readout_bias", "classifier/bias"]):
+            return 0.0
+        return -1.0 if _makes_logits(path) else 0.0 if path.endswith("/kernel") else 1.0
+
+    def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        return optax.sgd(lr, self.momentum, self.nesterov)

@@ -1,0 +1,133 @@
+"""Training a run again from its record, and comparing the two bit for bit."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxformer import storage
+from jaxformer.config.load import load_config
+from jaxformer.config.validate import Flat, flatten
+from jaxformer.errors import UserError
+from jaxformer.parallel import hosts
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.manifest import environment_changes
+from jaxformer.runs.metrics import read_metrics
+from jaxformer.runs.resolving import resolve
+from jaxformer.training import run
+from jaxformer.training.stepping import lone_seat
+
+_QUIET = {"log.tensorboard": False, "log.wandb": None}
+
+
+def reproduce(path: Path, workdir: Path) -> dict[str, Any]:
+    old, new = RunFolder(storage.absolute(path)), RunFolder(storage.absolute(workdir))
+    manifest, config, result = hosts.lead(_record, old, new)
+    origin, start = manifest["started_from"], Path(manifest["directory"])
+    fields = config | _QUIET | {"imports": old.saved_imports()} | _base(old, manifest, config)
+    with contextlib.chdir(start if start.is_dir() else Path.cwd()):
+        for own, until in _stretches(fields, manifest, result):
+            again = run.train(
+                resolve(load_config(own)),
+                new.path,
+                origin and f"{origin['run']}@{origin['step']}",
+                until=until,
+                seat=lone_seat(manifest.get("stack")),
+                attention_choices=manifest["attention_choices"],
+            )
+            if again["status"] in ("failed", "diverged") or again["step"] < (until or 0):
+                break
+    return hosts.lead(_compare, old, new, again)
+
+
+def _record(old: RunFolder, new: RunFolder) -> list[Any]:
+    manifest, config, result = old.manifest(), old.config(), old.result()
+    if not (manifest and config):
+        raise UserError(f"{old.path} is no run folder. Name one, such as a sweep's trial.")
+    if not result or result["status"] == "failed":
+        raise UserError(f"{old.path} has no result to compare with. Let it finish, or stop it.")
+    if new.holds_run():
+        raise UserError(f"{new.path} holds a run already, which would prove nothing. Choose another --workdir.")
+    return [manifest, config, result]
+
+
+def _base(old: RunFolder, manifest: dict[str, Any], config: Flat) -> Flat:
+    """The pretrained model under a name that means today what it meant then."""
+    spec, identity = config["model.pretrained"] or "", manifest["pretrained"].get("base", {})
+    if "commit" in identity:
+        return {"model.pretrained": f"{spec.partition('@')[0]}@{identity['commit']}"}
+    if spec.startswith("../") and (stage := old.path.parent / spec.removeprefix("../")).exists():
+        return {"model.pretrained": str(stage)} if (old.path.parent / "sweep.json").exists() else {}
+    return {}
+
+
+def _stretches(fields: Flat, manifest: dict[str, Any], result: dict[str, Any]) -> Iterator[tuple[Flat, int | None]]:
+    """The fields from each resumption that changed any to the next, with the step at which they end."""
+    mesh = manifest["devices"]["mesh"]
+    stretches = [(fields, mesh, result["step"] if result["status"] == "stopped" else None)]
+    for entry in reversed(manifest["history"]):
+        before = {path: pair[0] for path, pair in entry["changes"].items()}
+        mesh = before.get("devices.mesh", mesh)
+        fields = fields | {path: x for path, x in before.items() if path in fields.keys() - {*_QUIET, "imports"}}
+        stretches.append((fields, mesh, entry["step"]))
+    for fields, mesh, until in reversed(stretches):
+        if math.prod(mesh.values()) > jax.device_count():  # It cannot be repeated, which the comparison will say.
+            mesh = dict.fromkeys(mesh, 1) | {"data": -1}
+        yield fields | flatten({"mesh": mesh}), until
+
+
+def _compare(old: RunFolder, new: RunFolder, again: dict[str, Any]) -> dict[str, Any]:
+    if again["status"] == "failed":
+        raise UserError(f"{old.path} could not be trained again. {again['reason']}")
+    result = old.result() or {}
+    logs = [{row["step"]: row for row in read_metrics(folder.metrics)} for folder in (old, new)]
+    pairs = [(step, logs[0][step], logs[1][step]) for step in sorted(logs[0].keys() & logs[1].keys())]
+    ends = [
+        each["metrics"] | {key: each[key] for key in ("status", "step", "params_sha256")} for each in (result, again)
+    ]
+    if result["status"] == "stopped":  # Its metrics are of whichever step was read last.
+        ends = [{key: each[key] for key in ("step", "params_sha256")} for each in ends]
+    last_equal, first_differing, differences = None, None, {}
+    for step, then, now in [*pairs, (min(result["step"], again["step"]), *ends)]:
+        if differences := _differences(then, now, then.keys() & now.keys()):
+            first_differing = step
+            break
+        last_equal = step
+    return {
+        "identical": not differences,
+        "first_differing_step": first_differing,
+        "last_equal_step": last_equal,
+        "differences": differences,
+        "params_sha256": [result["params_sha256"], again["params_sha256"]],
+        "changes": _changes(old.manifest() or {}, new.manifest() or {}),
+    }
+
+
+def _differences(then: Flat, now: Flat, names: Any) -> dict[str, list[Any]]:
+    wanted = (name for name in sorted(names) if not name.startswith("speed/"))
+    return {name: [then.get(name), now.get(name)] for name in wanted if then.get(name) != now.get(name)}
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, dict[str, list[Any]]]:
+    """[then, now] by name, under data, code, libraries and devices."""
+    hashes = [each["hashes"] | {f"{name} weights": x for name, x in each["pretrained"].items()} for each in (old, new)]
+    if old["identity"].get("model.pretrained", "").startswith("../"):  # A stage is known by its plan, not its weights.
+        hashes[1]["base weights"] = hashes[0].get("base weights")
+    data = _differences(hashes[0], hashes[1], hashes[0].keys() | hashes[1].keys())
+    changes = {"data": data, "code": {}, "libraries": {}, "devices": {}}
+    if "source" in data:
+        changes["code"]["your source"] = data.pop("source")
+    if any(entry["kept_despite"] for entry in old["history"]):
+        data["during the run"] = [", ".join(part for entry in old["history"] for part in entry["kept_despite"]), None]
+    for path, pair in environment_changes(old, new).items():
+        section, _, name = path.partition(".")
+        changes[section][name] = list(pair)
+    for entry in old["history"]:
+        for path, pair in entry["changes"].items():
+            section, _, name = path.partition(".")
+            if section in ("code", "libraries", "devices") and name != "mesh":
+                changes[section][f"{name}, at step {entry['step']} of the run"] = list(pair)
+    return changes

@@ -1,0 +1,83 @@
+"""What a command may do with a folder that exists: answer from it, go on with it, or nothing at all."""
+
+from typing import Any, Literal, NamedTuple
+
+from jaxformer.config import record
+from jaxformer.config.schema import Config
+from jaxformer.errors import UserError
+from jaxformer.parallel import hosts
+from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.manifest import stale_parts
+from jaxformer.training.schedules import learning_rate
+
+OnChange = Literal["keep", "rerun"] | None
+
+
+class Decision(NamedTuple):
+    action: Literal["start", "resume", "answer", "rerun"]
+    stale: list[str] = []
+
+
+def check_config(folder: RunFolder, config: Config) -> None:
+    """Refuses a folder that holds a run of another config."""
+    if not folder.holds_run():
+        return
+    deciding = record.deciding(config)
+    changed = {path: pair for path, pair in record.changes(folder.config() or {}, config).items() if path in deciding}
+    stored = folder.manifest() or {}
+    if stored["hashes"]["source"] != record.digest(config.user_source):
+        # A default that was edited in the user's file is a change of source, which --on_change can settle.
+        changed = {path: pair for path, pair in changed.items() if path in stored["identity"] | record.identity(config)}
+    if changed.keys() == {"train.steps"} and 0 < changed["train.steps"][0] < config.train.steps:
+        _check_extension(folder, config, changed["train.steps"][0])
+    elif changed:
+        raise UserError(
+            f"{folder.path} holds a run of another config:{record.describe_changes(changed)}\n"
+            "Choose another --workdir. --from=RUN@STEP starts one from this run's checkpoint."
+        )
+
+
+def decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:
+    """Reads the folder and changes nothing. Only the first host looks, so all decide alike."""
+    return Decision(*hosts.lead(_decide, folder, config, manifest, on_change))
+
+
+def _decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:
+    if on_change not in (None, "keep", "rerun"):
+        raise UserError(f"on_change must be keep or rerun, not {on_change!r}.")
+    check_config(folder, config)
+    stored = folder.manifest()
+    if stored is None or not folder.holds_run():
+        return Decision("start")
+    origins = [{key: (m["started_from"] or {}).get(key) for key in ("run", "step")} for m in (stored, manifest)]
+    if manifest["started_from"] and origins[0] != origins[1]:
+        raise UserError(f"{folder.path} holds a run that did not start from that checkpoint. Choose another --workdir.")
+    stale = stale_parts(stored, manifest)
+    if stale and on_change is None:
+        raise UserError(
+            f"Changed since {folder.path} was started: {', '.join(stale)}. Add --on_change=rerun to start again"
+            " (the old folder is kept), or --on_change=keep to go on with what it holds."
+        )
+    if stale and on_change == "rerun":
+        return Decision("rerun", stale)
+    status = (folder.result() or {}).get("status")
+    longer = (folder.config() or {})["train.steps"] < config.train.steps
+    return Decision("answer" if status == "diverged" or (status == "done" and not longer) else "resume", stale)
+
+
+def _check_extension(folder: RunFolder, config: Config, old_steps: int) -> None:
+    if config.eval.selects and old_steps % config.eval.every:
+        raise UserError(
+            f"{folder.path} evaluated at step {old_steps}, which a longer run would not, and that may decide its"
+            " choice. Choose another --workdir."
+        )
+    reached = max(saved_steps(folder.checkpoints), default=0)
+    for step in range(reached, 0, -1):
+        old, new = (learning_rate(config.optim, steps, step) for steps in (old_steps, config.train.steps))
+        if old != new:
+            raise UserError(
+                f"{folder.path} cannot be extended from train.steps={old_steps} to {config.train.steps}: step {step}"
+                f" had the rate {old:.6g}, and the longer schedule gives it {new:.6g}. Choose another --workdir, with"
+                " --from=RUN@STEP to branch off. optim.schedule=constant or wsd leaves room to extend."
+            )

@@ -1,0 +1,126 @@
+"""retain.data: what the base could do with it, what the trained model still can, and the difference."""
+
+import dataclasses
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxformer import registry
+from jaxformer.adaptation.arrays import declared_by
+from jaxformer.config import record
+from jaxformer.config.inference import DecodeConfig, EvalConfig, PromptConfig
+from jaxformer.data.task import Task
+from jaxformer.errors import UserError
+from jaxformer.evaluation.folder import EvalFolder, identity
+from jaxformer.evaluation.scoring import Evaluation, Scored
+from jaxformer.models.heads import is_head
+from jaxformer.models.weights import Tree, by_path, nested
+from jaxformer.parallel import hosts
+from jaxformer.runs.fitting import to_read
+from jaxformer.runs.frozen import arrays_of, read_frozen
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.loading import base_model
+from jaxformer.runs.pretrained import identities
+from jaxformer.runs.stored import Arrays
+from jaxformer.training.validation import REHEARSED, sharing_programs
+
+USUAL_TASKS = {
+    "vocabulary": "perplexity",
+    "sequence": "classify",
+    "token": "tag",
+    "span": "span_qa",
+    "embedding": "similarity",
+}
+REMEMBERED = 4
+
+_before: OrderedDict[str, Scored] = OrderedDict()  # A sweep's trials share their base's result.
+
+
+class Retention:
+    """With no retain.data, it does nothing."""
+
+    def __init__(self, task: Task, mesh: Mesh) -> None:
+        self.config, self._model, self._mesh = task.config, task.model, mesh
+        self.evaluation: Evaluation | None = None
+        config, settings = self.config, self.config.retain
+        if not settings.data:
+            return
+        if not (config.base and config.base.weights):
+            raise UserError("retain.data measures what a pretrained model forgets, and this run starts from none.")
+        name = settings.task or USUAL_TASKS[config.base.head]
+        scored = registry.lookup("task", name, "retain.task")()
+        if not scored.metrics or next(iter(scored.metrics.values())) is None:
+            raise UserError(f"retain.task={name} has no metric that can get worse. Choose another.")
+        self._blank = base_model(config, mesh, read=False)
+        # A prompt or model.max_positions changes a row's length, and that alone would pass for forgetting.
+        lengths = {model.usual_tokens for model in (self._blank, dataclasses.replace(self._blank, config=task.model))}
+        most = settings.max_tokens or (min(lengths) if len(lengths) > 1 else None)
+        own = EvalConfig(task=scored, limit=settings.limit, max_tokens=most, batch_size=config.eval.batch_size)
+        usual = dataclasses.replace(config.reading_as_usual(), eval=own, prompt=PromptConfig(), decode=DecodeConfig())
+        try:
+            scored.check_model(self._blank, usual)
+            self.evaluation = Evaluation.of(usual, settings.data)
+        except UserError as error:
+            raise UserError(f"retain.data, for retain.task={name}: {error}") from None
+
+    def metric_names(self) -> list[str]:
+        names = self.evaluation.task.metrics if self.evaluation else ()
+        return ["retain/forgetting"] * bool(names) + [
+            f"retain/{name}{end}" for name in names for end in ("", "_before")
+        ]
+
+    def described(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        if not self.evaluation:
+            return manifest
+        read = record.digest([self.evaluation.records.sha256, self.evaluation.settings()])
+        return manifest | {"hashes": manifest["hashes"] | {"retain_data": read}}
+
+    def rehearse(self, variables: Tree) -> None:
+        if self.evaluation:
+            self._scored_before(self.evaluation)
+            self.evaluation.limited(REHEARSED).score(self._after(variables), intervals=False)
+
+    def metrics(self, variables: Tree, folder: Path, step: int) -> dict[str, float]:
+        """Both sets of predictions are saved, so that `report` can pair them."""
+        if not (evaluation := self.evaluation):
+            return {}
+        before, after = self._scored_before(evaluation), evaluation.score(self._after(variables))
+        after.result["model"] = f"{folder}@{step}"
+        for name, scored, of in (
+            ("retain_before", before, identities(self.config)),
+            ("retain", after, {"step": str(step)}),
+        ):
+            hosts.lead(EvalFolder(folder / "evaluations" / name).write, evaluation, scored, identity(evaluation, of))
+        old, new = before.result["metrics"], after.result["metrics"]
+        first, higher_is_better = next(iter(evaluation.task.metrics.items()))
+        metrics = {"forgetting": (old[first] - new[first]) * (1 if higher_is_better else -1)}
+        metrics |= new | {f"{name}_before": value for name, value in old.items()}
+        return {f"retain/{name}": value for name, value in metrics.items()}
+
+    def _scored_before(self, evaluation: Evaluation) -> Scored:
+        """A quantised run is compared with its quantised base, so the difference is what training did."""
+        model = self.config.model
+        key = record.digest([identity(evaluation, identities(self.config)["base"]), model.dtype, model.quantization])
+        if key not in _before:
+            base = base_model(self.config, self._mesh, model.quantization)
+            name = base.name + f" in {model.quantization}" * (model.quantization != "none")
+            _before[key] = evaluation.score(sharing_programs(dataclasses.replace(base, name=name), self.config))
+            while len(_before) > REMEMBERED:
+                _before.popitem(last=False)
+        return _before[key]
+
+    def _after(self, variables: Tree) -> Loaded:
+        """The trained body under the base's own head. A language model that stays one keeps its trained readout."""
+        base, its, model, values = self.config.base, self._blank.config, self._model, by_path(variables)
+        assert base and base.weights
+        if {its.head, model.head} != {"vocabulary"}:
+            model = dataclasses.replace(model, head=its.head, labels=its.labels)
+            values = {path: x for path, x in values.items() if not is_head(path)}
+            stacks = {path.partition("/")[0] for path in values}
+            wanted: Arrays = to_read(base, its, declared_by(its), self._mesh)
+            lacking = {path: like for path, like in wanted.items() if path.partition("/")[0] not in stacks}
+            values |= arrays_of(read_frozen(base.weights, lacking, model.quantization, self.config.cache))
+        after = dataclasses.replace(self._blank, config=model, params=nested(values), name="this model", _derived={})
+        return sharing_programs(after, self.config)

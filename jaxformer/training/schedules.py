@@ -1,0 +1,58 @@
+"""Learning-rate schedules. They run on the host, and the step takes the rate as an argument."""
+
+import math
+from dataclasses import dataclass
+
+from jaxformer.config.fields import setting
+from jaxformer.config.schema import OptimConfig
+from jaxformer.registry import Option, register
+
+
+class Schedule(Option):
+    def __call__(self, progress: float) -> float:
+        """From 1, the peak rate, to 0, the final one. Progress is 0 at the peak and 1 at the last step."""
+        raise NotImplementedError
+
+
+def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
+    """The rate of update number `step`, counted from 1, in a run of `steps`."""
+    peak = max(optim.warmup_steps, 1)
+    if step <= peak:
+        return optim.lr * step / peak
+    height = optim.schedule((step - peak) / (steps - peak))
+    return optim.lr * (1 - (1 - optim.final_lr_fraction) * (1 - height))
+
+
+@register("schedule", "cosine")
+class Cosine(Schedule):
+    """Half a cosine wave."""
+
+    def __call__(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@register("schedule", "linear")
+class LinearDecay(Schedule):
+    """A straight line."""
+
+    def __call__(self, progress: float) -> float:
+        return 1 - progress
+
+
+@register("schedule", "constant")
+class Constant(Schedule):
+    """No decay, so a run can be extended at any time."""
+
+    def __call__(self, progress: float) -> float:
+        return 1.0
+
+
+@register("schedule", "wsd")
+@dataclass(frozen=True)
+class ConstantThenDecay(Schedule):
+    """Warm-up, stable, decay: constant, then a straight line. A run can be extended until its decay starts."""
+
+    decay_fraction: float = setting(0.2, "Share of the steps after the warm-up that decay.", above=0, maximum=1)
+
+    def __call__(self, progress: float) -> float:
+        return min(1.0, (1 - progress) / self.decay_fraction)

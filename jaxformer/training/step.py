@@ -1,0 +1,190 @@
+"""The one training step. It knows no model and no objective, only named terms."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxformer.adaptation.arrays import levels
+from jaxformer.config.fields import join_traced
+from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.linear import NOISE
+from jaxformer.layers.scores import Scores, Term, pooled
+from jaxformer.models.family import CALL_KEY, NO_DROPOUT, Network
+from jaxformer.models.heads import is_head
+from jaxformer.models.weights import Tree, by_path, map_by_path, matches, nested
+from jaxformer.objectives.objective import Features, Model
+from jaxformer.parallel.mesh import constrain
+from jaxformer.training.structure import Numbers, Structure
+
+INIT, DROPOUT, ADDED = range(3)  # Independent streams of the seed.
+_VECTORS = ("bias", "lora_magnitude")  # They never decay, though the experts' have two axes.
+
+
+class State(NamedTuple):
+    params: Tree  # Those that are trained, and frozen ones that no pretrained model has.
+    optimizer: Tree
+    step: Int[Array, ""]  # Updates applied so far.
+    diverged: Bool[Array, ""]  # Once set, steps that the host has already queued change nothing.
+
+    def durable(self) -> "State":
+        """The part that a checkpoint holds."""
+        return self._replace(diverged=None)  # type: ignore[arg-type]
+
+
+def initial_state(structure: Structure, params: Tree, numbers: Numbers) -> State:
+    optimizer = _optimizer(structure, numbers, jnp.zeros(())).init(_trained(structure, params))
+    return State(params, optimizer, jnp.int32(0), jnp.bool(False))
+
+
+def variables(structure: Structure, params: Tree, numbers: Numbers) -> Tree:
+    """All that the model computes with: a state's arrays, the borrowed ones, and the method's constants."""
+    own = by_path(params) | numbers["base"]
+    return nested(own | join_traced(structure.adapt.method, numbers["method"]).constants(own))
+
+
+def train_step(
+    structure: Structure, state: State, features: Features, numbers: Numbers, lr: Float[Array, ""]
+) -> tuple[State, dict[str, Array]]:
+    gradients, scores = accumulate(structure, state, features, numbers)
+    norm = optax.tree.norm(gradients)
+    clipped = optax.tree.scale(jnp.minimum(1, numbers["clip_norm"] / norm), gradients)
+    before = _trained(structure, state.params)
+    updates, optimizer = _optimizer(structure, numbers, lr).update(clipped, state.optimizer, before)
+    factors = _rate_factors(structure, numbers)
+
+    def with_decay(path: str, update: Array, weight: Array) -> Array:
+        decays = weight.ndim > 1 and not matches(path, [*_VECTORS, *structure.no_decay])
+        if structure.model.base_width:  # Not the decay, whose share of a weight should stay as it was tuned.
+            update *= structure.model.widening ** structure.optimizer.width_power(path)
+        return factors[path] * (update - lr * numbers["weight_decay"] * weight if decays else update)
+
+    updates = map_by_path(with_decay, updates, before)
+    params = optax.apply_updates(before, updates)
+
+    means = {name: _mean(term.sum, term.weight) for name, term in (scores.losses | scores.metrics).items()}
+    size = optax.tree.norm(params)
+    sound = jnp.isfinite(norm + size + sum(means[name] for name in scores.losses))
+    sound &= (means["loss"] <= numbers["max_loss"]) & ~state.diverged
+    params, optimizer = optax.tree.where(sound, (params, optimizer), (before, state.optimizer))
+
+    metrics = {f"train/{name}": value for name, value in (means | {"grad_norm": norm, "weight_norm": size}).items()}
+    metrics |= scores.peaks | {"diverged": ~sound}
+    if structure.layer_norms:
+        for name, tree in (("weight_norm", params), ("grad_norm", gradients), ("update_norm", updates)):
+            metrics |= {f"{name}/{layer}": value for layer, value in _layer_norms(tree).items()}
+    return State(_with(state.params, params), optimizer, state.step + sound, ~sound), metrics
+
+
+def accumulate(structure: Structure, state: State, features: Features, numbers: Numbers) -> tuple[Tree, Scores]:
+    """The gradient of the whole batch's loss, in which each term is divided by its own total weight."""
+    rows = jnp.arange(len(jax.tree.leaves(features)[0]))
+    keys = jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(key_of(numbers, DROPOUT), state.step)))(rows)
+
+    trained = _trained(structure, state.params)
+
+    def score(params: Tree, part: tuple[Features, Array]) -> Scores:
+        dropout = Dropout(part[1], numbers["dropout"] if structure.model.dropout else None)
+        watch = {"watch_logits": structure.attention_logits, "watch_load": structure.expert_load}
+        dropout = dropout if structure.objective.drops else NO_DROPOUT
+        return _score(structure, _with(state.params, params), part[0], numbers, dropout=dropout, **watch)
+
+    def loss(params: Tree, part: tuple[Features, Array], totals: dict[str, Array] | None) -> tuple[Array, Scores]:
+        scores = score(params, part)
+        totals = totals or jax.lax.stop_gradient(_weights(scores))
+        return sum((_mean(term.sum, totals[name]) for name, term in scores.losses.items()), jnp.zeros(())), scores
+
+    if structure.microbatches == 1:
+        return jax.grad(loss, has_aux=True)(trained, (features, keys), None)
+
+    def interleaved(x: Array) -> Array:
+        # Every micro-batch takes rows from every device, so no row has to move.
+        return constrain(x.reshape(-1, structure.microbatches, *x.shape[1:]).swapaxes(0, 1), None, "batch")
+
+    def add_part(so_far: Tree, part: tuple[Features, Array]) -> tuple[Tree, Scores]:
+        gradients, scores = jax.grad(loss, has_aux=True)(trained, part, totals)
+        return optax.tree.add(so_far, gradients), scores
+
+    parts = jax.tree.map(interleaved, (features, keys))
+    # Weights seldom depend on the model's output, and then the compiler drops the forward pass from this loop.
+    totals = jax.tree.map(jnp.sum, jax.lax.map(lambda part: _weights(score(trained, part)), parts))
+    gradients, each = jax.lax.scan(add_part, optax.tree.zeros_like(trained), parts)
+    losses, metrics = jax.tree.map(jnp.sum, (each.losses, each.metrics))
+    return gradients, Scores(losses, metrics, jax.tree.map(jnp.max, each.peaks))
+
+
+def eval_step(structure: Structure, params: Tree, features: Features, numbers: Numbers) -> dict[str, Term]:
+    scores = _score(structure, params, features, numbers)
+    return {"loss": scores.losses["loss"]} | scores.metrics
+
+
+def _score(
+    structure: Structure,
+    params: Tree,
+    features: Features,
+    numbers: Numbers,
+    dropout: Dropout = NO_DROPOUT,
+    **options: Any,
+) -> Scores:
+    of_model: list[Scores] = []
+    weights, method = variables(structure, params, numbers), join_traced(structure.adapt.method, numbers["method"])
+
+    def model(*inputs: Any, **more: Any) -> Any:
+        own = dropout.fork(CALL_KEY + len(of_model)) if of_model else dropout
+        given = {"params": weights, NOISE: nested(method.noise(structure.layout.added, own))}
+        output: Any = Network(structure.model).apply(given, *inputs, dropout=own, **options, **more)
+        of_model.append(output.scores)
+        return output
+
+    objective = join_traced(structure.objective, numbers["objective"])
+    return pooled([objective(Model(model, _others(structure, numbers)), features), *of_model])
+
+
+def _others(structure: Structure, numbers: Numbers) -> dict[str, Model]:
+    return {name: Model.of(model, nested(numbers["frozen"][name])) for name, model in structure.others}
+
+
+def _trained(structure: Structure, params: Tree) -> Tree:
+    return nested({path: x for path, x in by_path(params).items() if path in structure.layout.trained})
+
+
+def _with(params: Tree, changed: Tree) -> Tree:
+    return nested(by_path(params) | by_path(changed))
+
+
+def _rate_factors(structure: Structure, numbers: Numbers) -> dict[str, Any]:
+    level, factors = levels(structure.layout.plain | structure.layout.added), {}
+    top = 1 + max(own for path, own in level.items() if not is_head(path))
+    for path in sorted(structure.layout.trained):
+        scales = zip(structure.lr_patterns, numbers["lr_scales"], strict=True)
+        factors[path] = math.prod(factor for pattern, factor in scales if matches(path, [pattern]))
+        if structure.layer_decay:
+            factors[path] *= numbers["layer_decay"] ** (top - level[path])
+    return factors
+
+
+def _optimizer(structure: Structure, numbers: Numbers, lr: Array) -> optax.GradientTransformation:
+    return join_traced(structure.optimizer, numbers["optimizer"]).build(lr)
+
+
+def key_of(numbers: Numbers, stream: int) -> Array:
+    return jax.random.fold_in(jax.random.key(numbers["seed"]), stream)
+
+
+def _weights(scores: Scores) -> dict[str, Array]:
+    return {name: jnp.asarray(term.weight, jnp.float32) for name, term in scores.losses.items()}
+
+
+def _mean(total: Array, weight: Array) -> Array:
+    return total / jnp.where(weight > 0, weight, 1)
+
+
+def _layer_norms(tree: Tree) -> dict[str, Array]:
+    layers: dict[str, list[Array]] = {}
+    for path, leaf in by_path(tree).items():
+        layers.setdefault("/".join(path.split("/")[:2]), []).append(leaf)
+    return {layer: optax.tree.norm(leaves) for layer, leaves in layers.items()}

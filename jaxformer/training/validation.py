@@ -1,0 +1,112 @@
+"""eval.task during training: its data, its metrics at each evaluation, and its predictions at the end."""
+
+import dataclasses
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxformer.config.record import digest
+from jaxformer.config.schema import Config
+from jaxformer.data.corpus import Corpus
+from jaxformer.errors import UserError
+from jaxformer.evaluation.folder import EvalFolder, identity
+from jaxformer.evaluation.records import Item, Records
+from jaxformer.evaluation.scoring import Evaluation, check_fields
+from jaxformer.models.weights import Tree
+from jaxformer.parallel import hosts
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.usage import Usage
+from jaxformer.training.causality import check_causality, options_to_check
+
+REHEARSED = 4  # Records.
+
+
+@lru_cache(4)
+def _programs(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
+def sharing_programs(model: Loaded, config: Config) -> Loaded:
+    """So that a sweep's trials compile each shape of a task once."""
+    return dataclasses.replace(model, programs=_programs(model.config, model.mesh, config.user_source))
+
+
+class Validation:
+    """With no task, it has no parts and scores nothing."""
+
+    def __init__(self, config: Config, corpus: Corpus, mesh: Mesh) -> None:
+        check_fields(config)
+        self.config, self.task, self._corpus, self._mesh = config, config.eval.task, corpus, mesh
+        self.parts: dict[str, Evaluation] = {}
+        if self.task.metrics:
+            self.task.check_model(self._blank, config)
+            own = config.eval.data
+            sources = own or config.data.eval
+            self.parts["eval"] = Evaluation.of(config, sources or config.data.train, None if sources else self._split())
+            if tests := config.eval.test_data or (() if own else config.data.test):
+                self.parts["test"] = Evaluation.of(config, tests).limited(None)
+
+    @cached_property
+    def _blank(self) -> Loaded:
+        corpus = self._corpus
+        model = Loaded(corpus.task.model, None, corpus.tokenizer, Usage.of_run(corpus.task), "this model", self._mesh)
+        return sharing_programs(model, self.config)
+
+    def model(self, params: Tree = None) -> Loaded:
+        return dataclasses.replace(self._blank, params=params, _derived={})
+
+    def _split(self) -> Records:
+        documents = enumerate(self._corpus.held_out_documents(), 1)
+        items = [Item(f"Held-out record {number}", fields) for number, fields in documents]
+        for role in self.task.all_roles(self.config):
+            if role.required and role.name not in items[0].fields:
+                raise UserError(
+                    f"eval.task={self.task.option_name} reads the field {role.name}, which the objective does not keep"
+                    " of what it holds out. Give the task its own file, with eval.data."
+                )
+        by_line = self.task.plain_text == "line" and self.config.data.text_unit == "file"
+        if by_line and any("\n" in item.fields.get("text", "").strip() for item in items):
+            raise UserError(
+                f"eval.task={self.task.option_name} scores lines, but what is held out is not cut into lines. Set"
+                " data.text_unit=line, or give the task a file that is not trained on, with eval.data."
+            )
+        return Records(items, self._corpus.hashes["eval_data"])
+
+    def metric_names(self) -> list[str]:
+        return [f"{part}/{name}" for part in self.parts for name in self.task.metrics]
+
+    def described(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """The manifest, with what tells whether two runs' task metrics are on one scale."""
+        if not self.parts:
+            return manifest
+        hashes = {part: evaluation.hashes() for part, evaluation in self.parts.items()}
+        scales = {part: evaluation.scale(self._corpus.tokenizer) for part, evaluation in self.parts.items()}
+        facts = {"metrics": self.metric_names(), "scales": scales}
+        read = digest([{key: value for key, value in own.items() if key != "source"} for own in hashes.values()])
+        return manifest | {"evaluation": facts, "hashes": manifest["hashes"] | {"evaluation": read}}
+
+    def check_causality(self, params: Tree) -> None:
+        """At every evaluation, since weights that start at zero hide a leak until they are trained."""
+        if options_to_check(self._corpus.task.model):
+            check_causality(self.model(params), self.config.data.seq_len)
+
+    def rehearse(self, params: Tree) -> None:
+        """On a few records, so that a mistake in a template or a setting shows before the first step."""
+        self.check_causality(params)
+        for evaluation in self.parts.values():
+            evaluation.limited(REHEARSED).score(self.model(params), intervals=False)
+
+    def metrics(self, params: Tree, part: str, keep_in: Path | None = None, step: int = 0) -> dict[str, float]:
+        """Given a run's folder, it saves the predictions and the intervals there too."""
+        if part not in self.parts:
+            return {}
+        evaluation = self.parts[part]
+        scored = evaluation.score(self.model(params), intervals=keep_in is not None)
+        if keep_in is not None:
+            scored.result["model"] = f"{keep_in}@{step}"
+            folder = EvalFolder(keep_in / "evaluations" / part)
+            hosts.lead(folder.write, evaluation, scored, identity(evaluation, {"step": str(step)}))
+        values = scored.result["metrics"] | {"examples": scored.result["count"]}
+        return {f"{part}/{name}": value for name, value in values.items()}
