@@ -1,0 +1,275 @@
+"""What the commands do, as functions. Each returns the dict that its command prints with --json."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.config import record
+from jaxformer.config.load import ConfigLike, typed_overrides
+from jaxformer.config.rag import RagConfig
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import flatten
+from jaxformer.data.corpus import prepare
+from jaxformer.data.public import fetch_missing
+from jaxformer.errors import UserError, from_extra
+from jaxformer.evaluation import command
+from jaxformer.evaluation.folder import RESULT
+from jaxformer.parallel import hosts
+from jaxformer.parallel.runtime import core_count
+from jaxformer.rag import store
+from jaxformer.reporting.card import card_text
+from jaxformer.reporting.formats import arm_records, trial_records
+from jaxformer.reporting.output import page_path
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.manifest import code_version
+from jaxformer.runs.pretrained import identities
+from jaxformer.runs.resolving import validated
+from jaxformer.sweeps.comparison import compare
+from jaxformer.sweeps.experiment import Experiment, load_experiment
+from jaxformer.sweeps.listing import list_trials
+from jaxformer.sweeps.local import Local
+from jaxformer.sweeps.outcomes import Results
+from jaxformer.sweeps.paired import compare_evaluations
+from jaxformer.sweeps.plan import make_plan
+from jaxformer.sweeps.results import read_results
+from jaxformer.sweeps.runner import Executor, Launch
+from jaxformer.sweeps.slurm import Slurm
+from jaxformer.training import branch, reproduction, run
+from jaxformer.training.resume import OnChange
+from jaxformer.training.setup import corpus_of
+
+PathLike = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+@hosts.on_all("train")
+def train(
+    config: ConfigLike,
+    workdir: PathLike | None = None,
+    *,
+    overrides: Overrides = None,
+    start_from: str | None = None,
+    on_change: OnChange = None,
+) -> dict[str, Any]:
+    """Trains one run, resumes it, or returns its stored result.
+
+    `start_from` is RUN@STEP. `on_change` says what to do if the data or the source has changed since the folder was
+    started. A run that diverges, fails or is stopped says so in `status`; a mistake in the input raises UserError.
+    """
+    typed = validated(config, overrides)
+    hosts.agree({"--from": start_from, "--on_change": on_change})
+    parent = None
+    if start_from and workdir is None:
+        parent = hosts.lead(branch.find_origin, start_from, typed, corpus_of(typed).hashes)["checkpoint"]
+    folder = _folder(workdir, _name(config, "run"), [record.identity(typed), parent], [typed])
+    return run.train(typed, folder, start_from, on_change)
+
+
+@hosts.on_all("sweep")
+def sweep(
+    experiment: Experiment | PathLike,
+    workdir: PathLike | None = None,
+    *,
+    overrides: Overrides = None,
+    seeds: Sequence[int] | None = None,
+    metric: str | None = None,
+    on_change: OnChange = None,
+    dry_run: bool = False,
+    executor: str = "local",
+    parallel: int | None = None,
+    stack: int | None = None,
+    slurm: Overrides = None,
+    max_jobs: int | None = None,
+    trial: int | None = None,
+) -> dict[str, Any]:
+    """Runs every unfinished trial of an experiment, and reports.
+
+    `dry_run` only checks the trials and lists them, and `trial` runs the one of that number. `parallel` and `stack` are
+    for the "local" executor. `slurm` has sbatch's options for the "slurm" one, which runs `max_jobs` at once.
+    """
+    runs = _executor(executor, parallel, stack, slurm, max_jobs)
+    name = _name(experiment, "")
+    if not isinstance(experiment, Experiment):
+        experiment = load_experiment(experiment)
+    if seeds is not None:
+        experiment = dataclasses.replace(experiment, seeds=seeds)
+    if metric not in (None, experiment.metric):
+        experiment = dataclasses.replace(experiment, metric=metric, higher_is_better=None)
+    plan = make_plan(experiment, flatten(overrides or {}))
+    axes = sorted({path for arm in plan.arms for path in arm})
+    name = name or "-".join([_name(experiment.config, "sweep"), *(path.rpartition(".")[2] for path in axes[:3])])
+    # With stages, each seed has a base of its own, and added seeds must find the same folder.
+    configs = [
+        each.config for each in plan.kinds.values() if not each.stage and each.config.seed == plan.trials[0].config.seed
+    ]
+    fixed = {path: value for path, value in record.identity(plan.base).items() if path not in axes}
+    folder = _folder(workdir, name, [fixed, axes], configs)
+    launch = Launch(plan, folder, on_change, runs)
+    if dry_run:
+        return list_trials(launch, runs.is_here)
+    if trial is not None:
+        entries = [hosts.lead(launch.entry_of, launch.run_one(trial))]
+        return {"workdir": str(folder), "trials": entries, "arms": [], "compilations": hosts.lead(launch.compilations)}
+    launch.run_all()
+    # By its own index, since a later launcher with other arms or seeds may have replaced the folder's.
+    summary = hosts.lead(lambda: _written(*_judged(launch.results()), folder / "report.html"))
+    return summary | {"workdir": str(folder), "compilations": hosts.lead(launch.compilations)}
+
+
+def _executor(name: str, parallel: int | None, stack: int | None, slurm: Overrides, max_jobs: int | None) -> Executor:
+    if name not in ("local", "slurm"):
+        raise UserError(f"The executor is local or slurm, not {name!r}.")
+    others = {"parallel": parallel, "stack": stack} if name == "slurm" else {"slurm": slurm, "max_jobs": max_jobs}
+    if unused := [flag for flag, value in others.items() if value not in (None, {})]:
+        raise UserError(f"--{unused[0]} has no effect with --executor={name}.")
+    return Slurm(slurm or {}, max_jobs) if name == "slurm" else Local(parallel, stack)
+
+
+def report(
+    folders: PathLike | Iterable[PathLike], *more: PathLike, metric: str | None = None, output: PathLike | None = None
+) -> dict[str, Any]:
+    """Compares the arms in sweep and run folders, or else some evaluations, with the first, and writes the page.
+
+    An `output` that ends in .md, .csv or .tex gets the tables instead, and one in .pdf the plots.
+    """
+    paths = _paths(folders, more)
+    usual = paths[0] / ("report.html" if len(paths) == 1 else "comparison.html")
+    return _written(*_compared(paths, metric), output or usual)
+
+
+def _written(results: Results | None, summary: dict[str, Any], output: PathLike) -> dict[str, Any]:
+    from jaxformer.reporting.page import WRITERS  # Matplotlib would add half a second to every `train`.
+
+    page = page_path(output, tuple(WRITERS))
+    storage.write_atomically(page, WRITERS[page.suffix.lower()](results, summary))
+    return summary | {"report": str(page)}
+
+
+def dataframe(
+    folders: PathLike | Iterable[PathLike], *more: PathLike, rows: str = "trials", metric: str | None = None
+) -> Any:
+    """What `report` compares, as a pandas DataFrame with a row for each of its "trials" or its "arms"."""
+    if rows not in ("trials", "arms"):
+        raise UserError(f'rows is "trials" or "arms", not {rows!r}.')
+    pandas = from_extra("pandas", "pandas")
+    summary = _compared(_paths(folders, more), metric)[1]
+    return pandas.DataFrame(trial_records(summary) if rows == "trials" else arm_records(summary))
+
+
+def _paths(folders: PathLike | Iterable[PathLike], more: Sequence[PathLike]) -> list[Path]:
+    given = [folders] if isinstance(folders, str | os.PathLike) else list(folders)
+    if not (*given, *more):
+        raise UserError("A report needs at least one sweep or run folder.")
+    return [storage.path(folder) for folder in (*given, *more)]
+
+
+def _compared(paths: list[Path], metric: str | None) -> tuple[Results | None, dict[str, Any]]:
+    if any((path / RESULT).exists() for path in paths):
+        return None, compare_evaluations(paths, metric)
+    return _judged(read_results(paths, metric))
+
+
+def _judged(results: Results) -> tuple[Results, dict[str, Any]]:
+    return results, compare(results)
+
+
+@hosts.on_all("reproduce")
+def reproduce(run: PathLike, workdir: PathLike | None = None) -> dict[str, Any]:
+    """Trains a run again from its record, and compares bit for bit. The new run is kept only in a `workdir`."""
+    if workdir is not None:
+        return reproduction.reproduce(storage.path(run), storage.path(workdir)) | {"workdir": os.fspath(workdir)}
+    if hosts.count() > 1:
+        raise UserError("Several hosts need a --workdir that they share.")
+    with tempfile.TemporaryDirectory(prefix="jaxformer-") as scratch:
+        return reproduction.reproduce(storage.path(run), Path(scratch))
+
+
+@hosts.on_all("eval")
+def evaluate(
+    model: PathLike | Loaded,
+    task: str,
+    data: PathLike | Sequence[PathLike],
+    *,
+    batch_size: int | None = None,
+    limit: int | None = None,
+    workdir: PathLike | None = None,
+    overrides: Overrides = None,
+) -> dict[str, Any]:
+    """Scores a model on a task, and saves each prediction. `overrides` are fields such as prompt.shots."""
+    given = {
+        path: value for path, value in (("eval.batch_size", batch_size), ("eval.limit", limit)) if value is not None
+    }
+    result = command.run(*command.prepare(model, task, data, {**(overrides or {}), **given}), workdir)
+    plot = storage.path(result["workdir"]) / "reliability.svg"
+    if "reliability" in result and hosts.is_first() and not plot.exists():
+        from jaxformer.reporting.drawing import svg
+        from jaxformer.reporting.plots import reliability
+
+        storage.write_atomically(plot, svg(reliability({result["model"]: result["reliability"]})))
+    return result
+
+
+def evaluate_rag(
+    questions: PathLike,
+    *,
+    docs: PathLike | None = None,
+    index: PathLike | None = None,
+    limit: int | None = None,
+    workdir: PathLike | None = None,
+    overrides: Overrides = None,
+) -> dict[str, Any]:
+    """The task rag, with rag.embedder as its model. An `index` lends its settings and its folder of documents."""
+    facts = {} if index is None else store.required_facts(store.folder_of(index))
+    fields = facts.get("settings", {}) | flatten(overrides or {})
+    if docs := docs or fields.get("eval.rag.docs") or facts.get("docs"):
+        fields["eval.rag.docs"] = os.fspath(docs)
+    named = typed_overrides({"rag.embedder": fields.pop("rag.embedder", None)})["rag.embedder"]
+    return evaluate(named or str(RagConfig.embedder), "rag", questions, limit=limit, workdir=workdir, overrides=fields)
+
+
+def model_card(
+    run: PathLike, evaluations: Sequence[PathLike] = (), *, output: PathLike | None = None, overrides: Overrides = None
+) -> dict[str, Any]:
+    """Writes a finished run's card in Markdown. `evaluations` are folders that `evaluate` wrote for its weights."""
+    words = typed_overrides(overrides or {})
+    if other := [path for path in words if not path.startswith("card.")]:
+        raise UserError(f"{other[0]} is a matter of the run's record. Only the fields under card can be given now.")
+    folder = RunFolder(storage.path(run))
+    text = card_text(folder, [storage.path(each) for each in evaluations], words)
+    path = page_path(output or folder.path / "card.md", (".md",))
+    storage.write_atomically(path, text.encode())
+    return {"card": str(path), "text": text}
+
+
+def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: int | None = None) -> dict[str, Any]:
+    """Downloads a config's public sets and builds its token cache, by default with a process for each core."""
+    if workers is not None and workers < 1:
+        raise UserError(f"workers must be at least 1, not {workers}.")
+    typed = validated(config, overrides)
+    downloaded = fetch_missing(typed)
+    corpus = prepare(typed, workers or core_count())
+    return (
+        corpus.counts
+        | {"downloaded": downloaded}
+        | {"warnings": corpus.warnings, "hashes": corpus.hashes, "cache": str(typed.cache)}
+    )
+
+
+def _name(spec: Any, otherwise: str) -> str:
+    return Path(os.fspath(spec).partition(":")[0]).stem if isinstance(spec, str | os.PathLike) else otherwise
+
+
+def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequence[Config]) -> Path:
+    """A default folder is named by everything that could make it stale, so a change leads to a fresh one."""
+    if workdir is not None:
+        return storage.path(workdir)
+    inputs = sorted(
+        {record.digest([corpus_of(config).hashes, config.user_source, identities(config)]) for config in configs}
+    )
+    code = code_version()["sha256"] if code_version()["checkout"] else None
+    return Path("runs", f"{name}-{record.digest([question, inputs, code])[:8]}")

@@ -1,0 +1,71 @@
+"""The bench command."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+import jaxformer
+from jaxformer.cli.command import Command, Result
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def numbers(text: str) -> list[int]:
+    if not all(number.strip().isdecimal() for number in text.split(",")):
+        raise ArgumentTypeError(f"it takes whole numbers, as in 64,128, not {text!r}")
+    return [int(number) for number in text.split(",")]
+
+
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "masks": (names, "each is full, or some of causal+window+packed+prefix+cross+alibi+softcap"),
+    "head_sizes": (numbers, "default: 64,128"),
+    "lengths": (numbers, "default: 4096,8192,16384, or 256 on a CPU"),
+    "dtype": (str, "default: bfloat16, or float32 on a CPU"),
+    "heads": (int, "default: 16, or 4 on a CPU"),
+    "kv_heads": (int, "default: 4, or 2 on a CPU"),
+    "window": (int, "also the mean length of a packed document (default: 1024, or 64 on a CPU)"),
+    "backends": (names, "run only these, and store nothing; a CPU interprets a kernel that is named"),
+    "budget": (float, "seconds after which the rest is skipped (default: no limit)"),
+    "timeout": (float, "seconds that one backend may spend on one mask and head size (default: 600)"),
+}
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    for name, (read, summary) in _FLAGS.items():
+        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), type=read, help=summary)
+
+
+def _run(arguments: Namespace) -> Result:
+    given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    return jaxformer.bench_attention(timeout=given.pop("timeout", 600), **given)
+
+
+def show(result: Result) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    lengths = sorted(set(result["settings"]["lengths"]))
+    table = Table("call", "backend", "check", "error", "blocks", *(f"{length:,}" for length in lengths), box=None)
+    for record in sorted(result["results"], key=lambda record: record["kind"]):
+        rates = {timing["length"]: f"{timing['tflops']:.3g}" for timing in record["timings"]}
+        won = result["winners"].get(record["kind"], {}).get("backend") == record["backend"]
+        table.add_row(
+            *(record["kind"], record["backend"] + " *" * won, record["status"]),
+            f"{record['error']:.1e}" if record["error"] else "-",
+            "x".join(map(str, record["blocks"] or "-")),
+            *(rates.get(length, "-") for length in lengths),
+        )
+    print(f"{result['device']}, JAX {result['jax']}. TFLOP/s of unmasked work, forward and backward, by length.")
+    Console(width=160).print(table)
+    for record in result["results"]:
+        if record["status"] not in ("ok", "skipped"):
+            print(f"{record['backend']}, {record['kind']}: {record['reason']}.")
+    print(f"* auto now takes these. Stored in {result['stored']}" if result["stored"] else "Nothing was stored.")
+
+
+def succeeded(result: Result) -> bool:
+    return not any(record["status"] in ("wrong", "crashed") for record in result["results"])
+
+
+COMMAND = Command(_run, show, succeeded)

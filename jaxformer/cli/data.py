@@ -1,0 +1,98 @@
+"""The commands about data and tokenizers."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import jaxformer
+from jaxformer.cli.command import Command, Result
+from jaxformer.errors import UserError
+
+PARTS = ("train", "eval", "test")
+
+
+def _prepare(arguments: Namespace) -> Result:
+    return jaxformer.prepare_data(arguments.config, overrides=arguments.overrides, workers=arguments.workers)
+
+
+def _show_counts(result: Result) -> None:
+    for part in (*PARTS, "replay", "removed"):
+        if result.get(part):
+            print(
+                f"{part:<9}" + ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in result[part].items())
+            )
+    print(f"Vocabulary: {result['vocab_size']:,}." + (f" Cache: {result['cache']}" if "cache" in result else ""))
+
+
+def _check(arguments: Namespace) -> Result:
+    return jaxformer.check_data(arguments.config, overrides=arguments.overrides)
+
+
+def _show_check(result: Result) -> None:
+    _show_counts(result)
+    print(f"\nTokens of a document or a record, before any are cut (data.seq_len={result['seq_len']}):")
+    for part, lengths in result["lengths"].items():
+        print(f"{part:<9}" + ", ".join(f"{name} {length:,.0f}" for name, length in lengths.items()))
+    if counts := result.get("label_counts"):
+        width = max(map(len, [*result["labels"], "label"]))
+        print(f"\n{'label':<{width}}" + "".join(f"{part:>18}" for part in counts))
+        for label in result["labels"]:
+            cells = (f"{each[label]:>10,}{each[label] / sum(each.values()):>8.1%}" for each in counts.values())
+            print(f"{label:<{width}}" + "".join(cells))
+    print("\nThe first batch. [[ ]] marks the tokens that carry loss.")
+    show_rows(result["batch"])
+
+
+def show_rows(rows: list[dict[str, Any]]) -> None:
+    for number, row in enumerate(rows):
+        numbers = [f"{name} {value:.4g}" for name, value in row.items() if isinstance(value, float)]
+        print(f"Row {number}" + ": " * bool(numbers) + ", ".join(numbers))
+        # As Python spells them, so that line breaks show and control codes do not reach the terminal.
+        print(*(f"  {name:<9}{text!r}" for name, text in row.items() if isinstance(text, str)), sep="\n")
+
+
+def _train(arguments: Namespace) -> Result:
+    return jaxformer.train_tokenizer(arguments.config or {}, arguments.out, overrides=arguments.overrides)
+
+
+def _show_tokenizer(result: Result) -> None:
+    print(f"Wrote {result['vocab_size']:,} pieces to {result['folder']}.")
+    print(f"Use them with --config.tokenizer.kind=file --config.tokenizer.file.path={result['folder']}")
+
+
+def add_compare_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="a file, a folder, a run, a hub id, or byte")
+    parser.add_argument(
+        "--data", action="append", required=True, metavar="[LANGUAGE=]PATH", help="one for each language"
+    )
+    parser.set_defaults(config=None)
+
+
+def _compare(arguments: Namespace) -> Result:
+    parts = [each.partition("=") for each in arguments.data]
+    named = [
+        (name, path) if equals and "/" not in name else (name + equals + path,) * 2 for name, equals, path in parts
+    ]
+    if len(dict(named)) < len(named):
+        raise UserError("--data names a language twice. Give it one file, folder or glob.")
+    return jaxformer.compare_tokenizers(arguments.tokenizers, dict(named), overrides=arguments.overrides)
+
+
+def _show_comparison(result: Result) -> None:
+    for tokenizer in result["tokenizers"]:
+        width = max(map(len, tokenizer["languages"]))
+        print(f"{tokenizer['name']}: {tokenizer['vocab_size']:,} pieces")
+        print(f"  {'':<{width}}{'tokens/word':>14}{'tokens/byte':>14}{'unknown':>10}")
+        for language, its in tokenizer["languages"].items():
+            print(
+                f"  {language:<{width}}{its['tokens_per_word']:>14.2f}{its['tokens_per_byte']:>14.3f}"
+                f"{its['unknown_rate']:>10.2%}"
+            )
+    print("A word is what lies between spaces, so compare scripts that use none by tokens per byte.")
+
+
+COMMANDS = {
+    "data prepare": Command(_prepare, _show_counts),
+    "data check": Command(_check, _show_check),
+    "tokenizer train": Command(_train, _show_tokenizer),
+    "tokenizer compare": Command(_compare, _show_comparison),
+}

@@ -1,0 +1,122 @@
+"""The commands that run a trained model: generate and eval."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import jaxformer
+from jaxformer.cli.command import Command, Result
+from jaxformer.cli.models import MODEL
+from jaxformer.config.values import from_text
+from jaxformer.errors import UserError
+
+# Each flag is short for a config field: its path, its type and its meaning.
+_DECODING: dict[str, tuple[str, Any, str]] = {
+    "max_new_tokens": ("decode.max_new_tokens", int, "most tokens to write"),
+    "beams": ("decode.beams", int, "search with so many beams"),
+    "length_penalty": ("decode.length_penalty", float, "a beam's score is divided by its length to this power"),
+    "temperature": ("decode.temperature", float, "sample at this temperature (default: greedy)"),
+    "top_k": ("decode.top_k", int, "sample from so many of the likeliest tokens"),
+    "top_p": ("decode.top_p", float, "sample from the fewest tokens that have this probability"),
+    "repetition_penalty": ("decode.repetition_penalty", float, "above 1, tokens are less likely to come again"),
+    "stop": ("decode.stop", list, "a text that ends the output, with \\n for a line break; may be repeated"),
+    "schema": ("decode.schema", str, "a JSON Schema file that outputs must follow"),
+    "regex": ("decode.regex", str, "a regular expression that outputs must match"),
+    "language": ("decode.language", str, "the code of the language that is spoken (default: detect it)"),
+    "translate": ("decode.translate", bool, "write speech down in English"),
+    "chat": ("prompt.chat", bool, "use the model's chat template"),
+    "system": ("prompt.system", str, "the chat's system message"),
+    "seed": ("seed", int, "decides samples, and few-shot examples"),
+    "batch_size": ("eval.batch_size", int, "rows at a time (default 16)"),
+}
+_SCORING = _DECODING | {
+    "limit": ("eval.limit", int, "score only the first so many records"),
+    "slice": ("eval.slices", list, "a field whose values are scored apart; may be repeated"),
+    "template": ("prompt.template", str, "Jinja over a record's fields, as in 'Review: {{ text }}\\nMood:'"),
+    "shots": ("prompt.shots", int, "solved examples before each question"),
+    "examples": ("prompt.examples", list, "the file that they come from"),
+    "draws": ("prompt.draws", int, "ask with so many different sets of examples"),
+}
+
+
+def _add(parser: ArgumentParser, flags: dict[str, tuple[str, Any, str]]) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    for name, (_, kind, summary) in flags.items():
+        how = {bool: {"action": "store_const", "const": True}, list: {"action": "append"}}.get(kind, {"type": kind})
+        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=summary, **how)  # type: ignore[arg-type]
+    parser.set_defaults(config=None)
+
+
+def _fields(arguments: Namespace, flags: dict[str, tuple[str, Any, str]]) -> dict[str, Any]:
+    given = {path: value for name, (path, _, _) in flags.items() if (value := getattr(arguments, name)) is not None}
+    if both := given.keys() & arguments.overrides.keys():
+        raise UserError(f"{min(both)} is set both by its flag and by --config.{min(both)}. Use one.")
+    fields = arguments.overrides | given
+    if stops := fields.get("decode.stop"):
+        listed = from_text(stops, tuple[str, ...]) if isinstance(stops, str) else stops
+        fields["decode.stop"] = [text.replace("\\n", "\n") for text in listed]
+    return fields
+
+
+def add_generate_flags(parser: ArgumentParser) -> None:
+    _add(parser, _DECODING)
+    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
+    parser.add_argument("--image", action="append", metavar="FILE", help="what a prompt asks about; may be repeated")
+    parser.add_argument("--audio", action="append", metavar="FILE", help="a clip to transcribe; may be repeated")
+    parser.add_argument("--samples", type=int, default=1, help="outputs for each prompt")
+    parser.add_argument("--stream", action="store_true", help="print one output as it is written")
+
+
+def add_eval_flags(parser: ArgumentParser) -> None:
+    _add(parser, _SCORING)
+    parser.add_argument("--task", required=True, help="such as perplexity, classify or translate; see eval.task")
+    parser.add_argument("--data", action="append", required=True, metavar="PATH", help="a source; may be repeated")
+    parser.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
+
+
+def _generate(arguments: Namespace) -> Result:
+    def show(index: int, text: str) -> None:
+        print(harmless(text), end="", file=arguments.stdout, flush=True)
+
+    if not (count := max(len(given or ()) for given in (arguments.prompt, arguments.image, arguments.audio))):
+        raise UserError("Give the model a --prompt, an --image or --audio.")
+    if arguments.stream and (arguments.json or arguments.samples * count > 1):
+        raise UserError("--stream prints one output as plain text. Give one prompt, without --samples or --json.")
+    options: dict[str, Any] = {"overrides": _fields(arguments, _DECODING), "stream": show if arguments.stream else None}
+    options |= {"images": arguments.image, "audio": arguments.audio}
+    result = jaxformer.generate(arguments.model, arguments.prompt, samples=arguments.samples, **options)
+    return result | ({"streamed": True} if arguments.stream else {})
+
+
+def harmless(text: str) -> str:
+    """A model may write control codes, which must not reach the terminal."""
+    return "".join(
+        repr(sign)[1:-1] if sign not in "\n\t" and (sign < " " or "\x7f" <= sign < "\xa0") else sign for sign in text
+    )
+
+
+def _show_outputs(result: Result) -> None:
+    from jaxformer.reporting.evaluation import describe_cost
+
+    outputs = result["outputs"]
+    for number, output in enumerate(outputs, 1):
+        if outputs[1:]:
+            print(f"--- Output {number}, of prompt {output['prompt'] + 1}")
+        print("" if "streamed" in result else harmless(output["text"]), flush=True)
+        if output.get("valid") is False:
+            print(f"Output {number} is not valid. {output['error']} ({output['stop_reason']})", file=sys.stderr)
+    print(f"Cost: {describe_cost(result['cost'])}.", file=sys.stderr)
+
+
+def _evaluate(arguments: Namespace) -> Result:
+    options = {"overrides": _fields(arguments, _SCORING), "workdir": arguments.workdir}
+    return jaxformer.evaluate(arguments.model, arguments.task, arguments.data, **options)
+
+
+def show_evaluation(result: Result) -> None:
+    from jaxformer.reporting.evaluation import lines
+
+    print(*lines(result), f"Predictions: {result['workdir']}", sep="\n")
+
+
+COMMANDS = {"generate": Command(_generate, _show_outputs), "eval": Command(_evaluate, show_evaluation)}

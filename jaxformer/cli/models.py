@@ -1,0 +1,79 @@
+"""The commands that take a trained model: export, inspect and card."""
+
+from argparse import ArgumentParser, Namespace
+
+import jaxformer
+from jaxformer.cli.command import Command, Result
+from jaxformer.cli.data import show_rows
+
+MODEL = "a run (RUN, RUN@STEP, RUN@best), a Hugging Face or PEFT folder, or a hub id (ID, ID@REVISION)"
+
+
+def add_export_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument("out", metavar="OUT", help="a new folder")
+    parser.add_argument("--adapter", action="store_true", help="write only the low-rank updates, in PEFT's format")
+    parser.set_defaults(config=None)
+
+
+def add_inspect_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL)
+    parser.add_argument("--length", type=int, help="tokens in the row whose FLOPs are counted")
+    parser.add_argument("--text", help="write the attention maps of this text")
+    parser.add_argument("--second", metavar="TEXT", help="its pair or, for a model that writes, its target")
+    parser.add_argument("--image", metavar="FILE", help="write where in this image each head looks; --text asks of it")
+    parser.add_argument("--output", metavar="FILE", default="attention.html", help="the page of the maps")
+    parser.add_argument("--step", type=int, help="show the batch of this step of a run, with each row's loss")
+    parser.set_defaults(config=None)
+
+
+def add_card_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a finished run")
+    parser.add_argument("evaluations", nargs="*", metavar="DIR", help="folders that `eval` wrote for it")
+    parser.add_argument("--output", metavar="FILE", help="the card (default: card.md in the run's folder)")
+    parser.set_defaults(config=None)
+
+
+def _card(arguments: Namespace) -> Result:
+    return jaxformer.model_card(
+        arguments.run, arguments.evaluations, output=arguments.output, overrides=arguments.overrides
+    )
+
+
+def _export(arguments: Namespace) -> Result:
+    return jaxformer.export(arguments.model, arguments.out, arguments.overrides, adapter=arguments.adapter)
+
+
+def _show_export(result: Result) -> None:
+    print(f"Wrote a {result['class']} to {result['folder']}: {', '.join(result['files'])}")
+
+
+def _inspect(arguments: Namespace) -> Result:
+    options = {
+        name: getattr(arguments, name) for name in ("text", "second", "image", "output", "step", "length", "overrides")
+    }
+    return jaxformer.inspect(arguments.model, **options)
+
+
+def _show_inspection(result: Result) -> None:
+    labels = f" ({', '.join(result['labels'])})" * bool(result["labels"])
+    print(f"{result['model']}: {result['family']}, {result['head']} head{labels}")
+    print(f"\n{'part':<26}{'parameters':>16}{'':8}{'FLOPs':>10}")
+    for part, its in (result["parts"] | {"total": result}).items():
+        shares = [its[name] / result[name] for name in ("parameters", "flops")]
+        print(f"{part:<26}{its['parameters']:>16,}{shares[0]:>8.1%}{its['flops']:>10.3g}{shares[1]:>8.1%}")
+    print(f"FLOPs are those of the matmuls in a forward and a backward pass over {result['length']:,} tokens.")
+    if "cache_bytes" in result:
+        print(f"Writing as many takes a cache of {result['cache_bytes']:,} bytes for each row.")
+    if batch := result.get("batch"):
+        print(
+            f"\nThe batch of step {batch['step']}. Losses are under the weights after step {batch['weights_of_step']}."
+        )
+        show_rows(batch["rows"])
+    if "attention" in result:
+        print(f"\nAttention maps: {result['attention']}")
+
+
+CARD = Command(_card, lambda result: print(f"Wrote {result['card']}"))
+EXPORT = Command(_export, _show_export)
+INSPECT = Command(_inspect, _show_inspection)

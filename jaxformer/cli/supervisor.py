@@ -1,0 +1,53 @@
+"""Running a sweep as a child process, and again without any trial that kills it, as running out of memory can."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.sweeps import watch
+
+_ASKED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def supervise() -> int:
+    """Repeats this process's command, and returns the exit status of the last child."""
+    child: subprocess.Popen[bytes] | None = None
+    stopping = False
+
+    def pass_on(*_: Any) -> None:
+        # As SIGTERM, since the child has a terminal's Ctrl-C already, and would take this one for a second.
+        nonlocal stopping
+        stopping = True
+        if child:
+            child.terminate()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    crashes: dict[str, Any] = {"supervisor": os.getpid(), "alone": {}, "together": []}
+    with tempfile.TemporaryDirectory(prefix="jaxformer-") as home:
+        while not stopping:
+            storage.write_json(Path(home, watch.CRASHES), crashes)
+            storage.write_json(Path(home, watch.ACTIVE), [])
+            command, variables = [sys.executable, *sys.orig_argv[1:]], os.environ | {watch.VARIABLE: home}
+            child = subprocess.Popen(command, env=variables, close_fds=False)
+            status, active = child.wait(), storage.read_json(Path(home, watch.ACTIVE), list)
+            if stopping or not active or -status in _ASKED:
+                return status if status >= 0 else 1
+            if active[1:]:
+                crashes["together"] += active  # They run one at a time next, which shows whose fault it was.
+            else:
+                crashes["alone"][active[0]] = _cause(status)
+            print(f"Warning: {_cause(status)} The sweep goes on in a new one.", file=sys.stderr)
+    return 1
+
+
+def _cause(status: int) -> str:
+    if status >= 0:
+        return f"The process exited with status {status}."
+    memory = ", as happens when memory runs out" * (-status == signal.SIGKILL)
+    return f"The process was ended by {signal.Signals(-status).name}{memory}."

@@ -1,0 +1,134 @@
+"""`sweep`, `report` and `reproduce`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import jaxformer
+from jaxformer.cli.command import Command, Result
+from jaxformer.config.values import split_commas
+from jaxformer.errors import UserError
+
+_ASKING = ("grid", "zip", "tune", "halving", "match", "scaling")
+
+
+def add_sweep_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "experiment",
+        nargs="?",
+        help="a shipped name or a file, as NAME or NAME:key=value,...; or use --config and --grid",
+    )
+    axis: dict[str, Any] = {"action": "append", "metavar": "FIELD=A,B"}
+    parser.add_argument("--grid", **axis, help="an axis; the first value is the baseline")
+    parser.add_argument("--zip", **axis, help="an axis whose values go together with those of the other --zip")
+    parser.add_argument("--tune", **axis, help="values of which each arm takes its best, on validation data")
+    parser.add_argument("--halving", type=int, metavar="N", help="race those, and let one in N go on at each round")
+    budgets = ["parameters", "flops", "tokens"]
+    parser.add_argument("--match", action="append", choices=budgets, help="give every arm the baseline's")
+    parser.add_argument("--scaling", choices=budgets, help="fit a power law in this")
+    parser.add_argument("--seeds", help="how many (default 3), or which: 0,1,2")
+    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="check and list the trials, and run none")
+    parser.add_argument("--trial", type=int, metavar="I", help="run only the trial that --dry_run lists as I")
+    parser.add_argument("--executor", choices=["local", "slurm"], default="local", help="where trials run")
+    parser.add_argument("--parallel", type=int, metavar="N", help="local: trials side by side (default: as measured)")
+    parser.add_argument("--stack", type=int, metavar="N", help="local: trials under one vmap (default: as measured)")
+    parser.add_argument("--slurm", action="append", metavar="OPTION=VALUE", help="for sbatch, such as partition=gpu")
+    parser.add_argument("--max_jobs", "--max-jobs", type=int, metavar="N", help="slurm: most jobs that run at once")
+
+
+def _sweep(arguments: Namespace) -> Result:
+    asked = {name: value for name in _ASKING if (value := getattr(arguments, name)) is not None}
+    if bool(arguments.experiment) == bool(arguments.config) or (arguments.experiment and asked):
+        raise UserError("Give either an experiment, or --config with --grid=FIELD=A,B. `jaxformer list` has examples.")
+    options = (option.partition("=") for option in arguments.slurm or ())
+    return jaxformer.sweep(
+        arguments.experiment or _experiment(arguments.config, asked),
+        arguments.workdir,
+        overrides=arguments.overrides,
+        seeds=None if arguments.seeds is None else _seeds(arguments.seeds),
+        slurm={key: value if equals else True for key, equals, value in options},
+        **{
+            name: getattr(arguments, name)
+            for name in ("metric", "on_change", "dry_run", "executor", "parallel", "stack", "max_jobs", "trial")
+        },
+    )
+
+
+def _experiment(config: str, asked: dict[str, Any]) -> Any:
+    crossed, together, tuned = (_axes(flag, asked.get(flag, ())) for flag in ("grid", "zip", "tune"))
+    arms = jaxformer.product(jaxformer.zipped(together) or [{}], jaxformer.grid(crossed), jaxformer.grid(tuned))
+    flags = [f"--{name}={x}" for name, own in asked.items() for x in (own if isinstance(own, list) else [own])]
+    plain = {name: asked[name] for name in ("halving", "match", "scaling") if name in asked}
+    return jaxformer.Experiment(config, arms, tuned=list(tuned), flags=[f"--config={config}", *flags], **plain)
+
+
+def _axes(flag: str, given: Sequence[str]) -> dict[str, list[str]]:
+    axes = {}
+    for axis in given:
+        path, _, values = axis.partition("=")
+        path, listed = path.strip().removeprefix("config."), [value for value in split_commas(values) if value]
+        if not listed or path in axes:
+            raise UserError(f"--{flag}={axis} must name a field once, with its values: --{flag}=optim.lr=1e-3,3e-3.")
+        axes[path] = listed
+    return axes
+
+
+def _seeds(text: str) -> Sequence[int]:
+    try:
+        return [int(seed) for seed in text.strip("[]").split(",") if seed.strip()] if "," in text else range(int(text))
+    except ValueError:
+        raise UserError(f"--seeds takes a count such as 3, or a list such as 0,1,2, not {text!r}.") from None
+
+
+def _show(result: Result) -> None:
+    from rich.console import Console
+
+    from jaxformer.reporting import terminal
+
+    if "report" in result:
+        console = Console()
+        Console(width=console.width if console.is_terminal else 120).print(terminal.comparison(result))
+        print(f"Report: {result['report']}")
+    elif "stages" in result:
+        print(*terminal.dry_run(result), sep="\n")
+    else:
+        (trial,) = result["trials"]
+        print(f"{trial['status'].capitalize()}: {terminal.trial_label(trial)}, seed {trial['seed']}.")
+        print(f"{trial.get('reason', '')}\nRun folder: {trial['workdir']}".strip())
+
+
+def _succeeded(result: Result) -> bool:
+    # A divergence is an answer to the question. A crash or a stop is not.
+    answered = ("done", "diverged", "paused", "skipped")
+    return "stages" in result or all(trial["status"] in answered for trial in result["trials"])
+
+
+def _report(arguments: Namespace) -> Result:
+    return jaxformer.report(arguments.folders, metric=arguments.metric, output=arguments.output)
+
+
+def _show_reproduction(result: Result) -> None:
+    if result["identical"]:
+        print(f"Identical: every logged number, and the weights ({result['params_sha256'][0]}).")
+    else:
+        equal = result["last_equal_step"]
+        since = "" if equal is None else f" The log is equal up to step {equal}."
+        print(f"Not identical. The first logged step that differs is {result['first_differing_step']}.{since}")
+        for name, (then, now) in result["differences"].items():
+            print(f"  {name}: {then!r} -> {now!r}")
+    for section, changes in result["changes"].items():
+        for name, (then, now) in changes.items():
+            print(f"Changed in {section}: {name}: {then} -> {now}")
+    if not (result["identical"] or any(result["changes"].values())):
+        print("Nothing that the record holds has changed. A GPU repeats itself only with train.deterministic.")
+
+
+COMMANDS = {
+    "sweep": Command(_sweep, _show, _succeeded),
+    "report": Command(_report, _show),
+    "reproduce": Command(
+        lambda arguments: jaxformer.reproduce(arguments.run, arguments.workdir),
+        _show_reproduction,
+        lambda result: result["identical"],
+    ),
+}

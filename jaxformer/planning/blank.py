@@ -1,0 +1,80 @@
+"""The train step of a config, traced on blank rows, and what had to be assumed because no data was read."""
+
+from collections.abc import Iterator
+
+from jax.sharding import Mesh
+
+from jaxformer.config.schema import Config
+from jaxformer.data.batches import blank_batch
+from jaxformer.data.task import Task
+from jaxformer.data.vocabulary import ready_tokenizer, specials_of, tokenizer_of
+from jaxformer.errors import UserError
+from jaxformer.objectives.objective import Features
+from jaxformer.tokenization.simple import Characters
+from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE, Bpe
+from jaxformer.tokenization.tokenizer import Ids, Tokenizer
+from jaxformer.training.programs import Programs, shapes_of
+from jaxformer.training.structure import separate
+
+UNKNOWN_VOCAB_SIZE = 256  # Enough for the characters of most texts in one alphabet.
+
+
+class _NeedsText(Exception):
+    pass
+
+
+class _StandIn(Tokenizer):
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+
+    def decode(self, ids: Ids) -> str:
+        return ""
+
+
+def trace(config: Config, mesh: Mesh) -> Programs:
+    structure, numbers = separate(task(config), borrows=False)
+    return Programs(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
+
+
+def features(config: Config) -> Features:
+    return config.objective.name.features(blank_batch(config, is_packed(config)), task(config))
+
+
+def task(config: Config) -> Task:
+    objective, models = config.objective.name, (*dict(config.others).values(), config.base)
+    known = config.model.labels or next((each.labels for each in models if each and each.head == objective.head), ())
+    return Task(config, _tokenizer(config)[0], (known or ("0", "1")) if objective.has_labels else objective.labels)
+
+
+def is_packed(config: Config) -> bool:
+    """Whether rows carry segments, as they do unless the whole corpus is one document."""
+    return not config.objective.name.keys and config.data.mask_documents and config.data.packing != "none"
+
+
+def _tokenizer(config: Config) -> tuple[Tokenizer, bool]:
+    """The real one or one of its size, and whether the data could change the size of the embedding table."""
+    settings, rows = config.tokenizer, config.model.vocab_size
+
+    def no_text(limit: int | None) -> Iterator[str]:
+        raise _NeedsText
+
+    try:
+        return tokenizer_of(config, ready_tokenizer(config) or settings.kind.train(settings, no_text)), False
+    except _NeedsText:
+        certain = isinstance(settings.kind, Bpe)  # It learns exactly as many pieces as it is asked for.
+        ids = settings.vocab_size or (
+            UNKNOWN_VOCAB_SIZE if isinstance(settings.kind, Characters) else DEFAULT_VOCAB_SIZE
+        )
+    if certain and rows and rows < ids:
+        raise UserError(f"The tokenizer has {ids} ids, but model.vocab_size is {rows}. Raise it, or set it to None.")
+    tokenizer = _StandIn(min(ids, rows or ids))
+    tokenizer.add_specials(specials_of(config))
+    return tokenizer, not (certain or rows)
+
+
+def assumptions(config: Config) -> Iterator[str]:
+    if is_packed(config):
+        yield "Rows hold packed documents. Attention's FLOPs are counted as if each row were one document."
+    size = task(config).model.vocab_size
+    if _tokenizer(config)[1]:
+        yield f"The text decides the vocabulary, which is taken to be {size:,}. Set model.vocab_size to fix it."

@@ -1,0 +1,139 @@
+"""`plan`: what a config would need of a topology, and whether it fits."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxformer.config.load import ConfigLike, typed_overrides
+from jaxformer.config.schema import Config
+from jaxformer.errors import UserError
+from jaxformer.models.weights import matches
+from jaxformer.parallel.mesh import mesh_sizes
+from jaxformer.planning import blank, timing
+from jaxformer.planning.compiler import compile_share, compile_step
+from jaxformer.planning.estimate import Estimator
+from jaxformer.planning.search import candidates, examine
+from jaxformer.planning.topology import Topology, gpu_memory_fraction, topology_named, tpu_devices
+from jaxformer.planning.usage import Outcome, searched_fields
+from jaxformer.runs.resolving import validated
+from jaxformer.training.programs import Programs
+
+FORMULAS = "formulas for a decoder that predicts the next token, with no teacher"
+
+
+def plan(
+    config: ConfigLike, topology: str, *, overrides: Mapping[str, Any] | None = None, search: bool = False
+) -> dict[str, Any]:
+    """Compiles the train step for a TPU slice such as v5e-256, or estimates it for GPUs such as h100-8.
+
+    It needs neither the hardware nor the data. `search` varies the mesh, model.remat and train.microbatches, except
+    where `overrides` sets them, and answers for the best setting that fits or else for the smallest.
+    """
+    hardware = topology_named(topology)
+    typed = validated(config, overrides)
+    if not search:
+        return plan_as_it_is(typed, hardware)
+    if not Estimator.covers(typed):
+        raise UserError(f"A search rests on {FORMULAS}. Any config can be planned without --search.")
+    _check_compiler(hardware)
+    given = typed_overrides(overrides or {})
+    kept = {path: value for path, value in searched_fields(typed).items() if path in given and value not in (0, -1)}
+    _check_divides(kept, hardware)
+    ranked = candidates(typed, Estimator(typed, hardware), kept)
+    tried = examine(ranked, _measure)
+    listed = [
+        {"overrides": each.settings, "fits": each.fits, "bytes_per_device": each.size, "score": timing.score(each)}
+        for each in tried
+    ]
+    found = {"overrides": tried[0].settings if tried[0].fits else None, "candidates": len(ranked), "tried": listed}
+    return _describe(tried[0]) | {"search": found}
+
+
+def plan_as_it_is(config: Config, hardware: Topology) -> dict[str, Any]:
+    _check_divides(searched_fields(config), hardware)
+    sizes = mesh_sizes(config, hardware.chips, hardware.chip.kind)
+    split = [f"mesh.{axis}" for axis in ("tensor", "context", "expert") if sizes[axis] > 1]
+    if split and not (hardware.is_tpu or Estimator.covers(config)):
+        raise UserError(f"On GPUs, a plan with {split[0]} rests on {FORMULAS}. Use mesh.data and mesh.fsdp, or a TPU.")
+    _check_compiler(hardware)
+    return _describe(_measure(Estimator(config, hardware)(config, sizes)))
+
+
+def _measure(guess: Outcome) -> Outcome:
+    if guess.topology.is_tpu:
+        return compile_step(guess)
+    return guess if Estimator.covers(guess.config) else compile_share(guess)
+
+
+def _check_compiler(hardware: Topology) -> None:
+    """A missing one should be reported before any work is done."""
+    if hardware.is_tpu:
+        tpu_devices(hardware.name)
+
+
+def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
+    named = {path: size for path, size in fields.items() if path.startswith("mesh.") and size > 1}
+    if topology.chips % math.prod(named.values()):
+        asked = " x ".join(f"{path}={size}" for path, size in named.items())
+        raise UserError(f"{asked} does not divide the {topology.chips} devices of {topology.name}.")
+
+
+def _describe(outcome: Outcome) -> dict[str, Any]:
+    config, topology, programs = outcome.config, outcome.topology, outcome.programs
+    model, lengths = programs.structure.model, config.objective.name.lengths(config)
+    bounds = timing.bounds(outcome)
+    collectives: dict[str, dict[str, int]] = {}
+    for each in sorted(outcome.collectives):
+        totals = collectives.setdefault(each.kind, {"count": 0, "bytes": 0})
+        totals["count"] += each.times
+        totals["bytes"] += round(each.received)
+    return {
+        "topology": topology.name,
+        "device_kind": topology.target.kind,
+        "devices": outcome.devices,
+        "mesh": outcome.sizes,
+        "estimate": "memory" in outcome.estimated,
+        "estimated": list(outcome.estimated),
+        "parameters": programs.layout.count(),
+        "trainable_parameters": programs.layout.count(trained_only=True),
+        "active_parameters": _active_parameters(programs),
+        "attention_backends": outcome.backends,
+        "memory": outcome.memory._asdict(),
+        "bytes_per_device": outcome.size,
+        "bytes_available": topology.bytes_available,
+        "bytes_over": max(outcome.size - topology.bytes_available, 0),
+        "fits": outcome.fits,
+        "tokens_per_step": config.train.batch_size * lengths.tokens,
+        "flops_per_step": config.train.batch_size
+        * model.family.flops(model, lengths)
+        * programs.layout.share_of_flops(),
+        "executed_flops_per_step": outcome.flops * outcome.devices,
+        "collectives": collectives,
+        "bounds": bounds,
+        "min_step_seconds": max(bounds.values()),
+        "notes": [*blank.assumptions(config), *_notes(outcome)],
+    }
+
+
+def _active_parameters(programs: Programs) -> int:
+    """All but those of the experts that a token does not go to."""
+    params, idle = programs.layout.plain | programs.layout.added, 0
+    for index, layer in enumerate(programs.structure.model.layers):
+        if layer.num_experts > 1:
+            experts = sum(
+                math.prod(x.shape) for path, x in params.items() if matches(path, [f"layer_{index}/*/experts"])
+            )
+            idle += experts // layer.num_experts * (layer.num_experts - layer.experts_per_token)
+    return programs.layout.count() - idle
+
+
+def _notes(outcome: Outcome) -> Iterator[str]:
+    topology = outcome.topology
+    if outcome.devices < topology.chips:
+        yield f"The mesh uses only {outcome.devices} of the {topology.chips} devices. Set one of its axes to -1."
+    if not topology.is_tpu:
+        yield f"JAX takes {gpu_memory_fraction():.0%} of a GPU's memory. XLA_PYTHON_CLIENT_MEM_FRACTION changes that."
+        if not Estimator.covers(outcome.config):
+            yield "Temporaries are the CPU compiler's, for one device's rows and whole gradients. A GPU may need less."
+    elif outcome.estimated:
+        yield "For lack of memory no program was made, so what the compiler had not worked out is estimated."

@@ -1,0 +1,57 @@
+"""Seconds from a step's needs: the bounds that no step can beat, and the rougher guess by which a search ranks."""
+
+import math
+
+from jaxformer.models import Lengths
+from jaxformer.planning import blank
+from jaxformer.planning.topology import GPUS_PER_HOST, Topology
+from jaxformer.planning.usage import Collective, Outcome
+
+GPU_NETWORK = 50e9  # Bytes a second from other hosts: one 400 Gbit/s card for each GPU.
+
+
+def bounds(outcome: Outcome) -> dict[str, float]:
+    """Each resource alone at its peak rate. They may overlap, so only the largest bounds the step."""
+    config, topology, devices = outcome.config, outcome.topology, outcome.devices
+    model, chip, lengths = outcome.programs.structure.model, topology.chip, config.objective.name.lengths(config)
+    layout, memory = outcome.programs.layout, outcome.memory
+    written = memory.weights * layout.count(trained_only=True) / layout.count() + memory.optimizer
+    # Kernels skip what short documents cannot see, and a full expert skips tokens, so neither may be counted on.
+    parts = model.family.flops_by_part(model, lengths)
+    if blank.is_packed(config) and not lengths.source:
+        alone = model.family.flops_by_part(model, Lengths(1))
+        parts = {part: min(flops, alone[part] * lengths.inputs) for part, flops in parts.items()}
+    needed = sum(parts.values()) * config.train.batch_size * layout.share_of_flops()
+    needed *= min(1, model.capacity_factor or 1) if any(layer.num_experts > 1 for layer in model.layers) else 1
+    links = chip.interconnect + GPU_NETWORK * (not topology.is_tpu and devices > GPUS_PER_HOST)
+    # NVIDIA's switches can add, and then an all-reduce is received only once.
+    received = sum(
+        each.received / (1 + (each.kind == "all-reduce" and not topology.is_tpu)) for each in outcome.collectives
+    )
+    return {
+        "compute": max(needed / devices, outcome.flops) / chip.flops,
+        "memory": (memory.weights + memory.optimizer + written) / chip.bandwidth,  # All is read once.
+        "network": received / links,
+    }
+
+
+def score(outcome: Outcome) -> float:
+    """Matmuls, collectives and passes over the weights, one after another. Attention's own work hardly varies."""
+    topology, chip, memory = outcome.topology, outcome.topology.chip, outcome.memory
+    # Each micro-batch reads the weights twice, and reads and writes their gradients.
+    traffic = 2 * (memory.weights + memory.optimizer) + 3 * outcome.config.train.microbatches * memory.weights
+    network = sum(each.received / _rate(topology, each) for each in outcome.collectives)
+    return outcome.flops / chip.flops + traffic / chip.bandwidth + network
+
+
+def _rate(topology: Topology, collective: Collective) -> float:
+    links = topology.chip.interconnect
+    if topology.is_tpu:  # A group has the links of only those sides of the slice that it extends along.
+        sides = sorted(topology.shape, reverse=True)
+        along = sum(math.prod(sides[:index]) < collective.group for index in range(len(sides)))
+        return links * max(along, 1) / len(sides)
+    if collective.span <= GPUS_PER_HOST:
+        return links
+    # A group's members on one host pool their cards to gather or to reduce, but not to swap.
+    pooled = collective.kind in ("all-gather", "reduce-scatter", "all-reduce")
+    return min(links, GPU_NETWORK * max(1, pooled * GPUS_PER_HOST * collective.group // collective.span))

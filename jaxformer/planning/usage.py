@@ -1,0 +1,76 @@
+"""What one device holds, receives and computes in a step, whether the compiler or the estimator says so."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxformer.config.schema import Config
+from jaxformer.models.weights import Tree
+from jaxformer.planning.topology import Topology
+from jaxformer.training.programs import Programs
+
+Sizes = dict[str, int]  # Of the mesh's axes.
+
+
+class Memory(NamedTuple):
+    """Bytes."""
+
+    weights: int
+    optimizer: int
+    batch: int
+    temporaries: int  # Activations, gradients, gathered weights and padding, at their peak.
+    code: int
+
+
+class Collective(NamedTuple):
+    kind: str
+    times: int
+    size: float  # Bytes of the array on one device: after gathering, or before reducing.
+    group: int  # Devices that take part.
+    span: int = 0  # How many consecutive devices they are spread over, if that is known.
+
+    @property
+    def received(self) -> float:
+        """The fewest bytes that the average device must receive, over all the times."""
+        if self.kind == "collective-permute":
+            return self.times * self.size
+        passes = 2 if self.kind == "all-reduce" else 1
+        return self.times * self.size * passes * (self.group - 1) / self.group
+
+
+class Outcome(NamedTuple):
+    """A config on a topology."""
+
+    config: Config
+    topology: Topology
+    sizes: Sizes
+    programs: Programs
+    backends: list[str]
+    memory: Memory
+    fits: bool
+    collectives: list[Collective]
+    flops: float  # Of one device's matmuls outside attention kernels, rematerialised ones included.
+    estimated: tuple[str, ...] = ()  # Which of "memory" and "work" (the two fields above) the compiler did not give.
+
+    @property
+    def size(self) -> int:
+        return sum(self.memory)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return searched_fields(self.config)
+
+
+def searched_fields(config: Config) -> dict[str, Any]:
+    mesh = {f"mesh.{axis}": size for axis, size in vars(config.mesh).items()}
+    return mesh | {"model.remat": config.model.remat, "train.microbatches": config.train.microbatches}
+
+
+def bytes_on_device(arrays: Tree, shardings: Tree) -> int:
+    pairs = zip(jax.tree.leaves(arrays), jax.tree.leaves(shardings), strict=True)
+    return sum(math.prod(where.shard_shape(x.shape)) * x.dtype.itemsize for x, where in pairs)

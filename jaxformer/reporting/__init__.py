@@ -1,0 +1,1 @@
+"""Tables, plots and pages. Everything below this layer returns data."""

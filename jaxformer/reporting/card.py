@@ -1,0 +1,83 @@
+"""A model card, from a run's own record and nothing else."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxformer import storage
+from jaxformer.data.public import LICENCES, PREFIX
+from jaxformer.errors import UserError
+from jaxformer.evaluation.folder import EvalFolder
+from jaxformer.reporting.evaluation import bracketed, describe_cost, number
+from jaxformer.reporting.formats import markdown_text
+from jaxformer.reporting.templates import templates
+from jaxformer.runs.checkpoints import stamp
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.metrics import seconds_of_steps
+
+
+def card_text(run: RunFolder, evaluations: Sequence[Path], words: dict[str, Any]) -> str:
+    """`evaluations` are folders beside those in the run's own. `words` replace the fields under `card`."""
+    manifest, config, result = run.manifest(), run.config(), run.result()
+    if not (manifest and config and result and result["status"] == "done"):
+        raise UserError(f"{run.path} is no finished run. A card describes one, such as a sweep's trial.")
+    config |= words
+    step = result.get("chosen_step", result["step"])
+    own = [found for folder in storage.children(run.path / "evaluations") if (found := EvalFolder(folder).result())]
+    given = [EvalFolder(folder).result() for folder in evaluations]
+    ours = [{"step": str(step)}, result["params_sha256"]]
+    from_checkpoint = {"step": str(step), "sha256": stamp(run.checkpoints / str(step))}
+
+    def of_these_weights(found: dict[str, Any] | None, inside: bool) -> bool:
+        model = found and found["identity"]["model"]
+        named = isinstance(model, dict) and {k: v for k, v in model.items() if k not in ("fields", "base")}
+        return (inside and model in ours) or named in (from_checkpoint, {"sha256": ours[1]}) or model == ours[1]
+
+    for folder, found in zip(evaluations, given, strict=True):
+        if not of_these_weights(found, False):
+            raise UserError(f"{folder} holds no evaluation of the weights that {run.path} ended with.")
+    scored = {each["workdir"]: each for each in (*(e for e in own if of_these_weights(e, True)), *given) if each}
+    environment = templates().overlay(autoescape=False, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"bracketed": bracketed, "number": number, "describe_cost": describe_cost}
+    return environment.get_template("card.md.jinja").render(
+        name=storage.absolute(run.path).name,
+        manifest=manifest,
+        config=config,
+        result=result,
+        step=step,
+        sources=[(part, s, _licence(s, config)) for part in ("train", "eval", "test") for s in config[f"data.{part}"]],
+        held_out={
+            n: v
+            for n, v in result["metrics"].items()
+            if n.startswith(("eval/", "test/", "retain/")) and isinstance(v, float)
+        },
+        evaluations=[scored[name] | _described(scored[name]) for name in sorted(scored)],
+        seconds=seconds_of_steps(
+            run.metrics, (manifest["started_from"] or {}).get("step", 0), manifest["tokens_per_step"]
+        ),
+    )
+
+
+def _described(found: dict[str, Any]) -> dict[str, str]:
+    during = found["identity"]["model"] == {"step": found["model"].rpartition("@")[2]}
+    part = (
+        {"eval": "validation", "test": "test", "retain": "retained"}[Path(found["workdir"]).name]
+        if during
+        else "after training"
+    )
+    settings = [
+        f"{path}={value}" for path, value in found["settings"].items() if path not in ("eval.task", "eval.resamples")
+    ]
+    return {"part": part, "changed": ", ".join(settings) or "defaults"}
+
+
+def _licence(source: str, config: dict[str, Any]) -> str:
+    known = {LICENCES[name] for name in re.findall(rf"{PREFIX}([^/]+)/", source) if name in LICENCES}
+    return "; ".join(sorted(known)) or config["card.data_licence"] or "None was given."
+
+
+def _as_text(value: Any) -> Any:
+    return value if isinstance(value, jinja2.Undefined) else markdown_text(str(value))

@@ -1,0 +1,192 @@
+"""A comparison as rows of text, for the terminal, the page and the exports. Each table's first row is its header."""
+
+import math
+from typing import Any
+
+from jaxformer.reporting.evaluation import bracketed
+from jaxformer.sweeps.arms import describe_arm
+from jaxformer.sweeps.statistics import POWER
+
+Rows = list[list[str]]
+Summary = dict[str, Any]
+
+UNRANKED = 12
+OVER_EXAMPLES = "Brackets give a 95% bootstrap interval over examples."
+PRICE = (
+    "What a trial's steps took, without any stages, as a mean over seeds. Trials that shared a device each count"
+    " their share of its time. Memory is what the compiled step takes of one device."
+)
+FORGETTING = " Forgetting is how much worse than its base an arm does on retain.data."
+EFFECTS = (
+    "Each level against its field's first, averaged over the other fields. An interaction is how much one change's"
+    " effect grows under the other. Holm's correction is across this table."
+)
+TUNING = "Candidates ran with seeds of their own, and were judged on validation data."
+SCALING = "metric = floor + scale x size^-exponent, with 95% intervals from the scatter of the arms around the curve."
+
+
+def method(summary: Summary) -> str:
+    direction = {True: "Higher", False: "Lower", None: "Neither way"}[summary["higher_is_better"]]
+    spread = "± gives a 95% t interval over seeds." if summary["unit"] == "seed" else OVER_EXAMPLES
+    matched = [f" Arms are matched on {what} to within {gap:.1%}." for what, gap in summary.get("matched", {}).items()]
+    return (
+        f"{direction} is better. {spread} Differences are paired by {summary['unit']}, and verdicts use Holm's"
+        f" correction across arms.{''.join(matched)}"
+    )
+
+
+def foremost(summary: Summary, most: int) -> list[int]:
+    """The places of the baseline and the best arms. A few stay in the order that they were asked for."""
+    arms, sign = summary["arms"], -1 if summary["higher_is_better"] else 1
+    ranked = sorted(range(1, len(arms)), key=lambda i: math.inf if arms[i]["mean"] is None else sign * arms[i]["mean"])
+    return [0, *(ranked if len(arms) > UNRANKED else sorted(ranked))[: most - 1]]
+
+
+def narrowed(summary: Summary, most: int) -> tuple[Summary, str]:
+    """With at most so many arms, and a sentence that says so."""
+    count, places = len(summary["arms"]), foremost(summary, most)
+    if count <= UNRANKED:
+        return summary, ""
+    kept: Summary = {key: [summary[key][place] for place in places] for key in ("arms", "costs") if key in summary}
+    labels = {arm["label"] for arm in kept["arms"]}
+    kept["benchmarks"] = [row for row in summary.get("benchmarks", ()) if row["untrained"] or row["label"] in labels]
+    kept |= {key: summary[key][:most] for key in ("effects", "tuning") if key in summary}
+    some = f"These are the baseline and the best {most - 1} of {count:,} arms. The Markdown has every table whole."
+    return summary | kept, some if count > most else "Arms are ranked by their means."
+
+
+def arm_rows(summary: Summary) -> Rows:
+    unit = summary["unit"]
+    return [["arm", "n", summary["metric"], "vs baseline", "verdict"]] + [
+        [
+            arm["label"],
+            str(arm["n"]),
+            with_interval(arm["mean"], arm["ci95"], "", unit),
+            with_interval(arm["delta"], arm["delta_ci95"], "+", unit),
+            arm["verdict"],
+        ]
+        for arm in summary["arms"]
+    ]
+
+
+def note_of(arm: dict[str, Any]) -> str:
+    needed = arm.get("seeds_needed")
+    hint = needed and f"about {needed:,} seeds would find a difference of this size {POWER:.0%} of the time"
+    return "; ".join(filter(None, [arm["note"], hint]))
+
+
+def adapts(summary: Summary) -> bool:
+    arms = [arm for arm in summary["arms"] if arm.get("trainable_parameters") is not None]
+    return any(arm["trainable_parameters"] < arm["parameters"] for arm in arms) or _forgets(summary)
+
+
+def _forgets(summary: Summary) -> bool:
+    return any(arm.get("forgetting") is not None for arm in summary["arms"])
+
+
+def price_rows(summary: Summary) -> Rows:
+    priced = zip(summary["arms"], summary.get("costs", ()), strict=False)
+    arms = [arm | cost for arm, cost in priced if arm["trainable_parameters"] is not None]
+    forgets = _forgets(summary)
+    header = ["arm", "trained", "tokens", "FLOPs", "seconds", "memory", *["forgetting"] * forgets]
+    return [header] * bool(arms) + [
+        [
+            arm["label"],
+            f"{arm['trainable_parameters']:,}",
+            f"{arm['tokens']:,.0f}" if arm["tokens"] else "-",
+            f"{arm['flops']:.3g}" if arm["flops"] else "-",
+            f"{arm['seconds']:,.1f}{' (shared)' * arm['shared']}" if arm["seconds"] else "-",
+            f"{arm['memory_bytes'] / 2**20:,.1f} MiB" if arm["memory_bytes"] else "-",
+            *[with_interval(arm["forgetting"], arm["forgetting_ci95"], "+", "seed")] * forgets,
+        ]
+        for arm in arms
+    ]
+
+
+def effect_rows(summary: Summary) -> Rows:
+    effects = summary.get("effects", ())
+    return [["change", "effect", "p (Holm)", "verdict"]] * bool(effects) + [
+        [
+            " x ".join(map(_change, own["against"], own["levels"])),
+            with_interval(own["delta"], own["delta_ci95"], "+", "seed"),
+            "-" if own["p_holm"] is None else f"{own['p_holm']:.2g}",
+            "clear" if own["clear"] else "inconclusive",
+        ]
+        for own in effects
+    ]
+
+
+def _change(first: dict[str, Any], level: dict[str, Any]) -> str:
+    return ", ".join(f"{path}: {first.get(path, 'base')} to {level.get(path, 'base')}" for path in first | level)
+
+
+def tuning_rows(summary: Summary) -> Rows:
+    tuning = summary.get("tuning", ())
+    return [["arm", "chosen", "candidates", "diverged or failed", "steps"]] * bool(tuning) + [
+        [
+            own["label"],
+            "-" if own["chosen"] is None else describe_arm(own["chosen"]),
+            f"{len(own['candidates']):,}",
+            f"{sum(each['status'] in ('diverged', 'failed') for each in own['candidates']):,}",
+            f"{own['steps']:,} of {own['steps_without_halving']:,}",
+        ]
+        for own in tuning
+    ]
+
+
+def scaling_rows(summary: Summary) -> Rows:
+    laws = summary.get("scaling", ())
+    return [["arms", "size", "exponent", "scale", "floor"]] * bool(laws) + [
+        [
+            law["label"],
+            law["against"],
+            bracketed(law["exponent"], law["exponent_ci95"]),
+            f"{law['scale']:.4g}",
+            bracketed(law["floor"], law["floor_ci95"]) if law["floor_ci95"] else "open",
+        ]
+        for law in laws
+    ]
+
+
+def benchmark_rows(summary: Summary) -> Rows:
+    """Arms by benchmarks, each by its first metric."""
+    rows = summary.get("benchmarks", ())
+    columns = {name: next(iter(metrics)) for row in rows for name, metrics in row["benchmarks"].items()}
+    several = sum(row["untrained"] for row in rows) > 1
+    lines = [["arm", *(f"{name}/{metric}" for name, metric in columns.items())]] if rows else []
+    for row in rows:
+        label = row.get("label")
+        if row["untrained"]:
+            label = f"untrained: {describe_arm(row['overrides']) if several else row['model'] or 'random weights'}"
+        own = (row["benchmarks"].get(name, {}).get(metric) for name, metric in columns.items())
+        lines.append([label, *(_benchmark_cell(cell) if cell else "-" for cell in own)])
+    return lines
+
+
+def _benchmark_cell(cell: dict[str, Any]) -> str:
+    lost = f" ({cell['n']} of {cell['of']} seeds)" * (cell["n"] < cell["of"])
+    return with_interval(cell["mean"], cell["ci95"], "", cell["unit"]) + lost
+
+
+def more_tables(summary: Summary) -> dict[str, tuple[Rows, str]]:
+    """Beside the arms', those that have rows, by title and with their notes."""
+    tables = {
+        "Effects": (effect_rows(summary), EFFECTS),
+        "Tuning": (tuning_rows(summary), TUNING),
+        "Scaling": (scaling_rows(summary), SCALING),
+        "Benchmarks": (benchmark_rows(summary), f"± gives a 95% t interval over seeds. {OVER_EXAMPLES}"),
+        "Cost": (price_rows(summary), PRICE + FORGETTING * _forgets(summary)),
+    }
+    return {title: table for title, table in tables.items() if table[0]}
+
+
+def with_interval(value: float | None, interval: list[float] | None, sign: str, unit: str) -> str:
+    if unit != "seed":
+        return bracketed(value, interval)
+    if value is None:
+        return "-"
+    if interval is None:
+        return f"{value:{sign}.4f}" if abs(value) >= 1e-3 or not value else f"{value:{sign}.1e}"
+    half = (interval[1] - interval[0]) / 2
+    places = max(4, 1 - math.floor(math.log10(half)))  # A narrow interval never prints as zero.
+    return f"{value:{sign}.{places}f} ± {half:.{places}f}"

@@ -1,0 +1,1 @@
+"""Sweeps: planning trials, running them, and the statistics that compare their arms."""

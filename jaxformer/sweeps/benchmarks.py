@@ -1,0 +1,95 @@
+"""An experiment's benchmarks, scored on each finished trial and on the weights that trials start from."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxformer.adaptation.layout import freezes
+from jaxformer.config import record
+from jaxformer.errors import UserError
+from jaxformer.evaluation.command import prepare
+from jaxformer.evaluation.folder import EvalFolder, identity, name_for
+from jaxformer.evaluation.scoring import Evaluation
+from jaxformer.parallel import hosts
+from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.loading import base_model, load
+from jaxformer.runs.pretrained import identities
+from jaxformer.sweeps.plan import Plan
+from jaxformer.sweeps.stages import within
+from jaxformer.sweeps.trials import Trial
+from jaxformer.training.setup import Inputs, Setup
+
+logger = logging.getLogger(__name__)
+
+Benchmarks = dict[str, Evaluation]
+
+
+def read_benchmarks(plan: Plan) -> Benchmarks:
+    base, benchmarks = plan.base, {}
+    shared = {"imports": base.imports, "cache_dir": base.cache_dir, "data.dir": base.data.dir}
+    family = plan.trials[-1].config.model.family
+    for name, given in plan.experiment.benchmarks.items():
+        fields = dict(given)
+        try:
+            request, benchmarks[name] = prepare("", fields.pop("task"), fields.pop("data"), shared | fields, family)
+            if request.changes:
+                raise UserError(f"{min(request.changes)} belongs to the arms, so a benchmark cannot set it.")
+        except UserError as error:
+            raise UserError(f"Benchmark {name}: {error}") from None
+    return benchmarks
+
+
+class Subject(NamedTuple):
+    """Weights to score."""
+
+    model: Callable[[], Loaded]
+    weights: str  # It changes whenever they do.
+    under: str  # Where in the sweep's folder their evaluations go.
+
+    def folders(self, benchmarks: Benchmarks) -> dict[str, str]:
+        """Each is named by all that decides it, so only what is new or changed is scored."""
+        return {name: f"{self.under}/{name_for(name, identity(own, self.weights))}" for name, own in benchmarks.items()}
+
+    def score(self, benchmarks: Benchmarks, workdir: Path) -> dict[str, str]:
+        model, folders = cache(self.model), self.folders(benchmarks)
+        for name, evaluation in benchmarks.items():
+            folder = EvalFolder(workdir / folders[name])
+            if not hosts.lead(folder.result):
+                logger.info("Scoring %s.", folders[name])
+                hosts.lead(folder.write, evaluation, evaluation.score(model()), identity(evaluation, self.weights))
+        return folders
+
+
+def trained(trial: Trial, workdir: Path, result: dict[str, Any]) -> Subject:
+    mesh = {f"mesh.{name}": size for name, size in vars(trial.config.mesh).items()}
+    return Subject(partial(load, workdir / trial.name, mesh), result["params_sha256"], f"{trial.name}/evaluations")
+
+
+def untrained(trial: Trial, workdir: Path, data: str) -> Subject:
+    """`data` is a digest of the trial's data and source."""
+    config = within(trial.config, workdir)
+    weights = record.digest([trial.name, data, identities(config)])
+    return Subject(lambda: _as_it_starts(Inputs.of(config)), weights, "untrained")
+
+
+def first_of_each_base(plan: Plan) -> list[Trial]:
+    """For each model that arms start from, a trial that does. From scratch, its random weights are the base."""
+    firsts: dict[str | None, Trial] = {}
+    scored = [trial for trial in plan.trials if not trial.tunes] if plan.experiment.benchmarks else []
+    for trial in (trial for trial in scored if trial.config.seed == scored[0].config.seed):
+        firsts.setdefault(trial.config.model.pretrained, trial)
+    return list(firsts.values())
+
+
+def _as_it_starts(inputs: Inputs) -> Loaded:
+    """A pretrained model is asked as it was trained to be, not as its trials will be."""
+    config, base = inputs.config, inputs.config.base
+    as_it_was = base and base.weights and not base.lacks and base.head == config.model.head
+    if as_it_was and freezes(config.adapt):  # A prompt, a prefix or quantising would change it already.
+        return base_model(config, inputs.mesh)
+    setup = Setup(inputs)
+    model = inputs.validation.model(setup.variables(setup.initial_state().params))
+    return dataclasses.replace(model, usage=base.usage) if base and as_it_was else model

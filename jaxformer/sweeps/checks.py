@@ -1,0 +1,112 @@
+"""Finding every trial's mistakes before the first one starts."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxformer import storage
+from jaxformer.config import record
+from jaxformer.config.schema import Config, MeshConfig
+from jaxformer.errors import UserError, suggestion
+from jaxformer.evaluation.direction import direction
+from jaxformer.parallel import hosts
+from jaxformer.runs.folder import RunFolder, read_versioned
+from jaxformer.sweeps import watch
+from jaxformer.sweeps.benchmarks import Benchmarks
+from jaxformer.sweeps.plan import Plan, blaming
+from jaxformer.sweeps.results import INDEX
+from jaxformer.sweeps.tuned import chooser
+from jaxformer.training import resume
+from jaxformer.training.resume import Decision, OnChange
+from jaxformer.training.setup import Inputs, Setup
+
+
+class Checked(NamedTuple):
+    decisions: dict[str, Decision]  # By name, for each run that has a folder.
+    manifests: dict[str, dict[str, Any]]  # By kind.
+    directions: dict[str, bool | None]  # By metric, whether higher is better.
+
+
+def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks, here: bool) -> Checked:
+    """Unless trials will run `here`, their meshes and kernels are left for their own devices to check."""
+    metric = plan.experiment.metric
+    hosts.agree({"trials": record.digest([trial.name for trial in plan.trials]), "metric": metric})
+    hosts.lead(check_folder, plan, workdir)
+    names = [f"{name}/{own}" for name, evaluation in benchmarks.items() for own in evaluation.task.metrics]
+    if (of_benchmark := metric.partition("/")[0] in benchmarks) and metric not in names:
+        raise UserError(f"No benchmark has the metric {metric}. They have: {', '.join(names)}.")
+    needed = [metric] * (not of_benchmark) + [chooser(metric, True)[0]] * bool(plan.experiment.tuned)
+
+    present = set(hosts.lead(lambda: [child.name for child in storage.children(workdir)]))
+    begun: dict[str, list[Any]] = {kind: [] for kind in plan.kinds}
+    for trial in (trial for trial in plan.by_name.values() if trial.name in present):
+        begun[trial.kind].append(trial)
+    checked = Checked({}, {}, _directions(plan, benchmarks))
+    for kind, first in plan.kinds.items():
+        with blaming(plan.labels[first.arm]), hosts.together("checking a trial"):
+            inputs = Inputs.of(first.config if here else _on_any_device(first.config))
+            checked.manifests[kind] = manifest = inputs.manifest()
+            for trial in begun[kind]:
+                folder = RunFolder(workdir / trial.name)
+                checked.decisions[trial.name] = resume.decide(folder, trial.config, manifest, on_change)
+            for evaluation in () if first.stage else benchmarks.values():
+                evaluation.task.check_model(inputs.validation.model(), evaluation.config)
+            if all(checked.decisions[trial.name].action != "answer" for trial in begun[kind]):
+                _check_step(inputs, [] if first.stage else needed, f"checking {first.name}")
+    for trial in plan.trials if on_change == "keep" else ():
+        own, *stages = (checked.decisions.get(each.name, Decision("start")) for each in (trial, *trial.stages))
+        if own.action == "start" and any(stage.stale for stage in stages):
+            raise UserError("A new trial cannot start from a stage that is out of date. Use --on_change=rerun.")
+    if checked.directions[metric] is None:
+        raise UserError(f"Nothing says which way {metric} is better. Set higher_is_better in the Experiment.")
+    return checked
+
+
+def _directions(plan: Plan, benchmarks: Benchmarks) -> dict[str, bool | None]:
+    """The sweep's folder keeps them, since a report does not import the user's tasks."""
+    tasks = [(part, own.config.eval.task) for own in plan.kinds.values() if not own.stage for part in ("eval", "test")]
+    tasks += [(name, evaluation.task) for name, evaluation in benchmarks.items()]
+    found = {f"{part}/{name}": rises for part, task in tasks for name, rises in task.metrics.items()}
+    metric, given = plan.experiment.metric, plan.experiment.higher_is_better
+    return found | {metric: found.get(metric, direction(metric)) if given is None else given}
+
+
+def _on_any_device(config: Config) -> Config:
+    model = dataclasses.replace(config.model, attention_backend="auto")
+    return dataclasses.replace(config, model=model, mesh=MeshConfig(data=1))
+
+
+def _check_step(inputs: Inputs, metrics: list[str], task: str) -> None:
+    """A bug in one arm's code fails that arm's trials alone, when their turn comes."""
+    if watch.crash_of(task):
+        return
+    try:
+        with hosts.together("tracing the step"), watch.working_on(task):
+            names = Setup(inputs).metric_names()
+    except UserError:
+        raise
+    except Exception:
+        return
+    for metric in (metric for metric in metrics if metric not in names):
+        raise UserError(f"It has no metric {metric}.{suggestion(metric, names)} It has: {', '.join(names)}.")
+
+
+def check_folder(plan: Plan, workdir: Path) -> dict[str, Any] | None:
+    """The folder's index, if it has one. A sweep of another base config is refused."""
+    if (workdir / "manifest.json").exists() or (workdir / "evaluation.json").exists():
+        raise UserError(f"{workdir} belongs to a single run or evaluation. Choose another --workdir.")
+    has_page = (workdir / "report.html").exists()  # Before the index is read, since a launcher writes that first.
+    stored = read_versioned(workdir / INDEX)
+    if stored is None:
+        if has_page:
+            raise UserError(f"{workdir} holds a report.html that belongs to no sweep. Choose another --workdir.")
+        return None
+    # Arms and seeds may come and go, as long as the sweep is still about the same runs.
+    swept = {path for arm in (*plan.arms, *(own["overrides"] for own in stored["arms"])) for path in arm}
+    deciding = record.deciding(plan.base).keys() - swept
+    changed = {path: pair for path, pair in record.changes(stored["base"], plan.base).items() if path in deciding}
+    if changed and not any(entry["name"] in plan.by_name for entry in stored["trials"]):
+        raise UserError(
+            f"{workdir} holds a sweep of another config:{record.describe_changes(changed)}\nChoose another --workdir."
+        )
+    return stored

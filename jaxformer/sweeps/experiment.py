@@ -1,0 +1,116 @@
+"""A question, as a base config, arms and seeds."""
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config import shipped
+from jaxformer.config.fields import fields_of
+from jaxformer.config.load import ConfigLike, call_in_file, call_with_pairs, name_and_arguments, pairs_in
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import flatten
+from jaxformer.errors import UserError
+from jaxformer.sweeps.arms import MAX_TRIALS, NAME, check_size, named
+
+BUDGETS = ("parameters", "flops", "tokens")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Each arm is a dict of overrides by dotted path, and runs once for each seed. The first arm is the baseline."""
+
+    config: ConfigLike
+    arms: Sequence[Mapping[str, Any]]  # Or a dict of them, by name.
+    seeds: Sequence[int] = range(3)
+    metric: str = "eval/loss"
+    higher_is_better: bool | None = None  # Needed for a metric that an objective of your own logs.
+    question: str = ""  # The report's title. An experiment file's docstring by default.
+    # Runs that come first, by name and in order. Each starts from the weights of the one before, and `config` from the
+    # last's. An arm sets a stage's field as "NAME.path", and leaves its training out with {"NAME": False}.
+    stages: Mapping[str, ConfigLike] = dataclasses.field(default_factory=dict)
+    # Evaluations of each finished trial, by name: each a dict with "task", "data" and any fields that `eval` takes.
+    # Their metrics are called NAME/METRIC.
+    benchmarks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    # Fields such as optim.lr. Arms that differ only in these are candidates for one arm. They run with `tuning_seeds`,
+    # and only the best on validation data runs with `seeds`.
+    tuned: Sequence[str] = ()
+    tuning_seeds: Sequence[int] = (MAX_TRIALS,)  # Past any range of seeds, so that adding seeds tunes nothing again.
+    halving: int | None = None  # Candidates race, and at each round one in this many goes on.
+    match: Sequence[str] = ()  # Give every arm the baseline's "parameters", and its "flops" or its "tokens".
+    scaling: str | None = None  # Fit a power law of the metric in the arms' "parameters", "flops" or "tokens".
+    file: str | None = None  # Where it was loaded from.
+    flags: Sequence[str] = ()  # What asks for it on the command line.
+    arguments: str = ""  # The k=v,... that the file's function was called with.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.arms, Mapping):
+            object.__setattr__(self, "arms", named(self.arms))
+        if isinstance(self.arms, str) or not isinstance(self.arms, Iterable):
+            raise UserError('arms must be a list of dicts, such as grid({"optim.lr": [1e-3, 3e-3]}).')
+        for name in ("arms", "seeds", "tuning_seeds", "tuned", "match"):
+            value = getattr(self, name)
+            value = [value] if isinstance(value, str) and name in ("tuned", "match") else value
+            if not isinstance(value, Iterable) or isinstance(value, str):
+                raise UserError(
+                    f"{name} must be a list{', such as range(3)' * ('seeds' in name)}, but it is {value!r}."
+                )
+            object.__setattr__(self, name, list(itertools.islice(value, MAX_TRIALS + 1)))
+        if not (self.arms and self.seeds and self.tuning_seeds):
+            raise UserError("An experiment needs at least one arm and one seed.")
+        seeds = [*self.seeds, *(self.tuning_seeds if self.tuned else ())]
+        check_size(len(self.arms) * len(seeds))
+        if not all(isinstance(arm, Mapping) for arm in self.arms):
+            raise UserError('Each arm must be a dict of overrides, such as {"optim.lr": 1e-3}.')
+        if len(set(map(str, seeds))) < len(seeds):
+            among = " with the tuning seeds" * bool(self.tuned)
+            raise UserError(f"The seeds{among}, {seeds}, repeat, and a repeated run is no new evidence.")
+        self._check_fairness()
+        self._check_parts()
+
+    def _check_fairness(self) -> None:
+        if not all(any(path in flatten(arm) for arm in self.arms) for path in self.tuned):
+            raise UserError(f'tuned lists fields that the arms set, such as ["optim.lr"], but it is {self.tuned!r}.')
+        if self.halving is not None and not (self.tuned and isinstance(self.halving, int) and self.halving > 1):
+            raise UserError("halving is a whole number from 2. It races the values of `tuned`, so it needs that too.")
+        if {*self.match} - {*BUDGETS} or {"flops", "tokens"} <= {*self.match}:
+            raise UserError(f"match takes parameters, and flops or tokens, but it is {self.match!r}.")
+        if self.scaling not in (None, *BUDGETS):
+            raise UserError(f"scaling is one of {', '.join(BUDGETS)}, but it is {self.scaling!r}.")
+
+    def _check_parts(self) -> None:
+        taken = [NAME, *(field.name for field in fields_of(Config))]
+        if not isinstance(self.stages, Mapping) or any(
+            not str(name).isidentifier() or name in taken for name in self.stages
+        ):
+            raise UserError(
+                'stages must be configs under plain names that no config field has, as in {"pretrain": "mlm"}.'
+            )
+        if not isinstance(self.benchmarks, Mapping) or not all(
+            re.fullmatch(r"(?!(train|eval|test)$)\w[\w-]*", str(name))
+            and isinstance(each, Mapping)
+            and {"task", "data"} <= each.keys()
+            for name, each in self.benchmarks.items()
+        ):
+            raise UserError(
+                'benchmarks must be like {"lambada": {"task": "last_word", "data": PATH}}, under plain names other than'
+                " train, eval and test."
+            )
+
+
+def load_experiment(name: str | os.PathLike[str]) -> Experiment:
+    """The experiment with a shipped name or in a Python file, as `NAME` or `NAME:k=v,...`."""
+    file, arguments = name_and_arguments(os.fspath(name))
+    return dataclasses.replace(experiment_in(shipped.find("experiments", file), arguments), flags=[os.fspath(name)])
+
+
+def experiment_in(path: Path, arguments: str) -> Experiment:
+    experiment = call_in_file(path, "get_experiment", lambda get: call_with_pairs(get, pairs_in(arguments)))
+    if not isinstance(experiment, Experiment):
+        raise UserError(f"{path}: get_experiment() must return an Experiment, but it returned {experiment!r}.")
+    question = experiment.question or shipped.summary(path)
+    return dataclasses.replace(experiment, question=question, file=str(path.resolve()), arguments=arguments)

@@ -1,0 +1,37 @@
+"""Successive halving, as a function of what the candidates have shown so far. With no pauses it is a plain grid."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+def pauses(steps: int, warmup: int, candidates: int, factor: int | None) -> list[int]:
+    """The step that ends each round but the last. None is inside the warm-up, where every high rate looks good."""
+    rounds = 0
+    while factor and candidates > 1 and (not rounds or factor ** (rounds + 1) <= candidates):
+        rounds += 1
+    return [min(max(steps // (factor or 1) ** left, warmup, 1), steps) for left in range(rounds, 0, -1)]
+
+
+class Candidate(NamedTuple):
+    # One for each round that it is through, and higher is better. None: it ran past that round with no pause.
+    scores: Sequence[float | None]
+    is_out: bool = False
+
+
+class Race(NamedTuple):
+    round: int
+    waiting: list[int]  # The candidates that have yet to get through that round.
+    ranking: list[int]  # Once none has: those that ran to the end, best first.
+
+
+def race(candidates: Sequence[Candidate], rounds: int, factor: int | None) -> Race:
+    """`rounds` is the number of pauses. A candidate that drops out later leaves its place to the next best."""
+    alive, places = [index for index, own in enumerate(candidates) if not own.is_out], len(candidates)
+    for number in range(rounds + 1):
+        if waiting := [index for index in alive if len(candidates[index].scores) <= number]:
+            return Race(number, waiting, [])
+        scores = {index: score for index in alive if (score := candidates[index].scores[number]) is not None}
+        ranking = sorted(scores, key=lambda index: -scores[index])
+        places = -(-places // (factor or 1)) if number < rounds - 1 else 1
+        alive = sorted(ranking[:places] + [index for index in alive if index not in scores])
+    return Race(rounds, [], ranking)

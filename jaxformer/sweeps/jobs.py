@@ -1,0 +1,146 @@
+"""A sweep's work as jobs: which are due, as its folders say, and doing one. Executors only decide where and when."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxformer.errors import LESS_MEMORY, UserError
+from jaxformer.parallel import hosts
+from jaxformer.runs import sharing
+from jaxformer.runs.folder import RunFolder
+from jaxformer.sweeps import benchmarks, notes, watch
+from jaxformer.sweeps.outcomes import FINISHED
+from jaxformer.sweeps.plan import Plan
+from jaxformer.sweeps.results import read_sweep
+from jaxformer.sweeps.stages import within
+from jaxformer.sweeps.trials import Trial
+from jaxformer.sweeps.tuned import groups_of, race_of
+from jaxformer.training import run
+from jaxformer.training.programs import Programs
+from jaxformer.training.resume import OnChange
+from jaxformer.training.signals import StopRequest
+from jaxformer.training.stepping import Seat
+
+logger = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    name: str  # Of a trial or a stage.
+    until: int | None = None  # The step to pause at.
+    base: str | None = None  # Given this digest of its data, it scores the weights that the trial starts from.
+
+    @property
+    def task(self) -> str:
+        return f"{self.name}{' untrained' * bool(self.base)}"
+
+
+def _crash_of(job: Job) -> str | None:
+    """The kernel ends a process that takes too much memory with SIGKILL."""
+    cause = watch.crash_of(job.task)
+    return f"{cause} {LESS_MEMORY}" if cause and "SIGKILL" in cause else cause
+
+
+class Sweep:
+    def __init__(self, plan: Plan, workdir: Path, on_change: OnChange) -> None:
+        self.plan, self.workdir = plan, workdir
+        self.benchmarks = benchmarks.read_benchmarks(plan)
+        self.on_change: OnChange = "keep" if on_change == "keep" else None  # The launcher has done the setting aside.
+        self._complete: set[Job] = set()
+        self._counted = Programs.compilations
+
+    def raced(self, index: dict[str, Any], tried: Collection[Job]) -> tuple[list[Job], dict[int, int]]:
+        """The tuning that is due, and by its first candidate the winner of each arm that has one."""
+        results, failed = read_sweep(self.workdir, index, only_tuning=True), {job.name for job in tried}
+        places = {id(arm): place for place, arm in enumerate(results.arms)}
+        jobs, winners = [], {}
+        for group in groups_of(results):
+            state = race_of(group, results, lambda outcome: outcome.workdir.name in failed)
+            for arm in (group[place] for place in state.waiting):
+                jobs += [Job(outcome.workdir.name, [*arm.pauses, None][state.round]) for outcome in arm.tuning]
+            if state.ranking:
+                winners[places[id(group[0])]] = places[id(group[state.ranking[0]])]
+        return jobs, winners
+
+    def due(self, wanted: list[Job], tried: Collection[Job]) -> list[Job]:
+        """Those that are neither complete nor tried. One that must wait for a stage gives that in its place."""
+        due: dict[Job, None] = {}
+        for job in (job for job in wanted if job not in tried and self.needs(job)):
+            stages = (Job(stage.name) for stage in self.plan.by_name[job.name].stages)
+            due[next((stage for stage in stages if stage not in tried and self.needs(stage)), job)] = None
+        return list(due)
+
+    def needs(self, job: Job) -> bool:
+        if job not in self._complete and self._is_complete(job):
+            self._complete.add(job)
+        return job not in self._complete
+
+    def _is_complete(self, job: Job) -> bool:
+        trial, folder = self.plan.by_name[job.name], RunFolder(self.workdir / job.name)
+        if job.base:
+            subject = benchmarks.untrained(trial, self.workdir, job.base)
+            return notes.read(folder.path).get("untrained") == subject.folders(self.benchmarks)
+        if not (result := folder.result()):
+            return False
+        if result["status"] not in FINISHED:
+            return job.until is not None and (result["step"] > job.until or str(job.until) in folder.pauses())
+        subject = benchmarks.trained(trial, self.workdir, result)
+        is_scored = self._is_scored(trial, result)
+        return not is_scored or notes.read(folder.path).get("benchmarks") == subject.folders(self.benchmarks)
+
+    def _is_scored(self, trial: Trial, result: dict[str, Any]) -> bool:
+        return bool(self.benchmarks) and result["status"] == "done" and not (trial.tunes or trial.stage)
+
+    def do(self, job: Job, stop: StopRequest, seat: Seat | None = None) -> None:
+        """Raises InUse if another launcher is at it. A trial's own failure is recorded, and not raised."""
+        trial, folder = self.plan.by_name[job.name], self.workdir / job.name
+        with sharing.owning(folder):
+            if not hosts.lead(self.needs, job):
+                return
+            if obstacle := _crash_of(job) or hosts.lead(self._missing_stage, trial):
+                self.fail(job, obstacle)
+                return
+            hosts.lead(lambda: notes.update(folder, error=None))
+            try:
+                with hosts.together("a trial"), watch.working_on(job.task):
+                    facts = self._work(job, trial, stop, seat)
+            except UserError:
+                raise
+            except Exception as error:
+                logger.exception("The trial in %s failed.", folder)
+                facts = {"error": run.failure(error)["reason"]}
+            # Lanes share their programs, so each is counted by whichever trial ends first.
+            compiled, self._counted = Programs.compilations - self._counted, Programs.compilations
+            if compiled and hosts.is_first():
+                facts["compilations"] = notes.read(folder).get("compilations", 0) + compiled
+            hosts.lead(lambda: notes.update(folder, **facts))
+
+    def fail(self, job: Job, reason: str) -> None:
+        logger.warning("The trial in %s failed. %s", self.workdir / job.name, reason)
+        hosts.lead(lambda: notes.update(self.workdir / job.name, error=reason))
+
+    def _missing_stage(self, trial: Trial) -> str | None:
+        for stage in trial.stages:
+            folder = self.workdir / stage.name
+            result = RunFolder(folder).result() or {"status": "failed", "reason": notes.read(folder).get("error", "")}
+            if result["status"] != "done":
+                return f"Its stage {stage.name} {result['status']}. {result.get('reason', '')}".strip()
+        return None
+
+    def _work(self, job: Job, trial: Trial, stop: StopRequest, seat: Seat | None) -> dict[str, Any]:
+        if job.base:
+            return {
+                "untrained": benchmarks.untrained(trial, self.workdir, job.base).score(self.benchmarks, self.workdir)
+            }
+        role = f"stage {trial.stage}" if trial.stage else "tuning" if trial.tunes else "trial"
+        pause = f", up to step {job.until}" if job.until else ""
+        logger.info("%s: %s, seed %d%s", role.capitalize(), self.plan.labels[trial.arm], trial.config.seed, pause)
+        config, folder = within(trial.config, self.workdir), self.workdir / job.name
+        result = run.train(config, folder, on_change=self.on_change, stop=stop, until=job.until, seat=seat)
+        if result["status"] == "diverged":
+            logger.warning("The trial in %s diverged. %s", folder, result["reason"])
+        if self._is_scored(trial, result):
+            return {"benchmarks": benchmarks.trained(trial, self.workdir, result).score(self.benchmarks, self.workdir)}
+        if result["status"] == "failed":
+            logger.warning("%s", result["reason"])
+        return {"error": result["reason"]} if result["status"] == "failed" else {}

@@ -1,0 +1,48 @@
+"""--dry_run: a checked sweep's trials, with what each would cost."""
+
+from typing import Any
+
+import jax
+
+from jaxformer.parallel import hosts
+from jaxformer.parallel.mesh import make_mesh
+from jaxformer.parallel.runtime import peak_flops
+from jaxformer.sweeps.budgets import Budget
+from jaxformer.sweeps.runner import Launch
+from jaxformer.sweeps.trials import Trial
+
+UTILISATION = 0.3  # A usual share of the devices' peak. Nothing is compiled to find the true one.
+
+
+def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
+    """Times are for this machine's devices. A trial that waits for tuning is priced as its arm's first candidate."""
+    plan, decisions = launch.plan, launch.checked.decisions
+    winners = dict(hosts.lead(lambda: list(launch.sweep.raced(launch.index, ())[1].items())))
+    costs = {kind: _cost(trial, here) for kind, trial in plan.kinds.items()}
+
+    def entry(listed: Trial) -> dict[str, Any]:
+        trial = listed if listed.stage else launch.winner_of(listed, winners)
+        is_finished = trial and trial.name in decisions and decisions[trial.name].action == "answer"
+        arm = plan.arms[(trial or listed).arm]
+        untuned = {path: value for path, value in arm.items() if path not in plan.experiment.tuned}
+        return {
+            "workdir": trial and str(launch.workdir / trial.name),
+            "overrides": arm if trial else untuned,
+            "name": plan.names[listed.arm],
+            "seed": listed.config.seed,
+            "tunes": listed.tunes,
+            "status": "finished" if is_finished else "pending" if trial else "after tuning",
+            "metrics": {},
+        } | costs[(trial or listed).kind]
+
+    trials = [{"trial": number} | entry(trial) for number, trial in enumerate(plan.numbered)]
+    stages = [{"stage": trial.stage} | entry(trial) for trial in plan.by_name.values() if trial.stage]
+    left: list[dict[str, Any]] = [each for each in (*trials, *stages) if each["status"] != "finished"]
+    totals = {key: sum(each[key] for each in left) for key in ("flops", "estimated_seconds")}
+    return {"workdir": str(launch.workdir), "trials": trials, "stages": stages, "arms": [], "compilations": 0} | totals
+
+
+def _cost(trial: Trial, here: bool) -> dict[str, Any]:
+    budget, devices = Budget.of(trial.config), list(make_mesh(trial.config).devices.flat) if here else jax.devices()
+    seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak_flops(devices, trial.config.model.dtype))
+    return {key: x for key, x in budget._asdict().items() if key != "evaluation_flops"} | {"estimated_seconds": seconds}

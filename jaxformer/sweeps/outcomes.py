@@ -1,0 +1,85 @@
+"""Trials and arms as their folders have them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxformer.config.validate import Flat
+
+FINISHED = ("done", "diverged")  # A divergence is an answer to the question. A crash or a stop is not.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One trial. `manifest` and `config` are empty if it has not started."""
+
+    workdir: Path
+    seed: int
+    result: dict[str, Any]
+    manifest: dict[str, Any]
+    config: Flat
+    benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # Their results, by name.
+    cost: dict[str, Any] | None = None
+    pauses: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        return self.result["status"]
+
+    def has_reached(self, step: int | None) -> bool:
+        """None is its end."""
+        is_past = step is not None and (str(step) in self.pauses or self.result.get("step", 0) > step)
+        return is_past or self.status in FINISHED
+
+    def metrics_at(self, step: int | None) -> dict[str, Any] | None:
+        """Of a pause, or its last ones if it had ended by then."""
+        has_ended = self.status == "done" and (step is None or self.result["step"] <= step)
+        return self.result["metrics"] if has_ended else self.pauses.get(str(step))
+
+    def spent(self, what: str) -> float | None:
+        """Its parameters, or the flops or tokens of its own steps, which for a branch are not all."""
+        if what == "parameters":
+            return self.manifest.get(what)
+        each = self.manifest.get(f"{what}_per_step")
+        first = (self.manifest.get("started_from") or {}).get("step", 0)
+        return each and each * (self.result.get("step", first) - first)
+
+
+@dataclass
+class Arm:
+    overrides: Flat
+    outcomes: list[Outcome]
+    name: str | None = None
+    group: int | None = None  # Candidates for one arm have the same.
+    tuning: list[Outcome] = field(default_factory=list)  # Its trials as a candidate.
+    pauses: list[int] = field(default_factory=list)
+
+    @property
+    def started(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.config]
+
+    def scores(self, metric: str) -> dict[int, float]:
+        """By seed, of the trials that are done and have it."""
+        values = {each.seed: each.result["metrics"].get(metric) for each in self.outcomes if each.status == "done"}
+        return {seed: value for seed, value in values.items() if value is not None}
+
+
+@dataclass
+class Results:
+    arms: list[Arm]
+    question: str = ""
+    metric: str = "eval/loss"
+    higher_is_better: bool = False
+    directions: dict[str, bool | None] = field(default_factory=dict)  # The same, for the metrics of the sweep's tasks.
+    compilations: int = 0
+    unit: str = "seed"
+    bases: list[dict[str, Any]] = field(default_factory=list)  # The untrained models, with their "benchmarks".
+    tuned: list[str] = field(default_factory=list)
+    halving: int | None = None
+    tuning: list[dict[str, Any]] = field(default_factory=list)  # How each arm's candidates did.
+    passed_over: list[Arm] = field(default_factory=list)  # Those that were not chosen, with only their `tuning`.
+    matched: dict[str, float] = field(default_factory=dict)  # The largest gap that is left in each budget.
+    matched_fields: list[str] = field(default_factory=list)
+    scaling: str | None = None
+    origin: dict[str, Any] = field(default_factory=dict)  # The "command", its "directory", and the file's "text".
+    warnings: list[str] = field(default_factory=list)

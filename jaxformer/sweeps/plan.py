@@ -1,0 +1,139 @@
+"""From an experiment to every trial that it may run."""
+
+import contextlib
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+from jaxformer.adaptation.arrays import declared_by
+from jaxformer.config.load import warn_of_unused
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import Flat, flatten
+from jaxformer.errors import UserError
+from jaxformer.evaluation.scoring import draws
+from jaxformer.sweeps import halving
+from jaxformer.sweeps.arms import NAME, describe_arm, labels
+from jaxformer.sweeps.budgets import Matcher
+from jaxformer.sweeps.experiment import Experiment
+from jaxformer.sweeps.trials import Maker, Trial
+from jaxformer.training.setup import corpus_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: Experiment
+    overrides: Mapping[str, Any]
+    arms: list[Flat]  # With every candidate, and with what matching has set.
+    names: list[str | None]
+    groups: list[int]  # For each, the first that it differs from only in tuned fields.
+    pauses: list[list[int]]  # For each, the steps at which halving looks at it.
+    trials: list[Trial]  # Arm by arm, so that trials which share an executable follow each other.
+    matched: dict[str, Any]  # The "fields" that matching has set, and the largest gap that is left in each budget.
+    unit: str  # What varies: the "seed", or the "example" if no seed changes anything.
+
+    @property
+    def base(self) -> Config:
+        return dataclasses.replace(self.trials[0].config, seed=0)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return labels(self.arms, self.names)
+
+    @cached_property
+    def by_name(self) -> dict[str, Trial]:
+        """With the stages, each before its first trial."""
+        stages = {stage.name: dataclasses.replace(stage, arm=t.arm) for t in self.trials[::-1] for stage in t.stages}
+        return {each.name: stages.get(each.name, each) for last in self.trials for each in (*last.stages, last)}
+
+    @cached_property
+    def kinds(self) -> dict[str, Trial]:
+        """The first run of each."""
+        firsts: dict[str, Trial] = {}
+        for trial in self.by_name.values():
+            firsts.setdefault(trial.kind, trial)
+        return firsts
+
+    @cached_property
+    def numbered(self) -> list[Trial]:
+        """As --trial counts them. The first candidate's trials stand for those of whichever wins."""
+        scored = [trial for trial in self.trials if not trial.tunes and self.groups[trial.arm] == trial.arm]
+        return [trial for trial in self.trials if trial.tunes] + scored
+
+
+def make_plan(experiment: Experiment, overrides: Mapping[str, Any]) -> Plan:
+    maker = Maker(experiment, overrides)
+    asked = [{path: value for path, value in arm.items() if path != NAME} for arm in experiment.arms]
+    names = [str(arm[NAME]) if NAME in arm else None for arm in experiment.arms]
+    swept = {path for arm in asked for path in flatten(arm)}
+    if {"seed", *(f"{name}.seed" for name in experiment.stages)} & (swept | set(overrides)):
+        raise UserError(
+            "A sweep runs every arm with each of its seeds. Set them with --seeds, not with the field seed."
+        )
+    if both := swept & flatten(overrides).keys():
+        raise UserError(f"{min(both)} is swept, so an override of it would have no effect. Change the arms instead.")
+
+    matcher = Matcher(experiment.match, lambda arm: maker.trial(arm, experiment.seeds[0]))
+    arms, groups, firsts, first_of = [], [], [], dict[str, int]()
+    for index, (arm, name) in enumerate(zip(asked, names, strict=True)):
+        with blaming(describe_arm(arm)):
+            typed = maker.typed(arm)
+            arms.append(matcher.matched(typed))
+            firsts.append(maker.trial(arms[-1], experiment.seeds[0]))
+        untuned = sorted((path, repr(x)) for path, x in typed.items() if path not in experiment.tuned)
+        groups.append(first_of.setdefault(repr([name, untuned]), index) if experiment.tuned else index)
+
+    by_example = all(_ignores_seed(trial, experiment) for trial in {trial.kind: trial for trial in firsts}.values())
+    sizes, trials = Counter(groups), dict[str, Trial]()
+    for index, arm in enumerate(arms):
+        tuning = experiment.tuning_seeds if sizes[groups[index]] > 1 else ()
+        seeds = [(seed, tunes) for tunes in (True, False) for seed in (tuning if tunes else experiment.seeds)]
+        for seed, tunes in seeds[: len(tuning) + 1 if by_example else None]:
+            with blaming(describe_arm(arm)):
+                trial = dataclasses.replace(maker.trial(arm, seed), arm=index, tunes=tunes)
+            if trials.setdefault(trial.name, trial) is not trial:
+                raise UserError(
+                    f"The arms ({describe_arm(arms[trials[trial.name].arm])}) and ({describe_arm(arm)}) are the"
+                    " same run. A setting counts only when its option is chosen. Remove one, or list them one by one."
+                )
+    pauses = _pauses([first.config for first in firsts], groups, experiment.halving)
+    unit = "example" if by_example else "seed"
+    plan = Plan(experiment, overrides, arms, names, groups, pauses, list(trials.values()), matcher.record(), unit)
+    for name, fields in maker.by_stage(dict.fromkeys(swept) | dict(overrides)).items():
+        configs = [trial.config for trial in plan.kinds.values() if trial.stage == name]
+        warn_of_unused(fields if configs else {}, configs)
+    return plan
+
+
+def _pauses(configs: list[Config], groups: list[int], factor: int | None) -> list[list[int]]:
+    """Rivals are looked at after the same share of their steps, so all wait for the longest warm-up."""
+    sizes, warm = Counter(groups), dict.fromkeys(groups, Fraction())
+    for config, group in zip(configs, groups, strict=True):
+        warm[group] = max(warm[group], Fraction(config.optim.warmup_steps, config.train.steps or 1))
+    return [
+        halving.pauses(config.train.steps, math.ceil(warm[group] * config.train.steps), sizes[group], factor)
+        for config, group in zip(configs, groups, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def blaming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Arm {label}: {error}") from None
+
+
+def _ignores_seed(trial: Trial, experiment: Experiment) -> bool:
+    """Whether it only scores given weights, on a task that draws nothing and whose predictions give the metric."""
+    config, (part, _, name) = trial.config, experiment.metric.partition("/")
+    has_predictions = part in experiment.benchmarks or (part in ("eval", "test") and name in config.eval.task.metrics)
+    if config.train.steps or trial.stages or not config.base or draws(config) or not has_predictions:
+        return False
+    task = corpus_of(config).task
+    offered = config.base.offers(task.model.head, task.labels)
+    return all(offered.get(path) == own.shape for path, own in declared_by(task.model).items())

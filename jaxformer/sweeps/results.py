@@ -1,0 +1,156 @@
+"""Reading sweep and run folders into arms. It needs neither the data nor the user's code, and a sweep may be live."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.config.validate import Flat
+from jaxformer.errors import UserError
+from jaxformer.evaluation.direction import direction
+from jaxformer.evaluation.folder import EvalFolder
+from jaxformer.runs.folder import RunFolder, read_versioned
+from jaxformer.sweeps import notes
+from jaxformer.sweeps.outcomes import FINISHED, Arm, Outcome, Results
+from jaxformer.sweeps.tuned import at_their_best
+
+INDEX = "sweep.json"
+
+
+def read_results(folders: Sequence[Path], metric: str | None = None) -> Results:
+    """The first folder gives the baseline, and the metric unless one is named."""
+    distinct = {storage.absolute(folder): folder for folder in folders}.values()
+    results, *others = (_read_folder(folder) for folder in distinct)
+    for arm in (arm for other in others for arm in other.arms):
+        if twin := next((known for known in results.arms if _more_seeds_of(known, arm)), None):
+            # A seed that both have counts once, by its finished run if there is one.
+            by_seed = {o.seed: o for o in sorted(arm.outcomes + twin.outcomes, key=lambda o: o.status == "done")}
+            twin.tuning += [own for own in arm.tuning if own.seed not in {o.seed for o in twin.tuning}]
+            twin.outcomes = [by_seed[seed] for seed in sorted(by_seed)]
+        else:
+            results.arms.append(arm)
+    if others:
+        _label_by_differences(results.arms)
+        results.question, results.origin, results.matched, results.matched_fields = "", {}, {}, []
+        results.unit = "example" if all(each.unit == "example" for each in (results, *others)) else "seed"
+        results.tuning += [own for other in others for own in other.tuning if own not in results.tuning]
+        results.bases += [base for other in others for base in other.bases if base not in results.bases]
+        results.passed_over += [arm for other in others for arm in other.passed_over]
+        results.directions = {name: way for own in (*others, results) for name, way in own.directions.items()}
+        results.warnings += [warning for other in others for warning in other.warnings]
+        results.compilations += sum(other.compilations for other in others)
+    if metric and metric != results.metric:
+        known = sorted({name for arm in results.arms for o in arm.outcomes for name in o.result["metrics"]})
+        ways = {name: results.directions.get(name, direction(name)) for name in known}
+        known = [name for name in known if ways[name] is not None]
+        if metric not in known:
+            raise UserError(f"These trials cannot be ranked by {metric}. Choose from: {', '.join(known)}.")
+        results.metric, results.higher_is_better = metric, bool(ways[metric])
+    return results
+
+
+def _read_folder(folder: Path) -> Results:
+    index = read_versioned(folder / INDEX)
+    if index is None:
+        config = RunFolder(folder).config() if RunFolder(folder).manifest() else None
+        if config is None:
+            raise UserError(f"{folder} holds neither a sweep nor a run. Give the folder that --workdir named.")
+        return Results([Arm({}, [_Reader(folder).outcome(folder, {"seed": config["seed"]})])])
+    return at_their_best(read_sweep(folder, index))
+
+
+def read_sweep(folder: Path, index: dict[str, Any], only_tuning: bool = False) -> Results:
+    """Every candidate as an arm."""
+    reader = _Reader(folder, index["benchmarks"])
+    arms = [Arm(own["overrides"], [], own["name"], own["group"], [], own["pauses"]) for own in index["arms"]]
+    for entry in index["trials"]:
+        if entry["tunes"] or not only_tuning:
+            arm = arms[entry["arm"]]
+            (arm.tuning if entry["tunes"] else arm.outcomes).append(reader.outcome(folder / entry["name"], entry))
+    facts = ("question", "metric", "higher_is_better", "unit", "tuned", "halving", "scaling", "origin")
+    results = Results(arms, directions=index.get("directions", {}), **{key: index[key] for key in facts})
+    results.matched, results.matched_fields = index["matched"]["gaps"], index["matched"]["fields"]
+    for base in index["bases"]:
+        if scored := reader.benchmarks(notes.read(folder / base["name"]).get("untrained", {})):
+            results.bases.append(
+                {"overrides": arms[base["arm"]].overrides, "model": base["model"], "benchmarks": scored}
+            )
+    results.compilations = reader.compilations
+    results.compilations += sum(notes.read(folder / name).get("compilations", 0) for name in index["stages"])
+    return results
+
+
+class _Reader:
+    """What a trial has in common with the one before is held once, or ten thousand would take a gigabyte."""
+
+    def __init__(self, folder: Path, benchmarks: Sequence[str] = ()) -> None:
+        self._folder, self._names, self.compilations = folder, benchmarks, 0
+        self._present = {folder.name, *(child.name for child in storage.children(folder))}
+        self._config: Flat = {}
+        self._manifest: dict[str, Any] = {}
+
+    def benchmarks(self, folders: dict[str, str]) -> dict[str, dict[str, Any]]:
+        found = {name: EvalFolder(self._folder / folders[name]).result() for name in self._names if name in folders}
+        return {name: result for name, result in found.items() if result}
+
+    def outcome(self, path: Path, entry: dict[str, Any]) -> Outcome:
+        if path.name not in self._present:
+            return Outcome(path, entry["seed"], {"status": "pending", "metrics": {}}, {}, {})
+        folder, note = RunFolder(path), notes.read(path)
+        config = folder.config() or {}
+        result = folder.result() or {"status": "unfinished" if config else "pending", "metrics": {}}
+        if "error" in note:
+            result |= {"reason": note["error"]} | ({} if result["status"] in FINISHED else {"status": "failed"})
+        result |= {"stale": entry["stale"]} if "stale" in entry else {}
+        scored = self.benchmarks(note.get("benchmarks", {}))
+        result["metrics"] |= {f"{name}/{key}": x for name, own in scored.items() for key, x in own["metrics"].items()}
+        self.compilations += note.get("compilations", 0)
+        manifest = (folder.manifest() or {}) if config else {}
+        if config:
+            self._config = config = _sharing(config, self._config)
+            self._manifest = manifest = _sharing(manifest, self._manifest)
+        pauses = folder.pauses() if entry.get("tunes") else {}
+        return Outcome(path, entry["seed"], result, manifest, config, scored, folder.cost(), pauses)
+
+
+def _sharing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    return old | {key: value for key, value in new.items() if value != old[key]} if new.keys() == old.keys() else new
+
+
+def _identity(arm: Arm) -> Flat:
+    identity = arm.started[0].manifest["identity"] if arm.started else {}
+    return {path: value for path, value in identity.items() if path != "seed"}
+
+
+def _lineage(arm: Arm) -> str | None:
+    return (arm.started[0].manifest["started_from"] or {}).get("lineage")
+
+
+def _more_seeds_of(known: Arm, arm: Arm) -> bool:
+    """Whether two arms are one experiment. Seeds that both have finished must have ended in the same weights."""
+    if not (known.started and arm.started):
+        return False
+    weights = [
+        {o.seed: o.result["params_sha256"] for o in each.outcomes if o.status == "done"} for each in (known, arm)
+    ]
+    same_weights = all(weights[1].get(seed, sha256) == sha256 for seed, sha256 in weights[0].items())
+    same_inputs = all(
+        known.started[0].manifest[key] == arm.started[0].manifest[key] for key in ("hashes", "pretrained")
+    )
+    return same_weights and same_inputs and _identity(known) == _identity(arm) and _lineage(known) == _lineage(arm)
+
+
+def _label_by_differences(arms: list[Arm]) -> None:
+    started = [arm for arm in arms if arm.started]
+    paths = dict.fromkeys(path for arm in started for path in (*arm.overrides, *_identity(arm)))
+    configs = [arm.started[0].config for arm in started]
+    differing = [path for path in paths if len({repr(config.get(path)) for config in configs}) > 1]
+    for arm, config in zip(started, configs, strict=True):
+        arm.overrides = {path: config[path] for path in differing if path in config}
+        if _lineage(arm) and len(set(map(_lineage, started))) > 1:
+            arm.overrides["from"] = arm.started[0].manifest["started_from"]["as_given"]
+    labels = Counter(repr(arm.overrides) for arm in arms)
+    for arm in arms:
+        if labels[repr(arm.overrides)] > 1:
+            arm.overrides = arm.overrides | {"folder": str(arm.outcomes[0].workdir)}

@@ -1,0 +1,180 @@
+"""The Slurm executor. Jobs go out as arrays, and write their results themselves, so they need no launcher."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.errors import InUse, UserError, from_extra
+from jaxformer.parallel import hosts
+from jaxformer.runs import sharing
+from jaxformer.runs.folder import RunFolder
+from jaxformer.sweeps import notes
+from jaxformer.sweeps.experiment import Experiment, experiment_in
+from jaxformer.sweeps.jobs import Job, Sweep
+from jaxformer.sweeps.plan import make_plan
+from jaxformer.training.resume import OnChange
+from jaxformer.training.signals import StopRequest, catching_signals
+
+logger = logging.getLogger(__name__)
+
+ARRAY_SIZE = 1000  # Slurm's usual limit.
+DEFAULTS = {"job_name": "jaxformer", "time": 240, "signal_delay_s": 120, "wckey": None, "stderr_to_stdout": True}
+_COUNTS = ("time", "nodes", "ntasks_per_node", "signal_delay_s")  # submitit computes with these.
+_OURS = ("array", "output", "error", "signal", "wrap", "chdir", "open_mode", "no_requeue")
+
+
+class Slurm:
+    """`options` are sbatch's, such as partition or gpus_per_node. `max_jobs` run at once."""
+
+    is_here = False
+
+    def __init__(self, options: Mapping[str, Any], max_jobs: int | None = None) -> None:
+        self._submitit = from_extra("submitit", "slurm")
+        if hosts.count() > 1:
+            raise UserError("One process launches a Slurm sweep. Unset JAXFORMER_HOSTS, and give --slurm=nodes=N.")
+        if max_jobs is not None and not (isinstance(max_jobs, int) and max_jobs > 0):
+            raise UserError(f"--max_jobs is a whole number from 1, not {max_jobs!r}.")
+        self._parameters = parameters(options) | {"array_parallelism": max_jobs or ARRAY_SIZE}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        if missing := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
+            raise UserError(f"--executor=slurm needs {missing[0]}. Run it on the cluster's login node.")
+        try:
+            yield
+        except KeyboardInterrupt:
+            logger.info("The jobs go on. `scancel --me --name=%s` ends them.", self._parameters["job_name"])
+            raise
+
+    def has_stopped(self) -> bool:
+        return False
+
+    def run(self, sweep: Sweep, jobs: list[Job]) -> list[Job]:
+        """Submits the jobs and waits. If an array of this sweep is still in the queue, it waits for that instead."""
+        record = sweep.workdir / "slurm.json"
+        logs = storage.absolute(storage.on_disk(sweep.workdir)) / "slurm"
+        if re.search(r"""[%\\'"\x00-\x1f]""", str(logs)):
+            raise UserError(
+                f"Slurm would misread a %, a quote or a backslash in {str(logs)!r}. Choose another --workdir."
+            )
+        with sharing.owning_when_free(sweep.workdir):
+            batch = {key: Job(*job) for key, job in (storage.read_json(record) or {}).items()}
+            if not _queued(batch):
+                batch = self._submit(sweep, [job for job in jobs if sweep.needs(job)][:ARRAY_SIZE], logs)
+                storage.write_json(record, batch)
+        said, pause = None, 0.5
+        while left := _queued(batch):
+            if len(left) != said:
+                logger.info("%d of %d jobs are in Slurm's queue. Their logs go to %s.", len(left), len(batch), logs)
+            time.sleep(pause := min(1.03 * pause, 30))
+            said = len(left)
+        for key, job in batch.items():
+            if sweep.needs(job) and "error" not in notes.read(sweep.workdir / job.name):
+                sweep.fail(job, f"Slurm job {key} ended before its trial did. Its log is {logs}/{key}_0_log.out.")
+        return list(batch.values())
+
+    def _submit(self, sweep: Sweep, jobs: list[Job], logs: Path) -> dict[str, Job]:
+        if not jobs:
+            return {}
+        for job in jobs:
+            notes.update(sweep.workdir / job.name, error=None)
+        executor = self._submitit.SlurmExecutor(logs)
+        executor.update_parameters(**self._parameters)
+        experiment = sweep.plan.experiment
+        # A file is run again by each job, because it may register options.
+        given = dataclasses.replace(experiment, config={}, stages={}, arms=[{}], tuned=(), halving=None)
+        work = Work(given if experiment.file else experiment, sweep.plan.overrides, str(sweep.workdir), sweep.on_change)
+        try:
+            submitted = executor.map_array(work, jobs)
+        except (self._submitit.core.utils.FailedJobError, self._submitit.core.utils.FailedSubmissionError) as error:
+            raise UserError(f"Slurm refused the jobs. Check --slurm. {str(error).strip()}") from None
+        return {each.job_id: job for each, job in zip(submitted, jobs, strict=True)}
+
+
+def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For submitit. Each option becomes one #SBATCH line, and must stay on it."""
+    own, more = dict[str, Any](DEFAULTS), dict[str, Any](requeue=True)
+    for given, value in options.items():
+        key = given.strip().lstrip("-").replace("-", "_")
+        if not re.fullmatch(r"[a-z_]+", key) or key in _OURS or re.search(r"['\x00-\x1f]", str(value)):
+            raise UserError(
+                f"--slurm cannot set {given!r} to {value!r}. It takes sbatch's long options but {', '.join(_OURS)},"
+                " each on one line and with no apostrophe."
+            )
+        if key in _COUNTS and not str(value).isdecimal():
+            raise UserError(f"--slurm={key} is a whole number{' of minutes' * (key == 'time')}, not {value!r}.")
+        (own if key in (*DEFAULTS, *_COUNTS) else more)[key] = int(value) if key in _COUNTS else value
+    return own | {"additional_parameters": more}
+
+
+def _queued(batch: Mapping[str, Job]) -> set[str]:
+    """A controller that does not answer is asked again, since its jobs may well be running."""
+    for _ in range(10 if batch else 0):
+        listed = subprocess.run(["squeue", "--me", "--all", "-h", "-r", "-o", "%i"], capture_output=True, text=True)
+        if not listed.returncode:
+            return batch.keys() & set(listed.stdout.split())
+        time.sleep(6)
+    if batch:
+        raise UserError(f"squeue fails: {listed.stderr.strip()} The jobs go on, and the same command finds them again.")
+    return set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What runs on a node."""
+
+    experiment: Experiment
+    overrides: Mapping[str, Any]
+    workdir: str
+    on_change: OnChange
+
+    def __call__(self, job: Job) -> None:
+        logging.basicConfig(format="%(asctime)s %(message)s", force=True)
+        logging.getLogger("submitit").propagate = False
+        logging.getLogger("jaxformer").setLevel(logging.INFO)
+        stop, out_of_time = StopRequest(), StopRequest()
+
+        def warn(*_: Any) -> None:
+            stop.make()
+            out_of_time.make()
+
+        # Preemption sends SIGTERM, and Slurm requeues the job. The time limit sends this, and the job must ask.
+        signal.signal(signal.SIGUSR2, warn)
+        if int(os.environ.get("SLURM_NTASKS", "1")) > 1:
+            os.environ["JAXFORMER_HOSTS"] = "slurm"
+        folder = RunFolder(storage.path(self.workdir) / job.name)
+        before = (folder.result() or {}).get("step", 0)
+        with catching_signals(stop), hosts.on_all("a job"):
+            try:
+                self._do(job, stop)
+            except UserError as error:
+                hosts.lead(lambda reason: notes.update(folder.path, error=reason), str(error))
+                raise
+        result = folder.result() or {}
+        has_more = result.get("status") == "stopped" and before < result["step"] != job.until
+        if out_of_time and has_more and hosts.is_first():
+            subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+
+    def _do(self, job: Job, stop: StopRequest) -> None:
+        experiment = self.experiment
+        if experiment.file:
+            asked = {name: getattr(experiment, name) for name in ("seeds", "metric", "higher_is_better")}
+            experiment = dataclasses.replace(experiment_in(Path(experiment.file), experiment.arguments), **asked)
+        sweep = Sweep(make_plan(experiment, self.overrides), storage.path(self.workdir), self.on_change)
+        if job.name not in sweep.plan.by_name:
+            raise UserError("The experiment or its config changed while this job waited. Run the sweep again.")
+        while True:
+            try:
+                return sweep.do(job, stop)
+            except InUse:  # By another launcher, or by this job's own last moments before it was requeued.
+                time.sleep(2)

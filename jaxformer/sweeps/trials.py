@@ -1,0 +1,117 @@
+"""From an arm and a seed to a validated trial."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxformer.config import record
+from jaxformer.config.fields import all_fields
+from jaxformer.config.load import load_config, typed_overrides, with_overrides
+from jaxformer.config.schema import Config
+from jaxformer.config.validate import Flat, flatten
+from jaxformer.config.values import literal
+from jaxformer.config.varying import Template
+from jaxformer.errors import UserError
+from jaxformer.runs.resolving import resolve
+from jaxformer.sweeps.experiment import Experiment
+from jaxformer.sweeps.stages import result_of
+
+LAST = ""  # The stage of the experiment's own config.
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # Of its folder: a hash of the fields that decide its result.
+    config: Config
+    kind: str  # The trials of a kind differ only in the step's arguments. What is true of one's shapes is true of all.
+    stage: str = LAST
+    stages: tuple["Trial", ...] = ()  # The runs that must finish first. Arms share those that they agree on.
+    arm: int = 0
+    tunes: bool = False  # It only helps to choose among an arm's candidates.
+
+
+class Maker:
+    """`overrides` change the base config and the stages, under every arm."""
+
+    def __init__(self, experiment: Experiment, overrides: Mapping[str, Any]) -> None:
+        self._stages, self._overrides = experiment.stages, overrides
+        self._common = self.by_stage(overrides)
+        configs = {**experiment.stages, LAST: experiment.config}
+        self._editable = {name: load_config(config, self._common[name]) for name, config in configs.items()}
+        self._known = dict(all_fields(Config))
+        self._kinds: dict[str, tuple[Trial, Template, Flat]] = {}
+
+    def by_stage(self, overrides: Mapping[str, Any]) -> dict[str, Flat]:
+        parts: dict[str, Flat] = {name: {} for name in (*self._stages, LAST)}
+        for path, value in flatten(overrides).items():
+            head, _, rest = path.partition(".")
+            if head not in self._stages:
+                parts[LAST][path] = value
+            elif rest:
+                parts[head][rest] = value
+        return parts
+
+    def typed(self, arm: Mapping[str, Any]) -> Flat:
+        """The arm's overrides as JSON holds them."""
+        fields = flatten(arm)
+        if any(path.rpartition(".")[2] == "imports" for path in fields):  # They may define the arm's other fields.
+            for name, changes in self.by_stage(arm).items():
+                with_overrides(self._editable[name], changes)
+            self._known = dict(all_fields(Config))
+        return {name: name not in self._skipped(arm) for name in self._stages if name in fields} | {
+            f"{name}.{path}".lstrip("."): list(value) if isinstance(value, tuple) else value
+            for name, changes in self.by_stage(arm).items()
+            for path, value in typed_overrides(changes, self._known).items()
+        }
+
+    def trial(self, arm: Flat, seed: Any) -> Trial:
+        """`arm` is typed. Only the first trial of a kind goes through the whole of validation."""
+        numbers = {path: x for path, x in arm.items() if path in self._known and self._known[path].traces(x)}
+        rest = sorted((path, repr(x)) for path, x in arm.items() if path not in numbers)
+        numbers |= typed_overrides({"seed": seed}, self._known)
+        kind = repr([rest, sorted(numbers), self._stages and seed])
+        if kind in self._kinds:
+            first, template, execution = self._kinds[kind]
+            if varied := template.with_numbers(numbers):
+                return dataclasses.replace(first, name=_name(LAST, varied[1], execution), config=varied[0])
+            return self._validated(arm, seed, kind + repr(numbers))[0]
+        trial, fields, execution = self._validated(arm, seed, kind)
+        self._kinds[kind] = trial, Template(fields, trial.config, numbers), execution
+        return trial
+
+    def _validated(self, arm: Flat, seed: Any, kind: str) -> tuple[Trial, ConfigDict, Flat]:
+        changes, skipped = self.by_stage(arm), self._skipped(arm)
+        base, stages = None, list[Trial]()
+        for stage, fields in self._editable.items():
+            if base:
+                if fields.model.pretrained or "model.pretrained" in changes[stage]:
+                    raise UserError(
+                        "Only the first stage can have a model.pretrained. Each later one starts from the last."
+                    )
+                # This makes the config forget its own architecture, which the command line's fields must survive.
+                fields = with_overrides(fields, {"model.pretrained": base.spec} | self._common[stage])
+            fields = with_overrides(fields, changes[stage] | {"seed": seed})
+            config = resolve(fields, base)
+            # An arm may compare ways to execute, such as scanned and unrolled layers. Then those name it too.
+            flat, deciding = record.to_flat(config), record.deciding(config)
+            execution = {path: flat[path] for path in changes[stage] if path in flat and path not in deciding}
+            name = _name(stage, record.identity(config), execution)
+            trial = Trial(name, config, kind if stage == LAST else name, stage, tuple(stages))
+            if stage != LAST:
+                base = result_of(config, name, stage not in skipped)
+                stages += [trial] * (stage not in skipped)
+        return trial, fields, execution
+
+    def _skipped(self, arm: Mapping[str, Any]) -> set[str]:
+        fields = flatten({**self._overrides, **arm}) if self._stages else {}
+        switches = {name: literal(str(value)) for name, value in fields.items() if name in self._stages}
+        if wrong := [name for name, value in switches.items() if not isinstance(value, bool)]:
+            raise UserError(f"{wrong[0]} is a stage, which is True or False. Set its fields as {wrong[0]}.optim.lr.")
+        return {name for name, value in switches.items() if not value}
+
+
+def _name(stage: str, identity: Flat, execution: Flat) -> str:
+    return f"{stage}-{record.digest([identity, execution])[:12]}".lstrip("-")
