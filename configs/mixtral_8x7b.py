@@ -1,0 +1,38 @@
+"""Mixtral 8x7B, a mixture of experts, for a v5p-128. Name the text with `mixtral_8x7b:data=PATH`."""
+
+from ml_collections import ConfigDict
+
+from jaxformer import default_config
+
+
+def get_config(data: str = "data/train") -> ConfigDict:
+    config = default_config()
+    config.data.train = [data]
+    config.data.seq_len = 4096
+    # The table keeps its published size under any tokenizer with no more ids than this.
+    config.model.vocab_size = config.tokenizer.vocab_size = 32_000
+    config.tokenizer.kind = "bpe"
+    config.tokenizer.sample_bytes = 100_000_000
+
+    config.model.num_layers = 32
+    config.model.width = 4096
+    config.model.num_heads = 32
+    config.model.num_kv_heads = 8
+    config.model.hidden_dim = 14_336
+    config.model.activation = "swiglu"
+    config.model.num_experts = 8
+    config.model.experts_per_token = 2
+    config.model.rotary.base = 1_000_000.0
+    config.model.tie_embeddings = False
+    config.model.dtype = "bfloat16"
+    config.model.scan_layers = True
+    config.model.remat = "full"
+
+    config.optim.lr = 3e-4
+    config.optim.warmup_steps = 2000
+    config.train.steps = 250_000  # 260 billion tokens.
+    config.train.batch_size = 256
+    config.mesh.data = 1
+    config.mesh.fsdp = -1
+    config.mesh.expert = 8
+    return config

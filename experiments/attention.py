@@ -1,0 +1,21 @@
+"""What does a smaller cache cost in quality?
+
+The feed-forward grows to make up for the parameters that an arm saves. Latent attention is cached as whole keys and
+values, so here it saves no memory. Its latent and shared key would take a fifth as much.
+"""
+
+from jaxformer import Experiment, grid, load_config, named, product
+
+
+def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
+    config = load_config(f"lm_study:size={size},data={data}")
+    kinds = {
+        "multi-head": {},
+        "grouped-query": {"model.num_kv_heads": config.model.num_heads // 2},
+        "multi-query": {"model.num_kv_heads": 1},
+        "window": {"model.window": config.data.seq_len // 4},
+        "latent": {"model.attention": "latent"},
+        "linear": {"model.attention": "linear"},
+    }
+    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.25, 0.5, 1, 2)]})
+    return Experiment(config, product(named(kinds), rates), tuned=["optim.lr"], match=["parameters"])

@@ -1,0 +1,12 @@
+"""Does the norm belong before a branch or after its sum, and does depth change that?"""
+
+from jaxformer import Experiment, grid, load_config, product
+
+
+def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
+    config = load_config(f"lm_study:size={size},data={data}")
+    config.model.scan_layers = True
+    depths = [config.model.num_layers, 4 * config.model.num_layers]
+    shapes = grid({"model.num_layers": depths, "model.norm_placement": ["pre", "post"]})
+    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.0625, 0.25, 0.5, 1, 2)]})
+    return Experiment(config, product(shapes, rates), tuned=["optim.lr"])
