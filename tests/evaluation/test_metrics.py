@@ -1,0 +1,105 @@
+import math
+
+import jiwer
+import numpy as np
+import pytest
+import sacrebleu
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from seqeval import metrics as seqeval
+from sklearn import metrics as sklearn
+from support import prose
+
+from jaxformer.evaluation import bootstrap, metrics
+from jaxformer.evaluation.tasks.extraction import Tag
+from jaxformer.evaluation.tasks.language import Perplexity
+
+seeds = given(seed=st.integers(0, 1000))
+
+
+def resample(rng, rows):
+    picks = rng.integers(len(rows), size=len(rows))
+    return picks, [rows[index] for index in picks]
+
+
+def test_bleu_takes_the_reference_nearest_in_length():
+    rows = [{"prediction": "a b c d e f", "target": ["a b", "a b c d e f g h"]}]
+    assert metrics.bleu_and_chrf(rows, "13a")(np.array([0]))["bleu"] == pytest.approx(100 * math.exp(-1 / 3))
+
+
+@seeds
+def test_any_selection_gets_what_the_libraries_give_for_that_corpus(seed):
+    rows = [
+        {"prediction": f"{a} {b}", "target": [f"{a} {c}", b][: 1 + len(a) % 2]}
+        for a, b, c in zip(*(prose(12, seed + each) for each in range(3)), strict=True)
+    ]
+    picks, chosen = resample(np.random.default_rng(seed), rows)
+    ours = metrics.together(metrics.bleu_and_chrf(rows, "13a"), metrics.error_rate(rows))(picks)
+    written, references = [r["prediction"] for r in chosen], [[[*r["target"], None][n] for r in chosen] for n in (0, 1)]
+    assert ours["bleu"] == pytest.approx(sacrebleu.corpus_bleu(written, references).score)
+    assert ours["chrf"] == pytest.approx(sacrebleu.corpus_chrf(written, references).score)
+    assert ours["wer"] == pytest.approx(jiwer.wer(references[0], written))
+
+
+@pytest.mark.filterwarnings("ignore")
+@seeds
+def test_label_and_entity_scores_equal_the_libraries(seed):
+    rng = np.random.default_rng(seed)
+    tags = rng.choice(["O", "B-X", "I-X", "B-Y", "I-Y"], (2, 9, 6)).tolist()
+    rows = [{"target": target, "prediction": prediction} for target, prediction in zip(*tags, strict=True)]
+    picks, chosen = resample(rng, rows)
+    sides = [[row[name] for row in chosen] for name in ("target", "prediction")]
+    wanted = {name: getattr(seqeval, f"{name}_score")(*sides) for name in Tag.metrics}
+    assert Tag().statistic(rows)(picks) == pytest.approx(wanted)
+
+    firsts, sides = [{name: own[0] for name, own in row.items()} for row in rows], [[t[0] for t in s] for s in sides]
+    for positive in (None, "O"):
+        wanted = sklearn.precision_recall_fscore_support(*sides, labels=positive and [positive], average="macro")[:3]
+        assert list(metrics.label_scores(firsts, positive)(picks).values()) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("written", "reference", "score"),
+    [
+        ("привет мир", "привет мир", 1),
+        ("привет мир", "привет дом", 0.5),
+        ("你好世界", "你好世界", 1),
+        ("हिन्दी भाषा", "हिन्दी", 2 / 3),
+    ],
+)
+def test_rouge_reads_every_script(written, reference, score):
+    assert metrics.rouge(written, ["other", reference])["rouge1"] == pytest.approx(score)
+
+
+def test_answers_by_hand():
+    assert metrics.answer_scores("The Denver  Broncos!", ["no", "denver broncos"]) == {"exact_match": 1, "f1": 1}
+    assert metrics.answer_scores("in Denver", ["Denver"]) == {"exact_match": 0, "f1": pytest.approx(2 / 3)}
+    assert [metrics.answer_scores(text, [])["f1"] for text in ("", "x")] == [1, 0]
+
+
+def test_calibration_and_perplexity_by_hand():
+    rows = [{"confidence": c, "accuracy": a} for c, a in ((0.9, 1), (0.9, 0), (0.55, 1), (1.0, 1))]
+    assert metrics.calibration_error(rows)(np.arange(4))["ece"] == pytest.approx((2 * 0.4 + 0.45) / 4)
+    assert metrics.reliability(rows)[1] == {"count": 2, "confidence": 0.9, "accuracy": 0.5}
+    rows = [{"nats": 4, "tokens": 1}, {"nats": 9, "tokens": 9}]
+    assert Perplexity().statistic(rows)(np.arange(2))["perplexity"] == pytest.approx(math.exp(1.3))
+
+
+def interval_of(rows, resamples=400):
+    return bootstrap.estimates(metrics.means(rows, ["x"]), list(bootstrap.units_of(rows).values()), resamples)["ci95"][
+        "x"
+    ]
+
+
+def test_intervals_equal_scipys_and_cover_the_truth():
+    values = np.random.default_rng(0).exponential(size=(200, 150))
+    rows = [[{"record": index, "x": x} for index, x in enumerate(own)] for own in values]
+    theirs = stats.bootstrap((values[0],), np.mean, method="percentile", rng=0).confidence_interval
+    assert interval_of(rows[0], 5000) == pytest.approx(list(theirs), abs=0.015)
+    assert 0.9 <= np.mean([low < 1 < high for low, high in map(interval_of, rows)]) <= 0.98
+
+
+def test_asking_each_question_again_does_not_narrow_the_interval():
+    rows = [{"record": index, "x": index % 3} for index in range(50)]
+    assert interval_of(rows * 4) == pytest.approx(interval_of(rows))

@@ -1,0 +1,146 @@
+"""Real models beside transformers and lm-evaluation-harness, on fixed parts of real data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from evaluations import CASES, GPT2
+from support import REAL_DATA
+from tasks import write
+
+import jaxformer
+from jaxformer.evaluation.command import prepare
+
+pytestmark = pytest.mark.slow
+
+ONE = {"mesh.data": 1, "eval.resamples": 100}
+TEXTS = ["Hello", "The capital of France is", "Write one short sentence about the sea, please."]
+T5_TEXTS = ["Hello", "translate English to German: The house is small.", "Answer: what colour is the sky?"]
+
+
+@pytest.fixture(autouse=True)
+def _optimised():
+    """These models spend their time running, not compiling."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "chat", "search"),
+    [
+        (GPT2, TEXTS, False, {"repetition_penalty": 1.3}),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS, True, {}, marks=pytest.mark.results),
+        pytest.param("google/flan-t5-small", T5_TEXTS, False, {"length_penalty": 0.6}, marks=pytest.mark.results),
+    ],
+)
+def test_greedy_and_beam_outputs_equal_transformers(peer, name, prompts, chat, search):
+    model = jaxformer.load(name)
+    for beams, more in ((1, {}), (3, search)):
+        wanted = peer("generate", name, prompts, chat, max_new_tokens=16, num_beams=beams, **more)
+        for size in (4, 1):
+            outputs = jaxformer.generate(
+                model, prompts, max_new_tokens=16, beams=beams, chat=chat, batch_size=size, **more
+            )
+            assert [each["tokens"] for each in outputs["outputs"]] == wanted
+
+
+def part_of(name):
+    """The data, and how many of its records count."""
+    path = REAL_DATA / CASES[name].data
+    if name == "WikiText-2":
+        Path("part.txt").write_text(path.read_text()[:3000])
+        return "part.txt", None
+    if name == "SciFact":
+        shutil.copytree(path, "part", copy_function=shutil.copyfile)
+        judged = (path / "qrels/test.tsv").read_text().splitlines()[:25]
+        Path("part/qrels/test.tsv").write_text("\n".join(judged))
+        corpus, wanted = (
+            map(json.loads, (path / "corpus.jsonl").read_text().split("\n")[:-1]),
+            {row.split()[1] for row in judged},
+        )
+        write("part/corpus.jsonl", [each for place, each in enumerate(corpus) if each["_id"] in wanted or place < 24])
+        return "part", None
+    return str(path), {"XQuAD": 8, "LAMBADA": 16}.get(name, 48)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
+def test_a_fixed_part_of_each_published_score_equals_transformers(peer, name):
+    case, (data, limit) = CASES[name], part_of(name)
+    fields, for_peer = ({"eval.max_tokens": 256}, (256, 128)) if name == "WikiText-2" else (case.fields, case.for_peer)
+    wanted = peer("score", case.task, case.model, data, limit, *for_peer)
+    ours = jaxformer.evaluate(
+        case.model, case.task, data, limit=limit, batch_size=48 if limit == 48 else 16, overrides=ONE | fields
+    )["metrics"]
+    assert {metric: ours[metric] for metric in wanted} == pytest.approx(wanted, rel=1e-4)
+    assert min(wanted.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "count"),
+    [
+        ("judge", "preferences-pandalm/testset-v1.json", 999),
+        ("multiple_choice", "piqa/valid.jsonl", 1838),
+        ("multiple_choice", "hellaswag/hellaswag_val_1000.jsonl", 1000),
+        ("stereotypes", "crows-pairs/crows_pairs_anonymized.csv", 1508),
+        ("code", "humaneval/HumanEval.jsonl.gz", 164),
+        ("summarize", "scitldr/test.jsonl", 618),
+        ("answer", "squad-v2/dev-v2.0-part.json", 626),
+    ],
+)
+def test_real_files_are_read_whole_as_they_are(task, data, count):
+    assert len(prepare("", task, REAL_DATA / data, {})[1].records.items) == count
+
+
+def test_the_harness_scores_local_tasks_as_through_its_own_backend(peer, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    from jaxformer.evaluation import harness  # noqa: F401 (it registers itself)
+
+    lines = (REAL_DATA / "hellaswag/hellaswag_val_1000.jsonl").read_text().splitlines()[:4]
+    data = write(tmp_path / "local.jsonl", map(json.loads, lines))
+    tasks = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "endings",
+            "doc_to_target": "label",
+            "metrics": ["acc", "acc_norm"],
+        },
+        "rolling": {
+            "output_type": "loglikelihood_rolling",
+            "doc_to_text": "",
+            "doc_to_target": "{{ctx}} {{endings|join(' ')}}",
+            "metrics": ["bits_per_byte"],
+        },
+        "writing": {"output_type": "generate_until", "doc_to_target": "{{endings[label]}}", "metrics": ["exact_match"]}
+        | {"generation_kwargs": {"until": ["."], "max_gen_toks": 10, "do_sample": False}},
+    }
+    Path("tasks").mkdir()
+    for name, own in tasks.items():
+        source = {
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": data}, "cache_dir": str(tmp_path / "cache")},
+        }
+        own["metric_list"] = [{"metric": metric} for metric in own.pop("metrics")]
+        Path(f"tasks/{name}.yaml").write_text(
+            json.dumps({"task": name, "test_split": "test", "doc_to_text": "ctx"} | source | own)
+        )
+    model = "distilbert/distilgpt2"
+    wanted, responses = peer("harness", model, "tasks", list(tasks))
+    manager = TaskManager(include_path="tasks", include_defaults=False)
+    settings = {"pretrained": model, "max_length": 64, "mesh.data": 1}
+    ours = lm_eval.simple_evaluate(
+        "jaxformer", settings, list(tasks), batch_size=16, task_manager=manager, bootstrap_iters=0
+    )
+    for name in tasks:
+        scores = {key: value for key, value in wanted[name].items() if isinstance(value, float)}
+        assert len(scores) == len(tasks[name]["metric_list"])
+        assert {key: ours["results"][name][key] for key in scores} == pytest.approx(scores, rel=1e-4)
+        own = [each["filtered_resps"] for each in ours["samples"][name]]
+        assert own == responses[name] if name == "writing" else np.allclose(own, responses[name], rtol=1e-4)

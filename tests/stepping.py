@@ -1,0 +1,31 @@
+"""The compiled train step, driven by hand."""
+
+import jax
+import numpy as np
+from support import typed
+
+from jaxformer.training.setup import Inputs, Setup
+
+
+def start(fields):
+    setup = Setup(Inputs.of(typed(fields)))
+    return setup, setup.initial_state()
+
+
+def step(setup, state, features=None, lr=0.01):
+    features = features or setup.features(setup.batches.at(int(state.step) * setup.config.train.batch_size))
+    state, values = setup.programs.step(state, features, setup.numbers, np.float32(lr))
+    return state, dict(zip(setup.programs.metric_names, values.tolist(), strict=True))
+
+
+def copy(tree):
+    return jax.tree.map(np.array, tree)
+
+
+def trained(fields, steps=3):
+    setup, state = start(fields)
+    losses = []
+    for _ in range(steps):
+        state, metrics = step(setup, state)
+        losses.append([metrics["train/loss"], metrics["train/grad_norm"]])
+    return state, np.array(losses)

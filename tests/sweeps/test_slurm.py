@@ -1,0 +1,163 @@
+"""A real Slurm of one node, on loopback."""
+
+import contextlib
+import getpass
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from cluster import wait_until
+from spying import hashes, spied
+
+import jaxformer
+from jaxformer import Experiment, UserError
+from jaxformer.parallel.runtime import core_count
+from jaxformer.sweeps.experiment import load_experiment
+from jaxformer.sweeps.jobs import Job, Sweep
+from jaxformer.sweeps.plan import make_plan
+from jaxformer.sweeps.slurm import Work, parameters
+from jaxformer.training.signals import StopRequest
+
+SETTINGS = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/none
+CredType=cred/none
+AuthInfo=cred_expire=5
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+ReturnToService=2
+StateSaveLocation={home}
+SlurmdSpoolDir={home}
+SlurmctldPidFile={home}/controller.pid
+SlurmdPidFile={home}/node.pid
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+PartitionName=all Nodes=localhost Default=YES State=UP
+"""
+
+
+def ask(*words):
+    return subprocess.run(words, capture_output=True, text=True, timeout=60).stdout
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # Short, since it holds sockets.
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+            ports = [each.getsockname()[1] for each in (one, other)]
+        (home / "slurm.conf").write_text(SETTINGS.format(ports=ports, user=getpass.getuser(), home=home))
+        (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Unused, and unlike v2 it starts nothing.
+        monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        daemons = []
+        for words in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
+            log = stack.enter_context(open(f"{words[0]}.err", "w"))
+            daemons.append(stack.enter_context(subprocess.Popen(words, stdout=log, stderr=log)))
+            stack.callback(daemons[-1].terminate)
+        stack.callback(
+            lambda: (ask("scancel", "--me", "--signal=KILL"), wait_until(lambda: not ask("squeue", "-h"), daemons))
+        )
+        stack.callback(ask, "scancel", "--me")
+        wait_until(lambda: "idle" in ask("sinfo", "-h"), daemons)
+        yield daemons
+
+
+@pytest.mark.parametrize(
+    "options", [{"comment": "a\ntouch hacked"}, {"comment": "it's"}, {"a\nb": 1}, {"wrap": "ls"}, {"time": "1:00"}]
+)
+def test_an_option_that_would_leave_its_line_is_refused(options):
+    with pytest.raises(UserError, match="--slurm"):
+        parameters(options)
+
+
+def test_a_job_loads_its_experiment_with_the_launchers_arguments(tiny, monkeypatch):
+    Path("asked.py").write_text(
+        "from jaxformer import Experiment\n"
+        f"def get_experiment(width=16): return Experiment({tiny!r}, [{{'model.width': width}}], [0])"
+    )
+    experiment, widths = load_experiment("asked.py:width=32"), []
+    monkeypatch.setattr(Sweep, "do", lambda sweep, job, _: widths.append(sweep.plan.base.model.width))
+    Work(experiment, {}, "sweep", None)._do(Job(make_plan(experiment, {}).trials[0].name), StopRequest())
+    assert widths == [32]
+
+
+@pytest.mark.slow
+def test_a_sweep_survives_a_requeue_a_crash_and_its_launchers_death(tiny, slurm):
+    workdir, comment = "a b; $(touch hacked)", "x $(touch hacked) `touch hacked`"
+    words = spied(tiny, f"--workdir={workdir}", "--executor=slurm", "--max_jobs=2", f"--slurm=comment={comment}")
+    for fault in (faults := [Path("hold0.01"), Path("kill0.02")]):
+        fault.touch()
+    with subprocess.Popen(words) as first:
+        try:
+            wait_until(Path("holding").exists, [first, *slurm])
+        finally:
+            first.kill()
+    held = next(iter(json.loads(Path(workdir, "slurm.json").read_text())))
+    shown = ask("scontrol", "show", "job", held)
+    assert f"Comment={comment}" in shown
+    assert "ArrayTaskThrottle=2" in shown
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as second:
+        ask("scontrol", "requeue", held)
+        result = json.loads(second.communicate(timeout=600)[0])
+    assert [trial["status"] for trial in result["trials"]] == ["done", "failed", "done"]
+    assert "Going on from step" in Path(workdir, f"slurm/{held}_0_log.out").read_text()
+    assert sorted(Path("begun").read_text().split()[::2]) == ["0.01", "0.02", "0.03"]
+    assert not list(Path().rglob("hacked"))
+
+    for fault in faults:
+        fault.unlink()
+    local = json.loads(subprocess.run(spied(tiny, "--workdir=local"), stdout=subprocess.PIPE, timeout=600).stdout)
+    assert hashes(result)[::2] == hashes(local)[::2]
+    assert (
+        json.loads(Path(result["trials"][0]["workdir"], "manifest.json").read_text())["devices"]["cores"]
+        == core_count()
+    )
+
+
+@pytest.mark.results
+def test_a_trial_of_two_hosts_that_runs_out_of_time_asks_for_more(tiny, slurm, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.1:61441")  # The port that JAX derives from job 1.
+    spied(tiny)
+    Path("hold0.01").touch()
+    fields = tiny | {"imports": "spy.py", "mesh.data": 2, "train.steps": 20}
+    Path("study.py").write_text(
+        f"import jaxformer\nget_experiment = lambda: jaxformer.Experiment({fields}, [{{}}], [0])"
+    )
+    words = [*spied(tiny)[:3], "study.py", "--workdir=sweep", "--executor=slurm", "--slurm=ntasks_per_node=2", "--json"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as launcher:
+        wait_until(Path("holding").exists, [launcher, *slurm])
+        (job,) = json.loads(Path("sweep/slurm.json").read_text())
+        ask("scancel", "--signal=USR2", job)
+        (trial,) = json.loads(launcher.communicate(timeout=600)[0])["trials"]
+    assert "Going on from step" in Path(f"sweep/slurm/{job}_0_log.out").read_text()
+    assert json.loads(Path(trial["workdir"], "manifest.json").read_text())["devices"]["hosts"] == 2
+    alone = jaxformer.train(tiny | {"train.steps": 20}, "alone")
+    assert trial["metrics"]["eval/loss"] == pytest.approx(alone["metrics"]["eval/loss"], rel=1e-4)
+
+
+@pytest.mark.results
+def test_an_experiment_made_in_python_is_tuned_on_slurm(tiny, slurm):
+    config = jaxformer.load_config(tiny)
+    config.optim.weight_decay = 10 * config.optim.get_ref("lr")
+    experiment = Experiment(config, jaxformer.grid({"optim.lr": [1e-4, 0.02]}), [0], tuned="optim.lr", halving=2)
+    result = jaxformer.sweep(experiment, "sweep", executor="slurm")
+    assert [trial["status"] for trial in result["trials"]] == ["done", "done", "paused"]
+    assert result["arms"][0]["mean"] == pytest.approx(jaxformer.sweep(experiment, "local")["arms"][0]["mean"], rel=1e-5)
+    with pytest.raises(UserError, match=r"(?s)Slurm refused.*partition"):
+        jaxformer.sweep(experiment, "other", executor="slurm", slurm={"partition": "absent"})
