@@ -1,7 +1,6 @@
 """What does a smaller cache cost in quality?
 
-The feed-forward grows to make up for the parameters that an arm saves. Latent attention is cached as whole keys and
-values, so here it saves no memory. Its latent and shared key would take a fifth as much.
+The feed-forward grows to make up for the parameters that an arm saves.
 """
 
 from jaxformer import Experiment, grid, load_config, named, product

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     context: Context
     bias: Float[Array, "1 heads length length"] | None  # In a step of generation, one row: by distance.
     dropout: Dropout
+    project: Any = None  # The second of the kind's own `projections`.
 
 
 class AttentionKind(Option):
@@ -63,15 +64,22 @@ class AttentionKind(Option):
         k, v = inputs.keys_values(inputs.source)
         q, k = (self.rotate(config, x, context.positions) for x in (inputs.q, k))
         if context.capacity:
-            past = remember(module, context, k, v, config.window, config.global_tokens)
+            past = remember(module, context, *self.kept(config, k, v, inputs), config.window, config.global_tokens)
             if context.stepping:
-                return module.recall(q, past, inputs)
+                return self.recall(module, q, past, inputs)
         mask = Mask(context.causal, config.window, context.segment_ids, context.segment_ids, context.prefix)
         mask = dataclasses.replace(mask, shared=context.shared)
         if config.window and config.global_tokens:
             first = jnp.broadcast_to(context.positions < config.global_tokens, q.shape[:2])
             mask = dataclasses.replace(mask, global_queries=first, global_keys=first)
         return module.softmax(q, k, v, mask, inputs)
+
+    def kept(self, config: ModelConfig, k: Heads, v: Heads, inputs: Inputs) -> tuple[Heads, Heads]:
+        """What the cache holds of each token, for `recall` to attend over."""
+        return k, v
+
+    def recall(self, module: "Attention", q: Heads, past: Past, inputs: Inputs) -> tuple[Heads, Scores]:
+        return module.recall(q, past, inputs)
 
     def check_model(self, config: ModelConfig) -> None:
         """Raises UserError if this kind does not fit a layer's other fields."""
@@ -126,7 +134,7 @@ class Attention(nn.Module):
             k, v = project(states)
             return key_norm(k), v
 
-        inputs = Inputs(query_norm(query(x)), source, keys_values, context, bias, dropout)
+        inputs = Inputs(query_norm(query(x)), source, keys_values, context, bias, dropout, project)
         if memory is None:
             mixed, scores = kind.mix(self, inputs)
         else:

@@ -24,7 +24,8 @@ QUICK = [
     *({"position": name} for name in ("none", "learned", "sinusoidal", "relative", "alibi")),
     {"num_kv_heads": 2, "qk_norm": True, "attention_softcap": 2.0, "norm_placement": "post", "tie_embeddings": False},
     WINDOW | {"global_tokens": 2, "position": "alibi", "num_layers": 2, "full_attention_every": 2},
-    {"attention": "latent", "num_kv_heads": 1},
+    {"attention": "latent", "num_kv_heads": 2, "bias": True, "latent.rank": 5},
+    {"attention": "latent", "num_kv_heads": 1, "qk_norm": True},
     {"attention": "linear", "num_kv_heads": 2},
     {"attention": "low_rank"},
     RECURRENT | {"recurrent.memory": 3, "position": "relative"},
@@ -101,6 +102,13 @@ def test_a_window_keeps_only_its_own_keys_and_sees_exactly_those():
         changed = ROWS.copy()
         changed[0, place] ^= 1
         assert np.allclose(stepped(model, True, changed)[0][0, 9], logits[0, 9], atol=1e-6) != matters
+
+
+def test_latent_attention_keeps_one_latent_and_one_shared_key_for_each_token():
+    model = model_of({"attention": "latent", "latent.rank": 5, "num_kv_heads": 2, "bias": True, "num_layers": 2})
+    logits, memory = stepped(model, True, ROWS)
+    assert {x.shape for x in jax.tree.leaves(memory[PAST])} == {(3, 1, CAPACITY, 2), (3, 1, CAPACITY, 5)}
+    np.testing.assert_allclose(logits, all_at_once(model, ROWS), atol=2e-4)
 
 
 def test_a_kind_of_attention_that_knows_no_cache_still_generates_what_it_would_predict():

@@ -1,18 +1,42 @@
 """Keys and values rebuilt from one small vector for each token."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxformer.config.fields import setting
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import UserError
-from jaxformer.layers.attention import AttentionKind, Heads, Projections, to_heads
+from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs, Projections, to_heads
+from jaxformer.layers.cache import Past
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.norms import Normalize
+from jaxformer.layers.projection import Projection
+from jaxformer.layers.scores import Scores
 from jaxformer.registry import register
+
+
+@dataclass(frozen=True)
+class _KeysValues:
+    latent: Callable[[Array], Array]
+    shared_key: Callable[[Array], Array]
+    key: Callable[[Array], Heads]
+    value: Callable[[Array], Heads]
+
+    def __call__(self, source: Array) -> tuple[Heads, Heads]:
+        latent = self.latent(source)
+        own = self.key(latent)
+        common = jnp.repeat(self.shared_key(source)[:, :, None], own.shape[2], axis=2)
+        return jnp.concatenate([common, own], axis=-1), self.value(latent)
+
+
+def _folds(config: ModelConfig) -> bool:
+    """Whether a logit is linear in the latent, and each key has one. Otherwise keys and values are cached whole."""
+    return not (config.qk_norm or config.attention_softcap or config.prefix_tokens)
 
 
 @register("attention", "latent")
@@ -44,18 +68,40 @@ class Latent(AttentionKind):
         shared_key = Linear(config, source_width, shared, ("width", None), name="shared_key")
         key = to_heads(config, "key", rank, config.kv_heads, config.head_size - shared)
         value = to_heads(config, "value", rank, config.kv_heads)
-
-        def keys_values(source: Array) -> tuple[Heads, Heads]:
-            latent = norm(compress(source))
-            common = jnp.repeat(shared_key(source)[:, :, None], config.kv_heads, axis=2)
-            return jnp.concatenate([common, key(latent)], axis=-1), value(latent)
-
+        keys_values = _KeysValues(lambda source: norm(compress(source)), shared_key, key, value)
         return to_heads(config, "query", config.width, config.num_heads), keys_values
 
     def rotate(self, config: ModelConfig, x: Heads, positions: Array) -> Heads:
         # The rest stays a linear function of the latent alone, whatever the position.
         shared, rest = jnp.split(x, [self._sizes(config)[1]], axis=-1)
         return jnp.concatenate([config.position.rotate(shared, positions), rest], axis=-1)
+
+    def kept(self, config: ModelConfig, k: Heads, v: Heads, inputs: Inputs) -> tuple[Heads, Heads]:
+        if not _folds(config):
+            return k, v
+        return k[:, :, :1, : self._sizes(config)[1]], inputs.project.latent(inputs.source)[:, :, None]
+
+    def recall(self, module: Attention, q: Heads, past: Past, inputs: Inputs) -> tuple[Heads, Scores]:
+        """All heads attend to the latents: the keys' matrix moves onto the query, and the values' after the sum."""
+        config, weights = module.config, nn.unbox(module.variables["params"])
+        if not _folds(config):
+            return module.recall(q, past, inputs)
+        rank, shared = self._sizes(config)
+        to_key, to_value = (
+            Projection.of(weights[name]).merged().astype(q.dtype).reshape(rank, config.kv_heads, -1)
+            for name in ("key", "value")
+        )
+        grouped = q.reshape(len(q), config.kv_heads, -1, config.head_size)
+        # The keys' bias adds the same to each logit of a head, which the softmax ignores.
+        own = jnp.einsum("bhgd,rhd->bhgr", grouped[..., shared:], to_key)
+        wide = jnp.concatenate([grouped[..., :shared], own], axis=-1).reshape(*q.shape[:3], -1)
+        wide *= config.logit_scale(config.head_size) / config.logit_scale(shared + rank)
+        keys = jnp.concatenate([past.keys, past.values], axis=-1)
+        latents, scores = module.recall(wide, past._replace(keys=keys), inputs)
+        mixed = jnp.einsum("bhgr,rhd->bhgd", latents.reshape(*grouped.shape[:3], rank), to_value)
+        if "bias" in weights["value"]:
+            mixed += weights["value"]["bias"].astype(q.dtype).reshape(config.kv_heads, 1, -1)
+        return mixed.reshape(q.shape), scores
 
     def products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
         rank, shared = self._sizes(config)
