@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxformer.config import user_code
 from jaxformer.config.record import digest
@@ -18,12 +20,12 @@ from jaxformer.data import replay, tokens
 from jaxformer.data.batches import Dataset
 from jaxformer.data.cleaning import clean
 from jaxformer.data.examples import Examples, count_labels, records_of
-from jaxformer.data.records import Record
+from jaxformer.data.records import Keyed, Record
 from jaxformer.data.rows import Packed
 from jaxformer.data.sources import parts_of
-from jaxformer.data.split import Split, choose_split, overlap
+from jaxformer.data.split import Split, choose_split, count_among, overlap
 from jaxformer.data.task import Task, choose_labels
-from jaxformer.data.text import TextShard, write_text
+from jaxformer.data.text import TextShard, hash_of, write_text
 from jaxformer.data.tokens import Stream, TokenShard
 from jaxformer.data.vocabulary import learn_tokenizer, ready_tokenizer, tokenizer_of
 from jaxformer.data.workers import Job, build_all
@@ -62,6 +64,13 @@ class Corpus:
                 if piece.closes:
                     yield {"text": "".join(parts)}
                     parts = []
+
+    def count_trained(self, records: Iterable[Record]) -> int:
+        """How many of these records are documents that the run trains on."""
+        config = self.task.config
+        keys = config.objective.name.keys
+        hashes = (hash_of(Keyed.of(record, keys).key if keys else record.get("text") or "") for record in records)
+        return count_among(config, np.array([h for h in hashes if not self.split.holds(h)], np.uint64), self.texts)
 
     @property
     def tokenizer(self) -> Tokenizer:

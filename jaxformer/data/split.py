@@ -1,8 +1,10 @@
 """Holding documents out by their content, so that no document, and no copy of one, is on both sides."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -106,19 +108,25 @@ def choose_split(sources: Sequence[Sequence[TextShard]], config: Config) -> Spli
 
 
 def overlap(config: Config, held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
-    """`count_shared`, from the cache."""
-    folder = cache.entry_path(config.cache, "overlaps", *([s.digest for s in side] for side in (held_out, training)))
-    return cache.ensure(folder, lambda _: {"shared": count_shared(held_out, training)})["shared"]
-
-
-def count_shared(held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
     """How many documents of `held_out` are in `training` too."""
-    hashes, copies = np.unique(np.concatenate([c[2] for shard in held_out for c in shard.table()]), return_counts=True)
-    seen = np.zeros(len(hashes), bool)
-    for _, _, others in (chunk for shard in training for chunk in shard.table()):
-        places = np.searchsorted(hashes, others).clip(max=len(hashes) - 1)
-        seen[places[hashes[places] == others]] = True
-    return int(copies[seen].sum())
+    return count_among(config, np.concatenate([chunk[2] for shard in held_out for chunk in shard.table()]), training)
+
+
+def count_among(config: Config, documents: np.ndarray, training: Sequence[TextShard]) -> int:
+    """How many of these hashes are of a document in `training`. The answer is cached, since that may be large."""
+    hashes, copies = np.unique(documents, return_counts=True)
+
+    def count(folder: Path) -> cache.Facts:
+        seen = np.zeros(len(hashes), bool)
+        for _, _, others in (chunk for shard in training for chunk in shard.table()):
+            places = np.searchsorted(hashes, others).clip(max=len(hashes) - 1)
+            seen[places[hashes[places] == others]] = True
+        return {"shared": int(copies[seen].sum())}
+
+    if not len(hashes):
+        return 0
+    key = hashlib.sha256(documents.tobytes()).hexdigest(), [shard.digest for shard in training]
+    return cache.ensure(cache.entry_path(config.cache, "overlaps", *key), count)["shared"]
 
 
 def _only_document(shards: Sequence[TextShard]) -> tuple[int, int] | None:

@@ -48,6 +48,11 @@ def write_text(read: Callable[[], Iterator[Document]], folder: Path, prefix: str
     return {"size": end, "documents": documents, "empty": empty, "digest": content.hexdigest(), "prefix": prefix}
 
 
+def hash_of(key: str) -> int:
+    """What a shard's table holds for a text, or for a record with this key."""
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
+
+
 class Window(NamedTuple):
     """A stretch of a shard's text, and the documents that reach into it. Offsets count from the shard's start."""
 

@@ -1,6 +1,7 @@
 """eval.task during training: its data, its metrics at each evaluation, and its predictions at the end."""
 
 import dataclasses
+import logging
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from jaxformer.config.record import digest
 from jaxformer.config.schema import Config
 from jaxformer.data.corpus import Corpus
-from jaxformer.errors import UserError
+from jaxformer.errors import UserError, warn_once
 from jaxformer.evaluation.folder import EvalFolder, identity
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.scoring import Evaluation, check_fields
@@ -19,6 +20,8 @@ from jaxformer.parallel import hosts
 from jaxformer.runs.loaded import Loaded
 from jaxformer.runs.usage import Usage
 from jaxformer.training.causality import check_causality, options_to_check
+
+logger = logging.getLogger(__name__)
 
 REHEARSED = 4  # Records.
 
@@ -81,11 +84,24 @@ class Validation:
         """The manifest, with what tells whether two runs' task metrics are on one scale."""
         if not self.parts:
             return manifest
-        hashes = {part: evaluation.hashes() for part, evaluation in self.parts.items()}
+        inputs = [evaluation.hashes() for evaluation in self.parts.values()]
         scales = {part: evaluation.scale(self._corpus.tokenizer) for part, evaluation in self.parts.items()}
         facts = {"metrics": self.metric_names(), "scales": scales}
-        read = digest([{key: value for key, value in own.items() if key != "source"} for own in hashes.values()])
-        return manifest | {"evaluation": facts, "hashes": manifest["hashes"] | {"evaluation": read}}
+        read = digest([{key: value for key, value in own.items() if key != "source"} for own in inputs])
+        hashes, warnings = manifest["hashes"] | {"evaluation": read}, [*manifest["warnings"], *self._leaks]
+        return manifest | {"evaluation": facts, "hashes": hashes, "warnings": warnings}
+
+    @cached_property
+    def _leaks(self) -> list[str]:
+        """Of the task's own files. The corpus has checked the objective's."""
+        config, found = self.config, []
+        for part, name in (("eval", "data"), ("test", "test_data")):
+            if config.train.steps and getattr(config.eval, name):
+                items = self.parts[part].records.items
+                if count := self._corpus.count_trained(item.fields for item in items):
+                    found.append(f"{count:,} of the {len(items):,} records of eval.{name} are in data.train too.")
+                    warn_once(logger, found[-1])
+        return found
 
     def check_causality(self, params: Tree) -> None:
         """At every evaluation, since weights that start at zero hide a leak until they are trained."""

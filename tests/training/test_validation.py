@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import logged, prose
+from support import logged, prose, typed
 from tasks import records, task_fields, write
 
 import jaxformer
@@ -14,7 +14,7 @@ from jaxformer.cli import main
 from jaxformer.evaluation.scoring import Evaluation
 from jaxformer.models import weights
 from jaxformer.runs.checkpoints import saved_steps
-from jaxformer.training.setup import Setup
+from jaxformer.training.setup import Inputs, Setup
 
 QUICK = {"eval.resamples": 100}
 ONE = QUICK | {"mesh.data": 1}
@@ -49,6 +49,22 @@ def test_training_reports_what_eval_gives_for_the_saved_run(objective, task):
         10,
     )
     assert {name: result["metrics"][f"eval/{name}"] for name in alone} == held_out["metrics"]
+
+
+@pytest.mark.parametrize(("objective", "task"), [("classify", "classify"), ("causal_lm", "perplexity")])
+def test_a_task_is_told_how_many_of_its_own_records_are_trained_on(objective, task):
+    rows = list(records(70))
+    files = {"eval.data": [write("own.jsonl", rows[57:])], "eval.test_data": [write("all.jsonl", rows[:60])]}
+    fields = task_fields(objective) | ONE | files | {"eval.task": task, "data.holdout": 0.2}
+    inputs = Inputs.of(typed(fields))
+    held_out = {document["text"] for document in inputs.corpus.held_out_documents()}
+    assert 0 < len(held_out) < 57
+    trained = [row["text"] not in held_out for row in rows[:60]]
+    assert [warning for warning in inputs.manifest()["warnings"] if "data.train too" in warning] == [
+        f"{sum(trained[57:])} of the 13 records of eval.data are in data.train too.",
+        f"{sum(trained)} of the 60 records of eval.test_data are in data.train too.",
+    ]
+    assert "data.train too" not in str(Inputs.of(typed(fields | {"train.steps": 0})).manifest()["warnings"])
 
 
 def scripted(values, tested):
