@@ -21,6 +21,7 @@ Holds = Literal[
     "answers",
     "texts",
     "any",
+    "parted",
     "turns",
     "chat",
     "file",
@@ -94,6 +95,13 @@ def listed_texts(value: Any) -> list[str]:
     if isinstance(value, list):  # As VQA lists its answers.
         value = [each.get("answer", each) if isinstance(each, Mapping) else each for each in value]
     return [] if _is_blank(value) else _texts(value)
+
+
+def _parted(value: Any) -> list[str]:
+    """The same. A table's cell has semicolons between its texts, and any other text is one."""
+    if isinstance(value, Cell) and not value.startswith(("[", "{")):
+        value = [each.strip() for each in value.split(";") if each.strip()]
+    return listed_texts(value)
 
 
 def _file(value: Any, folder: str | None) -> str:
@@ -182,6 +190,7 @@ def _answers(value: Any, context: str, start: int | None) -> list[list[int]]:
 
 _ALONE: dict[Holds, Callable[[Any], Any]] = {
     "any": lambda value: value,
+    "parted": _parted,
     "texts": _texts,
     "captions": listed_texts,
     "words": _words,

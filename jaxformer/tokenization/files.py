@@ -104,8 +104,9 @@ def _from_vocabulary(folder: Path, kind: str, settings: dict[str, Any]) -> token
     """Folders from before tokenizer.json, where the name of a class in transformers stands for the rest."""
     present = {path.name for path in storage.children(folder)}
     if "vocab.txt" in present and kind.startswith(("bert", "distilbert")) and "japanese" not in kind:
+        lines = storage.read_bytes(folder / "vocab.txt").decode("utf-8-sig").removesuffix("\n").split("\n")
         made: Any = implementations.BertWordPieceTokenizer(
-            str(folder / "vocab.txt"),
+            {line.rstrip(): id_ for id_, line in enumerate(lines)},
             lowercase=settings.get("do_lower_case", True),
             strip_accents=settings.get("strip_accents"),
             handle_chinese_chars=settings.get("tokenize_chinese_chars", True),

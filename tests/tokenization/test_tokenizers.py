@@ -90,6 +90,16 @@ def test_files_load_and_lose_no_text_to_their_own_truncation():
         FromFile("pieces.model").ready()
 
 
+def test_a_vocabulary_from_an_editor_gives_the_clean_files_tokenizer():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "é", "a\u2028b", "cat", "##s"]
+    Path("config.json").write_text('{"model_type": "bert"}')
+    Path("vocab.txt").write_text("\n".join(pieces) + "\n", "utf-8")
+    clean = FromFile(".").ready()
+    assert load_tokenizer(FromFile("."), clean).encode("cats").tolist() == [7, 8]
+    Path("vocab.txt").write_text("\n".join(pieces), "utf-8-sig", newline="\r\n")
+    assert FromFile(".").ready() == clean
+
+
 def test_a_chat_template_loses_its_byte_order_mark():
     Path("chat_template.jinja").write_text("é {{ messages }}", "utf-8-sig")
     assert settings_of(Path()) == {"chat_template": "é {{ messages }}"}
