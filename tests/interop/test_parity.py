@@ -118,6 +118,17 @@ def test_a_tiny_random_model_comes_in_and_goes_out(peer, name, settings):
     check(peer, model, "ours", features)
 
 
+def test_an_exported_tokenizer_names_its_models_length_and_not_that_of_the_base():
+    jaxformer.train(task_fields("causal_lm") | LLAMA | {"model.max_positions": 32}, "base")
+    jaxformer.export("base", "short")
+    settings = Path("short/tokenizer_config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 32}))
+    fields = {path: value for path, value in task_fields("causal_lm").items() if not path.startswith("model.")}
+    jaxformer.train(fields | {"model.pretrained": "short", "model.max_positions": 48}, "run")
+    jaxformer.export("run", "long")
+    assert json.loads(Path("long/tokenizer_config.json").read_text())["model_max_length"] == 48
+
+
 def test_bfloat16_weights_in_several_files(peer, monkeypatch):
     peer("make", "theirs", "LlamaForCausalLM", GROUPED, dtype="bfloat16", shard_size="5KB")
     model = jaxformer.load("theirs")
