@@ -148,6 +148,11 @@ class ModelConfig:
         return self.hidden_dim or (8 * -(-self.width // 3) if self.activation.gated else 4 * self.width)
 
     @property
+    def writes(self) -> bool:
+        """Whether it predicts the next token."""
+        return self.head == "vocabulary" and self.family.causal
+
+    @property
     def widening(self) -> float:
         """muP's factor. It is 1 without muP."""
         return self.width / (self.base_width or self.width)

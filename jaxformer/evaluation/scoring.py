@@ -186,12 +186,12 @@ def _spread(rows: list[Row], statistic: Statistic) -> dict[str, Any]:
 def _doubts(job: Job, result: dict[str, Any]) -> list[str]:
     flat = [name for name, ends in result["ci95"].items() if ends and ends[0] == ends[1]]
     undefined = [name for name, value in result["metrics"].items() if math.isnan(value)]
+    units = result["units"]
     checks = {
-        f"{len(job.cut):,} texts were too long for the model's rows, and were cut.": job.cut,
+        f"Texts that were too long for the model's rows, and were cut: {len(job.cut):,}.": job.cut,
         f"These are undefined on these examples: {', '.join(undefined)}.": undefined,
         "eval.limit counts records, and this text is one.": job.config.eval.limit and len(job.records.items) == 1,
-        f"With {result['units']} units to resample, the intervals are too narrow or missing.": result["units"]
-        < FEW_UNITS,
+        f"The units to resample are few ({units}), so the intervals are too narrow or missing.": units < FEW_UNITS,
         f"These do not vary with the examples, so their intervals say nothing: {', '.join(flat)}.": flat,
     }
     return [doubt for doubt, applies in checks.items() if applies]

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxformer import storage
+from jaxformer.parallel import hosts
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 GIB = 2**30
@@ -51,10 +54,11 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def use_compilation_cache(folder: Path) -> None:
+def use_compilation_cache(cache: Path) -> None:
     """Keeps compiled programs on disk, unless the user has already told JAX where."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    # On one host's disk they would save the other hosts nothing.
+    if hosts.count() == 1 and jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(storage.on_disk(cache) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -92,6 +92,11 @@ class RunFolder:
         version = manifest["hashes"]["source"]
         return self.path / "source" / ("" if version == manifest["first_source"] else version[:12])
 
+    def edited_since(self, manifest: dict[str, Any], config: Config) -> list[str]:
+        """The user's files that differ from the run's copies, or that it has no copy of."""
+        copies = ((name, text.encode(), self._source(manifest) / name) for name, text in config.user_source)
+        return [name for name, text, copy in copies if not copy.exists() or storage.read_bytes(copy) != text]
+
     def holds_run(self) -> bool:
         """False if a run may start here. A folder whose files a run would overwrite is refused."""
         if (self.path / "sweep.json").exists():

@@ -72,7 +72,7 @@ class Loaded:
 
     @property
     def writes(self) -> bool:
-        return self.config.head == "vocabulary" and self.config.family.causal
+        return self.config.writes
 
     @property
     def context(self) -> int:

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxformer import storage
 from jaxformer.config import record
 from jaxformer.config.load import load_config, warn_of_unused
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import Flat, flatten, user_source_of, with_head
 from jaxformer.errors import UserError
 from jaxformer.models import Family, weights
-from jaxformer.parallel import hosts, runtime
+from jaxformer.parallel import runtime
 from jaxformer.runs.loaded import Loaded
 from jaxformer.runs.loading import PathLike, load, opened
 from jaxformer.runs.pretrained import open_model
@@ -52,8 +51,7 @@ class Request:
     def load(self) -> Loaded:
         """On every device, unless the mesh says otherwise."""
         runtime.keep_freed_memory()
-        if hosts.count() == 1:
-            runtime.use_compilation_cache(storage.on_disk(self.config.cache) / "compiled")
+        runtime.use_compilation_cache(self.config.cache)
         if isinstance(self.model, Loaded):
             return self.model
         takes_the_rest = any(path.startswith("mesh.") and str(size) == "-1" for path, size in self.changes.items())

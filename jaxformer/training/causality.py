@@ -18,7 +18,7 @@ ROWS, MOST_TOKENS = 4, 128
 
 def options_to_check(config: ModelConfig) -> list[str]:
     """The user's options in a model that predicts the next token of text."""
-    if config.head != "vocabulary" or not config.family.causal or config.family.senses:
+    if not config.writes or config.family.senses:
         return []
     chosen = (option for node in (config, *config.layers) for option in chosen_options(node))
     return sorted({option.option_name for option in chosen if not is_builtin(type(option))})

@@ -55,9 +55,11 @@ def _decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_chan
         raise UserError(f"{folder.path} holds a run that did not start from that checkpoint. Choose another --workdir.")
     stale = stale_parts(stored, manifest)
     if stale and on_change is None:
+        names = folder.edited_since(stored, config)
+        edited = f" These differ from the run's copies: {', '.join(names)}." * bool(names)
         raise UserError(
-            f"Changed since {folder.path} was started: {', '.join(stale)}. Add --on_change=rerun to start again"
-            " (the old folder is kept), or --on_change=keep to go on with what it holds."
+            f"Changed since {folder.path} was started: {', '.join(stale)}.{edited} Add --on_change=rerun to start again"
+            " (the old folder is kept), or --on_change=keep to go on with what it holds. From Python, pass on_change."
         )
     if stale and on_change == "rerun":
         return Decision("rerun", stale)

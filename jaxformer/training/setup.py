@@ -71,8 +71,7 @@ class Inputs:
         inputs = cls(config, mesh, corpus, Validation(config, corpus, mesh), Retention(corpus.task, mesh))
         described = inputs.manifest()
         hosts.agree(flatten({section: described[section] for section in ("hashes", "pretrained", "code", "libraries")}))
-        if hosts.count() == 1:  # On one host's disk it would save the others nothing.
-            runtime.use_compilation_cache(storage.on_disk(config.cache) / "compiled")
+        runtime.use_compilation_cache(config.cache)
         return inputs
 
     def manifest(self) -> dict[str, Any]:

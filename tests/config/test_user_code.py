@@ -48,7 +48,7 @@ def test_a_users_options_are_swept_and_an_edit_is_never_passed_off(tiny):
 
     Path("mine.py").write_text(MINE.replace("= 0.5", "= 2.0"))
     untouched = snapshot("sweep")
-    with pytest.raises(UserError, match="your Python source"):
+    with pytest.raises(UserError, match=r"your Python source\. These differ from the run's copies: mine\.py\. "):
         jaxformer.sweep(experiment, "sweep")
     assert snapshot("sweep") == untouched
 

@@ -405,7 +405,7 @@ def test_a_long_prompt_loses_examples_and_then_text_but_never_its_question(lm, w
         assert (rows[2]["shots"], len(rows[2]["prompt"]) > 30) == (0, True)
         assert result["warnings"][:2] == [
             "3 of 3 prompts have room for fewer than 2 examples.",
-            "1 texts were too long for the model's rows, and were cut.",
+            "Texts that were too long for the model's rows, and were cut: 1.",
         ]
 
 
