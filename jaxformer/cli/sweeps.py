@@ -8,6 +8,7 @@ import jaxformer
 from jaxformer.cli.command import Command, Result
 from jaxformer.config.values import split_commas
 from jaxformer.errors import UserError
+from jaxformer.sweeps import BUDGETS
 
 _ASKING = ("grid", "zip", "tune", "halving", "match", "scaling")
 
@@ -23,9 +24,8 @@ def add_sweep_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--zip", **axis, help="an axis whose values go together with those of the other --zip")
     parser.add_argument("--tune", **axis, help="values of which each arm takes its best, on validation data")
     parser.add_argument("--halving", type=int, metavar="N", help="race those, and let one in N go on at each round")
-    budgets = ["parameters", "flops", "tokens"]
-    parser.add_argument("--match", action="append", choices=budgets, help="give every arm the baseline's")
-    parser.add_argument("--scaling", choices=budgets, help="fit a power law in this")
+    parser.add_argument("--match", action="append", choices=BUDGETS, help="give every arm the baseline's")
+    parser.add_argument("--scaling", choices=BUDGETS, help="fit a power law in this")
     parser.add_argument("--seeds", help="how many (default 3), or which: 0,1,2")
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="check and list the trials, and run none")
     parser.add_argument("--trial", type=int, metavar="I", help="run only the trial that --dry_run lists as I")

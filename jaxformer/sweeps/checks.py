@@ -1,6 +1,7 @@
 """Finding every trial's mistakes before the first one starts."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,16 @@ from jaxformer.parallel import hosts
 from jaxformer.runs.folder import RunFolder, read_versioned
 from jaxformer.sweeps import watch
 from jaxformer.sweeps.benchmarks import Benchmarks
+from jaxformer.sweeps.outcomes import Arm, Outcome
 from jaxformer.sweeps.plan import Plan, blaming
 from jaxformer.sweeps.results import INDEX
+from jaxformer.sweeps.scales import obstacle_between
 from jaxformer.sweeps.tuned import chooser
 from jaxformer.training import resume
 from jaxformer.training.resume import Decision, OnChange
 from jaxformer.training.setup import Inputs, Setup
+
+logger = logging.getLogger(__name__)
 
 
 class Checked(NamedTuple):
@@ -59,7 +64,21 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
             raise UserError("A new trial cannot start from a stage that is out of date. Use --on_change=rerun.")
     if checked.directions[metric] is None:
         raise UserError(f"Nothing says which way {metric} is better. Set higher_is_better in the Experiment.")
+    if not of_benchmark:
+        _warn_of_scales(plan, checked)
     return checked
+
+
+def _warn_of_scales(plan: Plan, checked: Checked) -> None:
+    """What the report would say only once the compute is spent."""
+    metric, firsts = plan.experiment.metric, [trial for trial in plan.kinds.values() if not trial.stage]
+    baseline, *others = (
+        Arm({}, [Outcome(Path(), 0, {"status": "pending"}, checked.manifests[own.kind], record.to_flat(own.config))])
+        for own in firsts
+    )
+    for trial, arm in zip(firsts[1:], others, strict=True):
+        if trial.name not in checked.decisions and (why := obstacle_between(baseline, arm, metric)):
+            logger.warning("Arm %s will get no verdict on %s: %s.", plan.labels[trial.arm], metric, why)
 
 
 def _directions(plan: Plan, benchmarks: Benchmarks) -> dict[str, bool | None]:

@@ -15,9 +15,8 @@ from jaxformer.config.load import ConfigLike, call_in_file, call_with_pairs, nam
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import flatten
 from jaxformer.errors import UserError
+from jaxformer.sweeps import BUDGETS
 from jaxformer.sweeps.arms import MAX_TRIALS, NAME, check_size, named
-
-BUDGETS = ("parameters", "flops", "tokens")
 
 
 @dataclass(frozen=True)

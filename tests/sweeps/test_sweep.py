@@ -145,6 +145,21 @@ def test_shipped_experiments_are_valid(name):
     assert len(make_plan(load_experiment(name), {}).trials) >= 6
 
 
+@pytest.mark.parametrize(
+    ("axes", "metric", "why"),
+    [
+        ({"objective.name": ["causal_lm", "prefix_lm"]}, "eval/loss", "another objective"),
+        ({"tokenizer.kind": ["byte", "char"]}, "eval/loss", "another tokenizer"),
+        ({"tokenizer.kind": ["byte", "char"]}, "eval/bits_per_byte", None),
+        ({"model.num_layers": [1, 2]}, "eval/loss", None),
+    ],
+)
+def test_arms_that_cannot_be_compared_are_named_before_any_runs(tiny, caplog, axes, metric, why):
+    jaxformer.sweep(Experiment(tiny, grid(axes), metric=metric), "sweep", dry_run=True)
+    warnings = [message for message in caplog.messages if "will get no verdict" in message]
+    assert [why in message for message in warnings] == [True] * bool(why)
+
+
 OWN_TASK = """
 from jaxformer import register
 from jaxformer.evaluation import EvalTask
