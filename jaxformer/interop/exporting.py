@@ -166,9 +166,11 @@ def _tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, ends_source: bool
     if not padding or (alone and model.head == "sequence" and inner.token_to_id(padding) in single.after):
         inner.add_special_tokens([padding := "<pad>"])
     names = ["input_ids", *["token_type_ids"] * (model.token_types > 1), "attention_mask"]
-    limited = model.max_positions and (model.position.acts_on_embeddings or "model_max_length" in settings)
-    limit = {"model_max_length": model.max_positions} if limited else {}
-    return inner, settings | limit | {
+    if model.max_positions and model.position.acts_on_embeddings:
+        settings = settings | {"model_max_length": model.max_positions}
+    elif settings.get("model_max_length"):  # Short training rows are no reason to cut a text that the base would take.
+        settings = settings | {"model_max_length": max(settings["model_max_length"], model.max_positions or 0)}
+    return inner, settings | {
         "pad_token": padding,
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": names,

@@ -118,15 +118,16 @@ def test_a_tiny_random_model_comes_in_and_goes_out(peer, name, settings):
     check(peer, model, "ours", features)
 
 
-def test_an_exported_tokenizer_names_its_models_length_and_not_that_of_the_base():
+@pytest.mark.parametrize(("of_base", "exported"), [(32, 48), (512, 512)])
+def test_an_exported_tokenizer_cuts_no_text_that_the_model_or_its_base_takes(of_base, exported):
     jaxformer.train(task_fields("causal_lm") | LLAMA | {"model.max_positions": 32}, "base")
     jaxformer.export("base", "short")
     settings = Path("short/tokenizer_config.json")
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": 32}))
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"model_max_length": of_base}))
     fields = {path: value for path, value in task_fields("causal_lm").items() if not path.startswith("model.")}
     jaxformer.train(fields | {"model.pretrained": "short", "model.max_positions": 48}, "run")
     jaxformer.export("run", "long")
-    assert json.loads(Path("long/tokenizer_config.json").read_text())["model_max_length"] == 48
+    assert json.loads(Path("long/tokenizer_config.json").read_text())["model_max_length"] == exported
 
 
 def test_bfloat16_weights_in_several_files(peer, monkeypatch):
