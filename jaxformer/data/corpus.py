@@ -1,5 +1,6 @@
 """A config's data, ready to train on. Each stage is built only if the cache lacks it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -20,7 +21,7 @@ from jaxformer.data import replay, tokens
 from jaxformer.data.batches import Dataset
 from jaxformer.data.cleaning import clean
 from jaxformer.data.examples import Examples, count_labels, records_of
-from jaxformer.data.records import Keyed, Record
+from jaxformer.data.records import Document, Keyed, Record
 from jaxformer.data.rows import Packed
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import Split, choose_split, count_among, overlap
@@ -65,12 +66,24 @@ class Corpus:
                     yield {"text": "".join(parts)}
                     parts = []
 
-    def count_trained(self, records: Iterable[Record]) -> int:
-        """How many of these records are documents that the run trains on."""
+    def count_trained(self, records: Sequence[Record], sources: Sequence[str]) -> tuple[int, int]:
+        """How many of a task's records the run trains on, and of how many.
+
+        A task may name fields or cut text in its own way, so its `sources` are also read as the objective reads them.
+        """
         config = self.task.config
         keys = config.objective.name.keys
-        hashes = (hash_of(Keyed.of(record, keys).key if keys else record.get("text") or "") for record in records)
-        return count_among(config, np.array([h for h in hashes if not self.split.holds(h)], np.uint64), self.texts)
+
+        def count(documents: Iterable[Document]) -> tuple[int, int]:
+            hashes = [hash_of(each.key if isinstance(each, Keyed) else "".join(each)) for each in documents]
+            trained = np.array([each for each in hashes if not self.split.holds(each)], np.uint64)
+            return count_among(config, trained, self.texts), len(hashes)
+
+        found = count(Keyed.of(record, keys) if keys else record.get("text") or "" for record in records)
+        if not found[0]:
+            with contextlib.suppress(UserError):  # Then they lack the objective's fields, and could not be trained on.
+                found = count(each for name in sources for part in parts_of(name, config) for each in part.read())
+        return found
 
     @property
     def tokenizer(self) -> Tokenizer:

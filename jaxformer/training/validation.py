@@ -96,10 +96,11 @@ class Validation:
         """Of the task's own files. The corpus has checked the objective's."""
         config, found = self.config, []
         for part, name in (("eval", "data"), ("test", "test_data")):
-            if config.train.steps and getattr(config.eval, name):
-                items = self.parts[part].records.items
-                if count := self._corpus.count_trained(item.fields for item in items):
-                    found.append(f"{count:,} of the {len(items):,} records of eval.{name} are in data.train too.")
+            if config.train.steps and (sources := getattr(config.eval, name)):
+                records = [item.fields for item in self.parts[part].records.items]
+                count, total = self._corpus.count_trained(records, sources)
+                if count:
+                    found.append(f"{count:,} of the {total:,} records of eval.{name} are in data.train too.")
                     warn_once(logger, found[-1])
         return found
 

@@ -18,6 +18,7 @@ from jaxformer.training.setup import Inputs, Setup
 
 QUICK = {"eval.resamples": 100}
 ONE = QUICK | {"mesh.data": 1}
+SOURCE_AND_TARGET = {"objective.name": "seq2seq", "model.family": "encoder_decoder"}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,29 @@ def test_a_task_is_told_how_many_of_its_own_records_are_trained_on(objective, ta
         f"{sum(trained)} of the 60 records of eval.test_data are in data.train too.",
     ]
     assert "data.train too" not in str(Inputs.of(typed(fields | {"train.steps": 0})).manifest()["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "file", "counted"),
+    [
+        ({"objective.name": "sft", "eval.task": "answer"}, "qa.jsonl", "30 of the 30"),
+        ({"objective.name": "sft", "eval.task": "translate"}, "qa.jsonl", "30 of the 30"),
+        (SOURCE_AND_TARGET | {"eval.task": "answer"}, "qa.jsonl", "30 of the 30"),
+        ({"eval.task": "refusal", "data.text_unit": "file"}, "notes.txt", "1 of the 1"),
+    ],
+)
+def test_a_task_that_reads_the_training_file_in_another_way_is_told_so(tiny, fields, file, counted):
+    for name, first in (("", 0), ("other_", 30)):
+        numbers = range(first, first + 30)
+        write(f"{name}qa.jsonl", [{"prompt": f"Say {n}", "response": f"It is {n}"} for n in numbers])
+        Path(f"{name}notes.txt").write_text("".join(f"This is line {n}\n" for n in numbers))
+
+    def warnings(scored):
+        files = {"data.train": [file], "data.eval": [f"other_{file}"], "eval.data": [scored], "data.seq_len": 64}
+        return [w for w in Inputs.of(typed(tiny | ONE | fields | files)).manifest()["warnings"] if "train too" in w]
+
+    assert warnings(file) == [f"{counted} records of eval.data are in data.train too."]
+    assert warnings(f"other_{file}") == []
 
 
 def scripted(values, tested):
