@@ -22,11 +22,12 @@ STUDIES = [
 ]
 MORE_METRICS = {"positions": ["eval/nats_per_token"]}
 MORE_TABLES = {"norms": "Effects", "scaling": "Scaling"}
+PLOTS = {"scaling": plots.scaling, "adaptation": plots.against_parameters}
 COSTS = {
     "experts": ("trained", "tokens"),
     "lstm": ("trained", "FLOPs"),
     "vocabularies": ("trained", "tokens"),
-    "adaptation": ("trained", "memory", "forgetting"),
+    "adaptation": ("trained", "seconds", "memory", "forgetting"),
 }
 
 
@@ -50,7 +51,7 @@ def section(name: str, folder: Path) -> str:
     for number, metric in enumerate([None, *MORE_METRICS.get(name, ())]):
         summary = jaxformer.report(folder, metric=metric, output=folder / "studies.csv")
         plot = f"studies/{name}{'_' * bool(number)}{number or ''}.png"
-        figure = plots.scaling(summary) if summary["scaling"] else plots.differences(summary)
+        figure = PLOTS.get(name, plots.differences)(summary)
         figure.savefig(DOCS / plot, dpi=800 / WIDTH, metadata={"Software": None})
         parts += [f"With `--metric={metric}` on its `report`:"] * bool(metric) + [
             markdown_table(columns(name, summary))
