@@ -449,7 +449,7 @@ def test_a_task_of_the_users_has_its_seed_its_slices_and_its_source_kept(lm, mon
 def test_a_long_context_is_cut_and_counted(lm):
     result, (row,) = scored(lm, "last_word", [{"text": "x" * 30 + "abcdefghijkl yes"}], eval__max_tokens=16)
     assert row["log_probability"] == pytest.approx(after(lm, "abcdefghijkl", " yes"), abs=1e-4)
-    assert "1 texts were too long" in result["warnings"][0]
+    assert result["warnings"][0] == "Texts that were too long for the model's rows, and were cut: 1."
 
 
 def test_a_folder_answers_again_only_for_the_same_question(lm):
