@@ -108,9 +108,20 @@ def feed_forward(x, weights, config, _stack):
     return out
 
 
+def embedded(config, params, tokens):
+    x = params["embedding"][tokens].astype(float)
+    for place in range(len(x)):
+        code = 0  # Stored runs depend on this very hash.
+        for back in range(config.ngram_length):
+            code = (code + (int(tokens[place - back]) + 1 if back <= place else 0)) * 2654435761 % 2**32
+            code ^= code // 2**15
+            if back:
+                x[place] += params["ngrams"]["table"][back - 1, code % config.ngram_buckets]
+    return x * (math.sqrt(config.width) if config.scale_embeddings else 1)
+
+
 def reference_logits(config, params, tokens):
-    stack = params["decoder"]
-    x = params["embedding"][tokens].astype(float) * (math.sqrt(config.width) if config.scale_embeddings else 1)
+    stack, x = params["decoder"], embedded(config, params, tokens)
     if config.position.option_name == "learned":
         x += stack["position"]["table"][: len(x)]
     if config.position.option_name == "sinusoidal":

@@ -15,6 +15,7 @@ from jaxformer.training.programs import Programs
 OPTIONS = {
     "learned": {"model.position": "learned", "model.embedding_norm": True, "model.token_types": 2},
     "relative": {"model.position": "relative"},
+    "ngrams": {"model.ngram_length": 3, "model.ngram_buckets": 64},
     "alibi": {"model.position": "alibi"},
     "window": {"model.window": 6, "model.global_tokens": 1},
     "latent": {"model.attention": "latent"},

@@ -94,6 +94,12 @@ class ModelConfig:
     attention_dropout: float = setting(0.0, "Dropout on attention weights.", minimum=0, below=1, per_layer=True)
     tie_embeddings: bool = setting(True, "Use the embedding table as the output projection.")
     scale_embeddings: bool = setting(False, "Multiply token embeddings by sqrt(width).")
+    ngram_length: int = setting(
+        1, "Add trained vectors for the last 2 to this many tokens to each embedding. 1: none.", minimum=1, maximum=16
+    )
+    ngram_buckets: int = setting(
+        4096, "Vectors for the n-grams of each length, shared by hash.", minimum=1, below=2**31
+    )
     token_types: int = setting(0, "Trained vectors that tell a pair's first text from its second.", minimum=0)
     embedding_norm: bool = setting(False, "Normalise the embeddings, with their positions, before the first block.")
     start_token: int | None = setting(

@@ -14,6 +14,7 @@ from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import weight
+from jaxformer.layers.ngrams import Ngrams
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.layers.soft_prompt import behind_prompt
 from jaxformer.models import heads
@@ -174,11 +175,12 @@ class Network(nn.Module):
         std = config.deviation("embedding", config.width)
         table = weight(self, "embedding", (config.vocab_size, config.width), ("vocab", "width"), std=std)
         kinds = weight(self, "token_types", (config.token_types, config.width), std=std) if config.token_types else None
+        ngrams = Ngrams(config, name="ngrams") if config.ngram_length > 1 else None
 
-        def embed(ids: Array, types: Array | None = None) -> States:
+        def embed(ids: Array, context: Context, types: Array | None = None) -> States:
             # Plain indexing would quietly give an id beyond the table its last row.
             x = jnp.take(constrain(table, "vocab", None), ids, axis=0, mode="fill", fill_value=jnp.nan)
-            x = constrain(x, "batch", "length", "features")
+            x = constrain(x + ngrams(ids, context) if ngrams else x, "batch", "length", "features")
             if config.scale_embeddings:
                 x *= (config.base_width or config.width) ** 0.5
             return x if kinds is None else x + kinds[0 if types is None else types.clip(max=len(kinds) - 1)]
@@ -192,10 +194,11 @@ class Network(nn.Module):
         context = Context(positions, segment_ids, prefix=prefix, wanted=wanted, real=real, **watch)
         context, read = dataclasses.replace(context, capacity=capacity, stepping=stepping), None
         if source is not None:
-            read = embed(source), Context(in_order(source), real=source_real, **watch)
+            of_source = Context(in_order(source), real=source_real, **watch)
+            read = embed(source, of_source), of_source
         if frames is not None:
             read = (heard := family.hear(self, frames)), Context(in_order(heard), **watch)
-        x, of_image = embed(tokens, types), Scores()
+        x, of_image = embed(tokens, context, types), Scores()
         if pixels is not None:
             (seen, of_image), places = family.show(self, pixels, dropout, watch), (tokens == IMAGE)[..., None]
             x = jnp.where(places, jnp.take_along_axis(seen, (places.cumsum(1) - 1).clip(0), axis=1), x)

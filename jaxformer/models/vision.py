@@ -100,8 +100,8 @@ class Vit(Seeing):
         super().check_model(config)
         if config.head not in ("sequence", "embedding"):
             raise UserError("model.family=vit reads no text. Use objective.name=classify_image.")
-        if config.token_types or config.scale_embeddings:
-            raise UserError("model.token_types and model.scale_embeddings are for texts, and a vit reads none.")
+        if config.token_types or config.scale_embeddings or config.ngram_length > 1:
+            raise UserError("model.token_types, scale_embeddings and ngram_length are for texts, and a vit reads none.")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 FAMILIES = {"decoder": "vision_language", "encoder": "dual_encoder"}  # By the text model's.
 OF_IMAGES = ("patches", "vision")
-OF_TEXTS = ("embedding", "token_types", "encoder", "decoder", "readout*")
+OF_TEXTS = ("embedding", "token_types", "ngrams", "encoder", "decoder", "readout*")
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ QUICK = [
     {"attention": "low_rank"},
     RECURRENT | {"recurrent.memory": 3, "position": "relative"},
     {"family": "lstm"},
+    {"ngram_length": 4, "ngram_buckets": 32, "prompt_tokens": 2},
+    T5 | {"ngram_length": 3, "ngram_buckets": 32},
     {"family": "prefix_decoder", "position": "relative"} | WINDOW,
     T5 | {"position": "relative", "num_kv_heads": 2},
     {"num_experts": 4, "capacity_factor": None, "num_layers": 2, "scan_layers": True},

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from support import assert_trees_close, logits, model_with_weights
 
 from jaxformer import UserError, registry
 from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.ngrams import hashes
 from jaxformer.layers.stack import repeating_period
 from jaxformer.models import Lengths
 from jaxformer.models.weights import by_path, count
@@ -18,6 +21,7 @@ VARIANTS = [
     {"position": "relative", "activation": "geglu", "window": 5, "logit_softcap": 2.0},
     {"position": "alibi", "num_heads": 6, "head_dim": 5, "num_kv_heads": 2, "attention_softcap": 1.5, "bias": True},
     {"position": "rotary", "activation": "swiglu", "qk_norm": True, "num_kv_heads": 2, "hidden_dim": 24},
+    {"ngram_length": 14, "ngram_buckets": 7, "scale_embeddings": True, "num_layers": 1},
     {"rotary.base": 50.0, "rotary.fraction": 0.5, "head_dim": 8},
     {"num_layers": 3, "layer_overrides": {"1": {"window": 2, "position": "alibi"}, "-1": {"num_heads": 2}}},
     {"window": 3, "global_tokens": 2, "full_attention_every": 2},
@@ -48,6 +52,7 @@ def test_logits_match_a_float64_reference(fields):
         {"attention": "low_rank", "low_rank.rank": 3, "num_kv_heads": 2},
         {"attention": "recurrent", "recurrent.segment": 5, "recurrent.memory": 2, "position": "alibi"},
         {"window": 2, "global_tokens": 1},
+        {"ngram_length": 4, "ngram_buckets": 64, "num_layers": 1},
     ],
     ids=str,
 )
@@ -94,6 +99,14 @@ def test_bfloat16_computes_in_bfloat16_and_stays_near():
 
 def test_an_id_beyond_the_table_is_not_clamped():
     assert np.isnan(logits(*model({}), np.array([[23]]))).all()
+
+
+@pytest.mark.parametrize(("vocab", "length"), [(64, 2), (16, 3), (8, 4), (2, 12)])
+@pytest.mark.parametrize("buckets", [4096, 5000])
+def test_ngrams_share_buckets_no_more_than_random_draws_would(vocab, length, buckets):
+    ngrams = np.array(list(itertools.product(range(vocab), repeat=length)))
+    used = len(np.unique(hashes(ngrams)[:, -1] % buckets))
+    assert used > 0.97 * buckets * (1 - (1 - 1 / buckets) ** len(ngrams))
 
 
 def test_parameter_and_flop_counts_have_their_closed_forms():

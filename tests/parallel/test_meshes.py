@@ -48,6 +48,7 @@ def curve(fields):
         pytest.param({"model.attention": "latent", "model.head_dim": 8}, on(tensor=4, context=2), marks=slow),
         pytest.param({"model.attention": "linear", "model.vocab_size": 259}, on(tensor=2, context=2), marks=slow),
         pytest.param({"model.attention": "recurrent", "model.recurrent.segment": 8}, on(fsdp=2, context=2), marks=slow),
+        pytest.param({"model.ngram_length": 3, "model.ngram_buckets": 64}, on(tensor=2, context=4), marks=slow),
     ],
     ids=lambda fields: ",".join(f"{path.split('.')[-1]}={value}" for path, value in fields.items()) or "dense",
 )

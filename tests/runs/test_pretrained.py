@@ -281,6 +281,12 @@ def test_an_export_with_no_counterpart_names_the_options(made, change, message):
     assert not list(Path().iterdir())
 
 
+def test_an_export_never_leaves_out_a_table_of_ngrams(tiny):
+    jaxformer.train(tiny | GPT2 | {"model.ngram_length": 2, "train.steps": 0}, "run")
+    with pytest.raises(UserError, match=r"prevent:\n  model.ngram_length=2, where it has 1$"):
+        jaxformer.export("run", "out")
+
+
 @pytest.mark.slow
 def test_an_export_frames_and_starts_a_target_as_training_did():
     jaxformer.train(task_fields("seq2seq") | GPT2 | {"model.family": "decoder"}, "lone")
