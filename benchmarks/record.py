@@ -28,7 +28,7 @@ def timed(*command: Any) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", required=True, help="a Python that has PyTorch")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[301, 302, 303], help="ones that no search has used")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[401, 402, 403], help="ones that no search has used")
     arguments = parser.parse_args()
     config = validated("shakespeare_record", None)
     text, rounds = locate(config.data.train[0], config), []

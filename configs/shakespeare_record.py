@@ -5,27 +5,28 @@ from ml_collections import ConfigDict
 from jaxformer import load_config
 
 
-def get_config(data: str = "public:tinyshakespeare/input.txt", steps: int = 340) -> ConfigDict:
+def get_config(data: str = "public:tinyshakespeare/input.txt", steps: int = 60) -> ConfigDict:
     fields = {
         "data.train": [data],
         "data.holdout": 0.1,
         "data.seq_len": 32,
         "tokenizer.kind": "char",
+        "model.ngram_length": 4,
+        "model.ngram_buckets": 8192,
         "model.num_layers": 1,
-        "model.width": 72,
+        "model.width": 48,
         "model.num_heads": 3,
+        "model.position": "none",
         "model.activation": "swiglu",
-        "model.qk_norm": True,
         "model.init": "zero_outputs",
         "model.tie_embeddings": False,
         "optim.name": "muon",
-        "optim.lr": 0.02,
-        "optim.warmup_steps": 15,
+        "optim.lr": 0.04,
+        "optim.warmup_steps": 1,
         "optim.muon.iterations": 3,
         "optim.muon.momentum": 0.85,
         "optim.muon.rms": 0.3,
-        "optim.muon.b1": 0.6,
-        "optim.lr_scales": ["embedding=4"],
+        "optim.muon.b1": 0.4,
         "optim.schedule": "linear",
         "optim.final_lr_fraction": 0.0,
         "train.steps": steps,
