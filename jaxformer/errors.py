@@ -10,9 +10,9 @@ from typing import Any
 
 LESS_MEMORY = (
     "To need less memory, raise train.microbatches, set model.remat=full, or spread the weights over devices with"
-    " mesh.fsdp: with these the run goes on in its folder. A lower train.batch_size or data.seq_len, or"
-    " model.dtype=bfloat16, needs a new folder. For eval.task lower eval.batch_size, and in a sweep give --parallel=1."
-    " `jaxformer plan` says what fits."
+    " mesh.fsdp: with these the run goes on in its folder. A lower train.batch_size or data.seq_len, a smaller"
+    " model or model.dtype=bfloat16 needs a new folder. For eval.task lower eval.batch_size, and in a sweep give"
+    " --parallel=1. `jaxformer plan` says what fits."
 )
 MORE_SPACE = "Free some space. The same command then goes on from what was saved."
 

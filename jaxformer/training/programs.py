@@ -107,7 +107,8 @@ class Programs:
                 warnings.filterwarnings("ignore", "Some donated buffers")  # Those of a vocabulary that grows.
                 traced = jax.jit(create, out_shardings=self._shardings, donate_argnums=1).trace(numbers, pretrained)
                 self._initialisers[shapes] = self.compile(traced, runs_once=True)
-        return self._initialisers[shapes](numbers, pretrained)
+        # Waiting raises if memory ran out. On a CPU, reading any of the arrays would hang instead.
+        return jax.block_until_ready(self._initialisers[shapes](numbers, pretrained))
 
     @cached_property
     def scored_names(self) -> list[str]:

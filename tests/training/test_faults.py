@@ -96,6 +96,16 @@ def test_running_out_of_memory_says_what_to_change_in_a_run_and_in_a_sweep(tiny,
     assert "train.microbatches" in Path(result["report"]).read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
+def test_weights_that_cannot_be_allocated_fail_the_run_and_do_not_hang_it(tiny):
+    train = command("train", f"--config={config_file(tiny | {'model.vocab_size': 2**30})}", "--workdir=run")
+    limited = ["sh", "-c", f'ulimit -v {2**25}; exec "$@"', "sh", *train]  # In KiB: half of what the embeddings take.
+    said = subprocess.run(limited, capture_output=True, text=True, timeout=120, check=False)
+    assert said.returncode == 1
+    assert LESS_MEMORY in said.stdout
+
+
 def test_too_little_memory_to_restore_condemns_no_checkpoint_and_keeps_the_result(tiny, monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Error allocating device buffer.\nBuffer 1: ...")
