@@ -24,6 +24,7 @@ class Field:
     zero_is_structure: bool = False  # Traced only if it is not zero.
     execution: bool = False  # Says how a run executes, not what it computes, so it may change on resume.
     per_layer: bool = False  # May appear in model.layer_overrides.
+    needs: str | None = None  # It has no effect while this field beside it has its default.
     kind: str | None = None  # The value is the name of a registered option of this kind.
     type: Any = None
     name: str = ""

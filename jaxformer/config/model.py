@@ -98,7 +98,7 @@ class ModelConfig:
         1, "Add trained vectors for the last 2 to this many tokens to each embedding. 1: none.", minimum=1, maximum=16
     )
     ngram_buckets: int = setting(
-        4096, "Vectors for the n-grams of each length, shared by hash.", minimum=1, below=2**31
+        4096, "Vectors for the n-grams of each length, shared by hash.", minimum=1, below=2**31, needs="ngram_length"
     )
     token_types: int = setting(0, "Trained vectors that tell a pair's first text from its second.", minimum=0)
     embedding_norm: bool = setting(False, "Normalise the embeddings, with their positions, before the first block.")

@@ -85,6 +85,8 @@ def _walk(node: Any, prefix: str, only: Mapping[str, Any] | None = None) -> Iter
         value = getattr(node, field.name)
         if only is not None and field.name not in only:
             continue
+        if field.needs and getattr(node, field.needs) == getattr(type(node), field.needs):
+            continue
         if field.is_section:
             yield from _walk(value, f"{prefix}{field.name}.")
         elif field.kind:

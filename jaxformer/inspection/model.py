@@ -70,7 +70,7 @@ def _part_of(path: str) -> str:
     names = path.split("/")
     if heads.is_head(path):
         return "head"
-    if len(names) == 1 or names[0] in ("lstm", "patches", "frames", "projector"):
+    if len(names) == 1 or names[0] in ("ngrams", "lstm", "patches", "frames", "projector"):
         return names[0]
     if any(name.endswith("norm") for name in names):
         return f"{names[0]}/norms"

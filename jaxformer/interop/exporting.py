@@ -129,7 +129,6 @@ def _differences(model: ModelConfig, architecture: Architecture, theirs: Theirs)
     except UserError as error:
         return [str(error)] * len(_explicit(model))  # Never the nearest, if there is another.
     ignored = {*_OF_TRAINING, *_ELSEWHERE, "init", model.init.option_name}
-    ignored |= {"ngram_buckets"} if model.ngram_length == 1 else set()
     ignored |= {name for head, names in _OF_HEADS.items() if head != model.head for name in names}
     if model.family.senses == "image":  # No other file says how these pool.
         ignored -= {"embedding_pooling"} if model.head == "embedding" else set()

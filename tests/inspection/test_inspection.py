@@ -23,10 +23,12 @@ def answer(capsys, *words):
 
 @pytest.mark.slow
 def test_parts_and_maps_of_an_encoder_decoder(capsys):
-    jaxformer.train(task_fields("seq2seq") | {"model.scan_layers": True, "model.num_layers": 2}, "run")
+    fields = {"model.scan_layers": True, "model.num_layers": 2, "model.ngram_length": 3, "model.ngram_buckets": 5}
+    jaxformer.train(task_fields("seq2seq") | fields, "run")
     text = "</script><b>"
     result = answer(capsys, "inspect", "run", "--length=10", f"--text={text}", "--second=ab")
     assert result["parameters"] == json.loads(Path("run/manifest.json").read_text())["parameters"]
+    assert result["parts"]["ngrams"] == {"parameters": 2 * 5 * 16, "flops": 0}
     assert result["parts"]["encoder/feed_forward"] == {"parameters": 2 * 2 * 16 * 64, "flops": 6 * 10 * 2 * 2 * 16 * 64}
     assert result["parts"]["decoder/cross_attention"]["flops"] == 6 * 10 * 2 * (4 * 16 * 16 + 2 * 16 * 10)
     layers = json.loads(re.search(r'json">(.*?)</script>', Path("attention.html").read_text())[1])

@@ -123,6 +123,7 @@ def test_a_report_joins_run_folders_into_arms(tiny):
         ({"data.eval": [[], ["absent.txt"]]}, {}, "absent.txt"),
         ({"model.attention_backend": ["auto", "cudnn"]}, {}, "cannot serve"),
         ({"optim.sgd.momentum": [0.1, 0.2]}, {}, "are the same run"),
+        ({"model.ngram_buckets": [64, 128]}, {}, "are the same run"),
         ({"seed": [0, 1]}, {}, "--seeds"),
         ({"optim.lr": 0.1}, {}, "needs a list"),
         ({"optim.lr": range(10**12)}, {}, "limit of 10,000"),
