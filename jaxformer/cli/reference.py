@@ -39,5 +39,5 @@ def _row(action: argparse.Action) -> str:
         name = action.option_strings[0] + f"={value}" * (action.nargs != 0)
     meaning = (action.help or "").replace("%%", "%").replace("|", "\\|")
     notes = ["required"] * bool(action.required and action.option_strings)
-    notes += ["may be repeated"] * isinstance(action, argparse._AppendAction)
+    notes += ["may be repeated"] * (isinstance(action, argparse._AppendAction) and "repeated" not in str(action.help))
     return f"| `{name}` | {'; '.join(filter(None, [meaning, *notes]))} |"
