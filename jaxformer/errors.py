@@ -14,6 +14,10 @@ LESS_MEMORY = (
     " model or model.dtype=bfloat16 needs a new folder. For eval.task lower eval.batch_size, and in a sweep give"
     " --parallel=1. `jaxformer plan` says what fits."
 )
+LESS_MEMORY_IN_USE = (
+    "To need less memory, lower the batch size, --max_new_tokens or --beams, set model.quantization=int8, or spread the"
+    " model over devices with mesh.tensor."
+)
 MORE_SPACE = "Free some space. The same command then goes on from what was saved."
 
 
@@ -37,6 +41,11 @@ def remedy_for(error: BaseException) -> str | None:
     if re.search("MemoryError|bad_alloc|[Oo]ut of memory|OUT_OF_MEMORY|RuntimeError: RESOURCE_EXHAUSTED", text):
         return LESS_MEMORY
     return remedy_for(error.__cause__) if error.__cause__ else None
+
+
+def in_brief(error: BaseException) -> str:
+    """XLA goes on to list every buffer, and TensorStore its whole spec."""
+    return re.split(r"\n| \[(?:source|tensorstore|os_error)", f"{type(error).__name__}: {error}")[0].rstrip(".: ")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from typing import TextIO
 from jaxformer.cli import commands
 from jaxformer.cli.parser import parse
 from jaxformer.cli.supervisor import supervise
-from jaxformer.errors import UserError
+from jaxformer.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts
 from jaxformer.storage import to_json
 from jaxformer.sweeps import watch
@@ -40,6 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
+        return 1
+    except Exception as error:
+        if remedy_for(error) != LESS_MEMORY or arguments.command not in ("generate", "eval"):
+            raise
+        print(f"Error: {in_brief(error)}. {LESS_MEMORY_IN_USE}", file=sys.stderr)
         return 1
     if hosts.is_first() and arguments.json:
         print(to_json(result), end="")

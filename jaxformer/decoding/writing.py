@@ -160,7 +160,6 @@ def _run(
 
     started = meter.clock()
     state = model.call(loop.begin, layout, variables, features, given, allowed())
-    state.progress.step.block_until_ready()
     meter.waits.append(meter.clock() - started)
     for until in range(2, capacity + 2) if watched else [capacity]:
         if watched:

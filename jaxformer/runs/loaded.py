@@ -134,7 +134,7 @@ class Loaded:
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
             self.programs[key] = lowered.compile(compiler_options(self.mesh.devices.flat[0].platform, False))
             self.meter.compiling += time.perf_counter() - started
-        return self.programs[key](*arrays)
+        return jax.block_until_ready(self.programs[key](*arrays))  # Reading what could not be allocated may hang.
 
     def features(self, texts: str | Sequence[str], second: str | Sequence[str] | None = None) -> Features:
         """Rows padded on the right, and never cut. `second` has each text's pair, or the target to write from it."""

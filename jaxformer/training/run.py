@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxformer import storage
 from jaxformer.config import record
 from jaxformer.config.schema import Config
-from jaxformer.errors import InUse, UserError, remedy_for
+from jaxformer.errors import InUse, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts, lanes, spanning
 from jaxformer.runs import checkpoints, sharing
 from jaxformer.runs.folder import RunFolder
@@ -210,10 +209,8 @@ def set_aside(folder: RunFolder, decision: Decision) -> None:
 
 
 def failure(error: Exception, step: int = 0) -> dict[str, Any]:
-    reason = f"{type(error).__name__}: {error}"
-    if remedy := remedy_for(error):  # XLA goes on to list every buffer, and TensorStore its whole spec.
-        cause = re.split(r"\n| \[(?:source|tensorstore|os_error)", reason)[0]
-        reason = f"{cause.rstrip('.: ')}. {remedy}"
+    remedy = remedy_for(error)
+    reason = f"{in_brief(error)}. {remedy}" if remedy else f"{type(error).__name__}: {error}"
     return {"status": "failed", "step": step, "params_sha256": None, "reason": reason, "metrics": {"eval/loss": None}}
 
 

@@ -20,7 +20,7 @@ import jaxformer
 from jaxformer import Experiment, UserError, grid
 from jaxformer.cli import main
 from jaxformer.config.reference import field_reference
-from jaxformer.errors import LESS_MEMORY, MORE_SPACE
+from jaxformer.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, MORE_SPACE
 from jaxformer.runs import checkpoints
 from jaxformer.runs.checkpoints import Checkpoints, saved_steps
 from jaxformer.runs.folder import RunFolder
@@ -98,12 +98,17 @@ def test_running_out_of_memory_says_what_to_change_in_a_run_and_in_a_sweep(tiny,
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
-def test_weights_that_cannot_be_allocated_fail_the_run_and_do_not_hang_it(tiny):
-    train = command("train", f"--config={config_file(tiny | {'model.vocab_size': 2**30})}", "--workdir=run")
-    limited = ["sh", "-c", f'ulimit -v {2**25}; exec "$@"', "sh", *train]  # In KiB: half of what the embeddings take.
-    said = subprocess.run(limited, capture_output=True, text=True, timeout=120, check=False)
-    assert said.returncode == 1
-    assert LESS_MEMORY in said.stdout
+def test_weights_or_a_cache_that_cannot_be_allocated_end_the_command_with_a_remedy(tiny):
+    def refused(*arguments):
+        limited = ["sh", "-c", f'ulimit -v {2**25}; exec "$@"', "sh", *command(*arguments)]  # 32 GiB.
+        said = subprocess.run(limited, capture_output=True, text=True, timeout=120, check=False)
+        assert (said.returncode, "Traceback" in said.stderr) == (1, False)
+        return said.stdout + said.stderr
+
+    assert LESS_MEMORY in refused("train", f"--config={config_file(tiny | {'model.vocab_size': 2**30})}")
+    wide = {"model.position": "none", "model.head_dim": 2**13, "model.max_positions": 2**20, "train.steps": 0}
+    jaxformer.train(tiny | wide, "run")
+    assert LESS_MEMORY_IN_USE in refused("generate", "run", "--prompt=a", "--max_new_tokens=1000000")
 
 
 def test_too_little_memory_to_restore_condemns_no_checkpoint_and_keeps_the_result(tiny, monkeypatch):
