@@ -187,7 +187,9 @@ class _Group:
                         f"Error: {text}\nAll hosts stop. The same command goes on from what was saved.", file=sys.stderr
                     )
                     sys.stderr.flush()
-                    time.sleep(4 * _POLL_SECONDS * (self.index == 0))  # The store ends with this host.
+                    # All must get here before any leaves: a broken collective would let a host finish the round, and
+                    # wait for the dead in the next. The store ends with the first host, so that one leaves last.
+                    time.sleep(_POLL_SECONDS * (12 if self.index == 0 else 8))
                     os._exit(2 if issubclass(_KINDS[kind], UserError) else 1)
 
     def _leave(self) -> None:

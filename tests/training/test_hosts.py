@@ -172,6 +172,8 @@ def test_two_hosts_score_choose_and_write_as_one_does(tiny):
 
 
 def resume_and_then_fail_alone(index, fields, root):
+    if index == 0:  # It gives up a moment after the host that fails, and must still learn why.
+        os.environ["JAXFORMER_TIMEOUT"] = "11"
     whole = jaxformer.train(fields, f"{root}/run")
     if index == 0:  # Only host 1 reads what it wrote.
         Path(root, "run/result.json").unlink()
