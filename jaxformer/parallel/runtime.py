@@ -24,20 +24,22 @@ class Chip(NamedTuple):
 
     kind: str  # Part of JAX's `device_kind`.
     flops: float  # Dense bfloat16 FLOP/s.
-    memory: float  # Bytes. Of a TPU, those that its compiler lets a program use.
+    memory: float  # Bytes: those that CUDA reports, or that the TPU compiler lets a program use.
     bandwidth: float  # Bytes a second to or from that memory.
     interconnect: float  # Bytes a second that it can receive over all its ICI links or NVLinks.
     capability: float = 0.0  # NVIDIA's compute capability.
+    multiprocessors: int = 0  # Of a GPU.
 
 
 # By the name that `plan` takes. The first kind that matches a device counts.
 CHIPS = {
-    "h100-pcie": Chip("H100 PCIe", 756e12, 79.6 * GIB, 2.0e12, 300e9, 9.0),
-    "h100-nvl": Chip("H100 NVL", 835e12, 93.5 * GIB, 3.9e12, 300e9, 9.0),
-    "h100": Chip("H100", 989e12, 79.6 * GIB, 3.35e12, 450e9, 9.0),
-    "h200": Chip("H200", 989e12, 140.4 * GIB, 4.8e12, 450e9, 9.0),
-    "a100-40gb": Chip("A100-SXM4-40GB", 312e12, 40 * GIB, 1.555e12, 300e9, 8.0),
-    "a100": Chip("A100", 312e12, 80 * GIB, 2.039e12, 300e9, 8.0),
+    "h100-pcie": Chip("H100 PCIe", 756e12, 79.1 * GIB, 2.0e12, 300e9, 9.0, 114),
+    "h100-nvl": Chip("H100 NVL", 835e12, 93.0 * GIB, 3.9e12, 300e9, 9.0, 132),
+    "h100": Chip("H100", 989e12, 79.1 * GIB, 3.35e12, 450e9, 9.0, 132),
+    "h200": Chip("H200", 989e12, 139.7 * GIB, 4.8e12, 450e9, 9.0, 132),
+    "b200": Chip("B200", 2250e12, 178.3 * GIB, 8e12, 900e9, 10.0, 148),
+    "a100-40gb": Chip("A100-SXM4-40GB", 312e12, 39.3 * GIB, 1.555e12, 300e9, 8.0, 108),
+    "a100": Chip("A100", 312e12, 79.2 * GIB, 2.039e12, 300e9, 8.0, 108),
     "v4": Chip("TPU v4", 275e12, 30.74 * GIB, 1.23e12, 300e9),
     "v5e": Chip("TPU v5 lite", 197e12, 15.74 * GIB, 0.859e12, 200e9),
     "v5p": Chip("TPU v5", 459e12, 95.72 * GIB, 2.765e12, 600e9),

@@ -9,7 +9,7 @@ from jaxformer.config.schema import MeshConfig
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.planning import blank
 from jaxformer.planning.hlo import Program
-from jaxformer.planning.topology import tpu_devices
+from jaxformer.planning.topology import devices_of
 from jaxformer.planning.usage import Outcome
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -21,7 +21,7 @@ def compile_step(guess: Outcome) -> Outcome:
     given = memory.weights + memory.optimizer + memory.batch
     if given > topology.bytes_available:
         return guess
-    programs = blank.trace(config, make_mesh(config, tpu_devices(topology.name)))
+    programs = blank.trace(config, make_mesh(config, devices_of(topology.name)))
     guess = guess._replace(programs=programs, backends=programs.attention_backends)
     try:
         step = programs.step

@@ -13,7 +13,7 @@ from jaxformer.planning import blank, timing
 from jaxformer.planning.compiler import compile_share, compile_step
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.search import candidates, examine
-from jaxformer.planning.topology import Topology, gpu_memory_fraction, topology_named, tpu_devices
+from jaxformer.planning.topology import Topology, devices_of, gpu_memory_fraction, topology_named
 from jaxformer.planning.usage import Outcome, searched_fields
 from jaxformer.runs.resolving import validated
 from jaxformer.training.programs import Programs
@@ -68,7 +68,7 @@ def _measure(guess: Outcome) -> Outcome:
 def _check_compiler(hardware: Topology) -> None:
     """A missing one should be reported before any work is done."""
     if hardware.is_tpu:
-        tpu_devices(hardware.name)
+        devices_of(hardware.name)
 
 
 def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:

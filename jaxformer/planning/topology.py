@@ -1,4 +1,4 @@
-"""Hardware by name, and TPU devices that can be compiled for with no TPU present."""
+"""Hardware by name, and its devices, which can be compiled for in their absence."""
 
 import contextlib
 import importlib.util
@@ -14,8 +14,8 @@ from jax.experimental import topologies
 from jaxformer.errors import UserError, suggestion
 from jaxformer.parallel.runtime import CHIPS, Chip
 from jaxformer.parallel.target import Target
+from jaxformer.planning.absent_gpus import GPUS_PER_HOST, gpu_devices
 
-GPUS_PER_HOST = 8
 GPU_MEMORY_FRACTION = 0.75  # What JAX takes of a GPU's memory, unless one of these variables says otherwise.
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -71,6 +71,8 @@ def topology_named(name: str) -> Topology:
     if CHIPS[family].capability:
         if "x" in (size or ""):
             raise UserError(f"{name} must end in a number of GPUs, as in {family}-8.")
+        if int(size or 1) > GPUS_PER_HOST and int(size) % GPUS_PER_HOST:
+            raise UserError(f"There is no {name}: beyond one host, GPUs come in hosts of {GPUS_PER_HOST}.")
         return Topology(f"{family}-{size or 1}", family, (int(size or 1),))
     shapes, cores = _slices(family), 2 if family in _POD_CHIPS else 1
     # Of the shapes with as many chips, the number names the one that is nearest a cube.
@@ -83,11 +85,11 @@ def topology_named(name: str) -> Topology:
 
 
 @cache
-def tpu_devices(name: str) -> list[Any]:
-    """The devices of a slice such as v5e-256. A mesh of them can be compiled for, and nothing can run on it."""
+def devices_of(name: str) -> list[Any]:
+    """Of a topology such as v5e-256 or h100-8. A mesh of them can be compiled for, and nothing can run on it."""
     topology = topology_named(name)
     if not topology.is_tpu:
-        raise UserError(f"{name} is no TPU, and only TPUs can be compiled for in their absence.")
+        return gpu_devices(topology.chip, topology.chips)
     if not (importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
         raise UserError(
             f'Compiling for {name} needs the TPU compiler, which runs on Linux x86-64: pip install "jax[tpu]".'

@@ -14,7 +14,7 @@ from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import BACKENDS
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
-from jaxformer.planning.topology import tpu_devices
+from jaxformer.planning.topology import devices_of
 from jaxformer.training.programs import Programs, shapes_of
 from jaxformer.training.structure import separate
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.tpu_compiler
 
 def compiled(backend, topology, length=250, batch=2, heads=4, dim=64, dtype="bfloat16", blocks=(128, 128)):
     """Both passes, with every kind of mask that the backend has."""
-    device = tpu_devices(topology)[0]
+    device = devices_of(topology)[0]
     where = NamedSharding(Mesh([device], "x"), PartitionSpec())
 
     def shaped(dtype, *shape):
@@ -86,7 +86,7 @@ def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):
         TrainingBatches(corpus.train, (), 0, config.train.batch_size).at(0), corpus.task
     )
     structure, numbers = separate(corpus.task)
-    programs = Programs(structure, make_mesh(config, tpu_devices("v5e-8")), shapes_of(features), shapes_of(numbers))
+    programs = Programs(structure, make_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers))
     assert programs.attention_backends == [backend]
     assert any(kernel in name for name in kernels(programs.step))
     assert backend != "flash_tpu" or "collective-permute" in programs.step.as_text()
