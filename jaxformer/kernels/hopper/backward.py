@@ -53,18 +53,18 @@ def backward(
 
 
 def _query_gradient(call: AttentionCall, tile: Tile) -> Operands:
-    q, d_out, (values, keys) = tile.own["q"], tile.own["d_out"], tile.streams
+    q, (values, keys) = tile.own["q"], tile.streams
     shape = ROWS, tile.block
     log_sum, delta = (load_along(tile.own[name], shape, 0) for name in ("log_sum", "delta"))
 
     def add_block(masked: bool, step: Array, dq: Array) -> Array:
         def products(scores: Any, d_weights: Any, dq: Any) -> None:
-            k, v = keys.at(step)["k"], values.at(step)["v"]
+            own, k, v = tile.own_at(step), keys.at(step)["k"], values.at(step)["v"]
             keys.wait(step)
             values.wait(step)
             tile.take_turn()
-            plgpu.wgmma(scores, q, k.transpose((1, 0)))
-            plgpu.wgmma(d_weights, d_out, v.transpose((1, 0)))
+            plgpu.wgmma(scores, own["q"], k.transpose((1, 0)))
+            plgpu.wgmma(d_weights, own["d_out"], v.transpose((1, 0)))
             tile.pass_turn()
             scores, factor, cap_slope = logits(call, tile, step, finished(scores, 1), masked=masked, query_axis=0)
             weights = _times(jnp.exp2(scores * factor - log_sum), cap_slope)
@@ -86,11 +86,11 @@ def _key_gradients(call: AttentionCall, tile: Tile) -> Operands:
 
     def add_block(masked: bool, step: Array, sums: list[Array]) -> list[Array]:
         def products(scores: Any, d_weights: Any, dk: Any, dv: Any) -> None:
-            block = stream.at(step)
+            own, block = tile.own_at(step), stream.at(step)
             stream.wait(step)
             tile.take_turn()
-            plgpu.wgmma(scores, k, block["q"].transpose((1, 0)))
-            plgpu.wgmma(d_weights, v, block["d_out"].transpose((1, 0)))
+            plgpu.wgmma(scores, own["k"], block["q"].transpose((1, 0)))
+            plgpu.wgmma(d_weights, own["v"], block["d_out"].transpose((1, 0)))
             tile.pass_turn()
             scores, factor, cap_slope = logits(call, tile, step, finished(scores, 1), masked=masked, query_axis=1)
             weights = jnp.exp2(scores * factor - load_along(block["log_sum"], shape, 1))

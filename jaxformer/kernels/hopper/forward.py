@@ -48,7 +48,7 @@ def _attend(call: AttentionCall, tile: Tile) -> Operands:
 
     def start_scores(step: Array, scores: Any) -> None:
         tile.take_turn()
-        plgpu.wgmma(scores, q, keys.at(step)["k"].transpose((1, 0)))
+        plgpu.wgmma(scores, tile.own_at(step)["q"], keys.at(step)["k"].transpose((1, 0)))
 
     def start_values(step: Array, out: Any, weights: Array) -> None:
         values.wait(step)

@@ -56,7 +56,9 @@ class Stream(NamedTuple):
 
     def fill(self, step: Array, sources: Refs) -> None:
         slot = self._slot(step)
-        pl.when(step >= self.filled.shape[0])(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
+        # With a plain bound the compiler unrolls the first round of slots, which the copier has no registers for.
+        is_in_use = step >= self.filled.shape[0] + _opaque_zero(step)
+        pl.when(is_in_use)(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
         for name, buffer in self.buffers.items():
             plgpu.copy_gmem_to_smem(sources[name], buffer.at[slot], self.filled.at[slot])
 
@@ -71,13 +73,25 @@ class Tile:
     worker: Array
     start: Array  # Of its rows.
     own_head: Array
-    own: Refs
+    buffers: Refs  # Of the rows that stay, with a part for each worker.
     streams: list[Stream]
     turns: Any  # A barrier for each worker.
     slopes: Any
     visits: Visits
     block: int
     group: int
+
+    @property
+    def own(self) -> Refs:
+        return {name: buffer.at[self.worker] for name, buffer in self.buffers.items()}
+
+    def own_at(self, step: Array) -> Refs:
+        """`own`, for a product in a loop, at an address that seems to change with the step.
+
+        A product takes a 64-bit descriptor for each 16 columns. The compiler would work them all out before the loop,
+        and hold them in up to 32 registers.
+        """
+        return {name: buffer.at[self.worker + _opaque_zero(step)] for name, buffer in self.buffers.items()}
 
     @property
     def steps(self) -> Array:
@@ -139,9 +153,9 @@ def sweep(
         worker = lax.axis_index("warpgroup")
         start = index * TILE + worker * ROWS
 
-        def tile(mine: Refs) -> Tile:
+        def tile() -> Tile:
             plan = Visits(*(inputs["visits"][row, index, field] for field in range(len(Visits._fields))))
-            return Tile(worker, start, head, mine, rings, turns, inputs.get("slopes"), plan, block, group)
+            return Tile(worker, start, head, buffers, rings, turns, inputs.get("slopes"), plan, block, group)
 
         @pl.when(worker < WORKERS)
         def work() -> None:
@@ -150,7 +164,7 @@ def sweep(
             for key, buffer in mine.items():
                 source = _window(inputs["own"][key], row, head, heads, pl.ds(start, ROWS))
                 plgpu.copy_gmem_to_smem(source, buffer, arrived.at[worker])
-            view = tile(mine)
+            view = tile()
             pl.when(worker == 1)(view.pass_turn)
             plgpu.barrier_wait(arrived.at[worker])
             for key, value in compute(view).items():
@@ -163,7 +177,7 @@ def sweep(
         @pl.when(worker == WORKERS)
         def copy() -> None:
             plgpu.set_max_registers(COPIER_REGISTERS, action="decrease")
-            view = tile({})
+            view = tile()
 
             def fill(ring: Stream, step: Array) -> None:
                 where = row, view.head(step), heads * group, pl.ds(view.block_start(step), block)
@@ -228,6 +242,11 @@ def _scratch(own: Operands, streams: list[Operands], block: int) -> list[Any]:
         for x, n in zip(streams, slots, strict=True)
     ]
     return [buffers(own, WORKERS, ROWS), barriers(WORKERS, len(own)), rings, barriers(WORKERS, 1)]
+
+
+def _opaque_zero(step: Array) -> Array:
+    """Zero, since no tile takes 2**30 steps, though the compiler cannot know that."""
+    return lax.shift_right_logical(step, jnp.int32(30))
 
 
 def _window(ref: Any, row: Array, head: Array, heads: int, span: Any) -> Any:
