@@ -75,6 +75,17 @@ def test_rows_so_long_that_slots_are_used_again(queries, keys):
 
 @slow
 @interpreted
+def test_under_the_vmap_of_a_stack():
+    first, second = (random_call(130, causal=True, segments="sorted", seed=seed) for seed in (0, 1))
+
+    def as_second_of_two(call):
+        return jax.vmap(hopper.BACKEND.run)(jax.tree.map(lambda *each: jax.numpy.stack(each), first, call))[1]
+
+    assert_matches_float64(as_second_of_two, second)
+
+
+@slow
+@interpreted
 def test_the_detector_sees_a_slot_that_is_filled_too_early(monkeypatch):
     def fill(self, step, sources):
         for name, buffer in self.at(step).items():
