@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxformer.kernels.few_rows import times_few_rows
-from jaxformer.parallel.mesh import constrain, flat_tokens, shards
+from jaxformer.parallel.mesh import constrain, flat_tokens, mesh_axes, per_shard, shards
 from jaxformer.parallel.target import target
 
 # Logits that one device holds at a time. A CPU wants them in cache; an accelerator wants large matmuls.
@@ -31,17 +32,41 @@ class Readout:
 
     def __call__(self, hidden: Float[Array, "... width"], few_rows: bool = False) -> Float[Array, "... vocab"]:
         if few_rows:
-            logits = times_few_rows(self.table, hidden, jnp.float32)
-        else:
-            flat, table = flat_tokens(hidden), self.table.astype(hidden.dtype)
-            logits = jnp.einsum("...w,vw->...v", flat, table, preferred_element_type=jnp.float32)
-            logits = logits.reshape(*hidden.shape[:-1], -1)
-        logits = logits if self.bias is None else logits + self.bias
+            return self.finish(times_few_rows(self.table, hidden, jnp.float32))
+        multiply = _product if hidden.dtype == jnp.float32 else _half_precision_product
+        return self.finish(multiply(hidden, self.table.astype(hidden.dtype)))
+
+    def finish(self, products: Float[Array, "... vocab"]) -> Float[Array, "... vocab"]:
+        """The logits, from the products of states and table."""
+        logits = products if self.bias is None else products + self.bias
         return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
 
     def first(self, size: int) -> "Readout":
         """To the first logits alone."""
         return jax.tree.map(lambda x: x[:size], self)
+
+
+def _product(hidden: Float[Array, "... width"], table: Float[Array, "vocab width"]) -> Float[Array, "... vocab"]:
+    products = jnp.einsum("...w,vw->...v", flat_tokens(hidden), table, preferred_element_type=jnp.float32)
+    return products.reshape(*hidden.shape[:-1], -1)
+
+
+def _product_gradients(hidden: Array, table: Array, d_products: Array) -> tuple[Array, Float[Array, "vocab width"]]:
+    """The table's is in float32. Left to JAX, both matmuls would take float32 operands, as the logits are float32."""
+    rounded = flat_tokens(d_products.astype(hidden.dtype))
+    d_table = jnp.einsum("...v,...w->vw", rounded, flat_tokens(hidden), preferred_element_type=jnp.float32)
+    return (rounded @ table).reshape(hidden.shape), d_table
+
+
+@jax.custom_vjp
+def _half_precision_product(hidden: Array, table: Array) -> Array:
+    return _product(hidden, table)
+
+
+_half_precision_product.defvjp(
+    lambda *operands: (_product(*operands), operands),
+    lambda operands, d_products: tuple(x.astype(operands[0].dtype) for x in _product_gradients(*operands, d_products)),
+)
 
 
 class Sums(NamedTuple):
@@ -93,7 +118,7 @@ def divergence(
 ) -> Float[Array, ""]:
     """The sum over tokens of weight x KL(teacher || student), both at this temperature. The teacher is a constant."""
     its_readout, its_hidden = jax.lax.stop_gradient(teacher)
-    constants = its_readout, temperature
+    constants = its_readout and _gathered(its_readout, its_hidden.dtype), temperature
     return sum_over_logits(_divergence, readout, hidden, (its_hidden, weights), constants, chunk_logits)[0]
 
 
@@ -108,10 +133,14 @@ def sum_over_logits(
     loss: Loss, readout: Readout | None, hidden: Array, per_token: Any, constants: Any, chunk_logits: int | None = None
 ) -> tuple[Array, Any]:
     """`loss` summed over chunks of tokens. It must give zero where the per-token arrays are zero."""
-    count = _chunk_count(readout, hidden, chunk_logits) if readout else 1
-    if readout is None or count == 1:
+    readout = readout and _gathered(readout, hidden.dtype)
+    if readout is None or (count := _chunk_count(readout, hidden, chunk_logits)) == 1:
         return _chunk(loss, readout, hidden, per_token, constants)
-    total, sums = _over_chunks(loss, readout, *jax.tree.map(partial(_chunked, count), (hidden, per_token)), constants)
+
+    def of_tokens(tokens: tuple[Array, Any], readout: Readout, constants: Any) -> tuple[Array, Any]:
+        return _over_chunks(loss, readout, *jax.tree.map(partial(_chunked, count), tokens), constants)
+
+    total, sums = jax.tree.map(jnp.sum, _on_each_device(of_tokens, (hidden, per_token), readout, constants))
     return total, jax.lax.stop_gradient(sums)
 
 
@@ -124,20 +153,51 @@ def log_likelihoods(
 ) -> Float[Array, "batch"]:
     """Each row's sum of weight x log p(target). Its gradient's size is not known yet, so the logits are made twice."""
 
-    @jax.checkpoint
-    def of_chunk(chunk: tuple[Array, Array, Array]) -> Array:
-        logits = _logits(readout, chunk[0])
-        return (chunk[2] * (_of_target(logits, chunk[1]) - jax.nn.logsumexp(logits, axis=-1))).sum(1)
-
     chunked = partial(_chunked, _chunk_count(readout, hidden, chunk_logits))
-    return jax.lax.map(of_chunk, jax.tree.map(chunked, (hidden, targets, weights))).sum(0)
+
+    def of_tokens(tokens: tuple[Array, Array, Array], readout: Readout) -> Array:
+        @jax.checkpoint
+        def of_chunk(chunk: tuple[Array, Array, Array]) -> Array:
+            logits = _logits(readout, chunk[0])
+            return (chunk[2] * (_of_target(logits, chunk[1]) - jax.nn.logsumexp(logits, axis=-1))).sum(1)
+
+        return jax.lax.map(of_chunk, jax.tree.map(chunked, tokens)).sum(0)
+
+    # The table stays in float32, because its gradient is added up over the chunks in its own type.
+    return _on_each_device(of_tokens, (hidden, targets, weights), _gathered(readout, jnp.float32)).sum(1).reshape(-1)
+
+
+def _gathered(readout: Readout, dtype: DTypeLike) -> Readout:
+    """With the whole width of its table on each device. It is cast first, which halves what has to move."""
+    return readout.replace(table=constrain(readout.table.astype(dtype), "vocab", None))  # type: ignore[attr-defined]
+
+
+def _on_each_device(function: Callable[..., Any], tokens: Any, readout: Readout, *constants: Any) -> Any:
+    """`function` of each device's own tokens. The results' first two axes are the shards of the batch and of a row.
+
+    So the devices exchange the table and its gradient once. The compiler would have them do it for every chunk.
+    """
+    sizes = dict(zip(("batch", "length"), jax.tree.leaves(tokens)[0].shape, strict=False))
+    split = [axis for axis, size in sizes.items() if size % shards(axis) == 0]
+    if not (over := mesh_axes(*split)):
+        return jax.tree.map(lambda x: x[None, None], function(tokens, readout, *constants))
+    down, across = (shards(axis) if axis in split else 1 for axis in sizes)
+
+    def by_shard(x: Array) -> Array:
+        tiles = x.reshape(down, len(x) // down, across, -1, *x.shape[2:]).swapaxes(1, 2)
+        return tiles.reshape(down * across, *tiles.shape[2:])
+
+    copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (down * across, *x.shape)), readout)
+    parts = jax.tree.map(by_shard, tokens), copies
+    results = per_shard(lambda part, *constants: function(*part, *constants), over, parts, *constants)
+    return jax.tree.map(lambda x: x.reshape(down, across, *x.shape[1:]), results)
 
 
 def _chunk_count(readout: Readout, hidden: Array, chunk_logits: int | None) -> int:
     (batch, length, _), vocab = hidden.shape, len(readout.table)
     limit = chunk_logits or (max(CPU_CHUNK, FEWEST_TOKENS * vocab) if target().platform == "cpu" else ACCELERATOR_CHUNK)
     limit *= shards("batch") * shards("length") * shards("vocab")
-    return min(length, -(-batch * length * vocab // limit))
+    return min(-(-length // shards("length")), -(-batch * length * vocab // limit))
 
 
 def _chunked(count: int, x: Array) -> Array:
@@ -168,14 +228,19 @@ def _over_chunks(loss: Loss, readout: Readout, hidden: Array, per_token: Any, co
 def _forward(loss: Loss, readout: Readout, hidden: Array, per_token: Any, constants: Any) -> tuple[Any, Any]:
     # The result is a scalar, so each chunk's gradient can be taken while its logits exist and only scaled later.
     # Rematerialising instead would repeat the model's largest matmul.
-    with_gradient = jax.value_and_grad(partial(_chunk, loss), (0, 1), has_aux=True)
+    @partial(jax.value_and_grad, argnums=(0, 1), has_aux=True)
+    def of_products(products: Array, bias: Array | None, per_token: Any) -> tuple[Array, Any]:
+        return loss(readout.replace(bias=bias).finish(products), per_token, constants)  # type: ignore[attr-defined]
 
     def add_chunk(so_far: Readout, chunk: tuple[Array, Any]) -> tuple[Readout, Any]:
-        result, (d_readout, d_hidden) = with_gradient(readout, *chunk, constants)
-        return jax.tree.map(jnp.add, so_far, d_readout), (result, d_hidden)
+        products = constrain(_product(chunk[0], readout.table), "batch", "length", "vocab")
+        result, (d_products, d_bias) = of_products(products, readout.bias, chunk[1])
+        d_hidden, d_table = _product_gradients(chunk[0], readout.table, d_products)
+        return jax.tree.map(jnp.add, so_far, Readout(d_table, readout.softcap, d_bias)), (result, d_hidden)
 
-    zeros = jax.tree.map(jnp.zeros_like, readout)
+    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), readout)
     d_readout, (results, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, per_token))
+    d_readout = jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), d_readout, readout)
     return jax.tree.map(jnp.sum, results), (d_readout, d_hidden)
 
 

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from jaxformer.kernels.call import AttentionCall
+
+ATTENTION_RESULT = "attention_result"  # By this name a scanned block keeps what the forward pass gave.
 
 Output = Float[Array, "batch queries heads dim"]
 PerQuery = Float[Array, "batch heads queries"]  # In float32.
@@ -31,7 +34,7 @@ def flash_attention(flash: Flash, call: AttentionCall) -> Output:
 
 
 def _forward(flash: Flash, call: AttentionCall) -> tuple[Output, Any]:
-    out, log_sum = flash.forward(call)
+    out, log_sum = checkpoint_name(flash.forward(call), ATTENTION_RESULT)
     return out, (call, out, log_sum)
 
 

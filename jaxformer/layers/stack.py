@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxformer.config.model import ModelConfig
+from jaxformer.kernels.flash import ATTENTION_RESULT
 from jaxformer.layers.block import Block
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
@@ -19,7 +20,16 @@ from jaxformer.layers.positions import Positions
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.parallel.mesh import constrain
 
+
+def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """Matmuls, and the results of attention and of other kernels, which unlike elementwise work come in several."""
+    policies = jax.checkpoint_policies
+    costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names(ATTENTION_RESULT))
+    return primitive.multiple_results or costly(primitive, *operands, **params)
+
+
 _KEPT_FOR_BACKWARD = {
+    "none": _is_costly,
     "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
@@ -71,9 +81,11 @@ class Stack(nn.Module):
         return x, pooled(seen.of_layer(index) for index, seen in enumerate(scores))
 
     @nn.nowrap
-    def _block_class(self) -> Any:
-        remat = self.config.remat
-        return Block if remat == "none" else nn.remat(Block, policy=_KEPT_FOR_BACKWARD[remat])
+    def _block_class(self, scanned: bool = False) -> Any:
+        # In unrolled layers XLA repeats elementwise work where that saves memory. A loop would keep every result.
+        if self.config.remat == "none" and not scanned:
+            return Block
+        return nn.remat(Block, policy=_KEPT_FOR_BACKWARD[self.config.remat], prevent_cse=not scanned)
 
     @nn.nowrap
     def _biases(self, distance: Array, causal: bool) -> list[Array | None]:
@@ -101,7 +113,7 @@ class Stack(nn.Module):
             first, variables = group
             scores = []
             for offset in range(period):
-                block = self._block_class()(layers[offset], parent=None)
+                block = self._block_class(scanned=True)(layers[offset], parent=None)
                 x, seen = block.apply(variables[offset], x, context, biases[offset], dropout.fork(first + offset))
                 scores.append(seen)
             return x, scores

@@ -1,7 +1,8 @@
 """The device mesh, and the one table that places a model's logical axes on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -27,6 +28,9 @@ PLACEMENT: dict[str | None, tuple[str, ...]] = {
     "vocab": ("tensor",),
     "experts": ("expert",),
 }
+
+
+_mapped: ContextVar[tuple[str, ...]] = ContextVar("mapped", default=())  # The mesh axes that `per_shard` is over.
 
 
 def make_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
@@ -95,10 +99,16 @@ def _check_model(config: Config, sizes: dict[str, int]) -> None:
             raise UserError(f"{field}={size} cannot be split over {over} devices.")
 
 
+def _splitting(axis: str | None) -> tuple[str, ...]:
+    """The mesh axes of a logical one. Inside `per_shard`, those that have split the arrays already are left out."""
+    done = (*jax.sharding.get_abstract_mesh().manual_axes, *_mapped.get())
+    return tuple(name for name in PLACEMENT.get(axis, ()) if name not in done)
+
+
 def spec(*axes: str | None) -> PartitionSpec:
     placed: list[tuple[str, ...]] = []
     for axis in axes:
-        placed.append(tuple(name for name in PLACEMENT.get(axis, ()) if not any(name in taken for taken in placed)))
+        placed.append(tuple(name for name in _splitting(axis) if not any(name in taken for taken in placed)))
     return PartitionSpec(*(names or None for names in placed))
 
 
@@ -123,14 +133,45 @@ def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Names an activation's axes. Does nothing where no mesh is set, so models also run on their own."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return x if mesh.empty or mesh.size == 1 else jax.lax.with_sharding_constraint(x, spec(*axes))
+    return jax.lax.with_sharding_constraint(x, spec(*axes)) if mesh_axes(*PLACEMENT) else x
 
 
 def shards(axis: str) -> int:
     """Over how many devices the current mesh splits a logical axis."""
     mesh = jax.sharding.get_abstract_mesh()
-    return math.prod(mesh.shape.get(name, 1) for name in PLACEMENT[axis])
+    return math.prod(mesh.shape.get(name, 1) for name in _splitting(axis))
+
+
+def data_copies() -> int:
+    """Of the model, on the current mesh."""
+    return jax.sharding.get_abstract_mesh().shape.get("data", 1)
+
+
+def mesh_axes(*axes: str | None) -> tuple[str, ...]:
+    """Those of the current mesh that split any of these logical axes over several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for axis in axes for name in _splitting(axis) if mesh.shape.get(name, 1) > 1)
+
+
+def per_shard(function: Callable[..., Any], over: tuple[str, ...], parts: Any, *shared: Any) -> Any:
+    """`function(part, *shared)` for each entry of the first axis of `parts`, which has one for each shard.
+
+    The shards are those of the mesh axes `over`. They exchange nothing, and their results are stacked.
+    """
+    by_shard = PartitionSpec(over)
+    others = set(mesh_axes(*PLACEMENT)) - set(over)
+    token = _mapped.set((*_mapped.get(), *over))
+    try:
+        if others:  # XLA aborts on some programs with a `shard_map` over only a part of the mesh.
+            return jax.vmap(lambda part: function(part, *shared), spmd_axis_name=over)(parts)
+
+        def on_device(parts: Any, shared: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], parts), *shared))
+
+        specs = by_shard, PartitionSpec()
+        return jax.shard_map(on_device, in_specs=specs, out_specs=by_shard, check_vma=False)(parts, shared)
+    finally:
+        _mapped.reset(token)
 
 
 def flat_tokens(x: jax.Array) -> jax.Array:

@@ -18,11 +18,13 @@ from jaxformer.models.family import CALL_KEY, NO_DROPOUT, Network
 from jaxformer.models.heads import is_head
 from jaxformer.models.weights import Tree, by_path, map_by_path, matches, nested
 from jaxformer.objectives.objective import Features, Model
-from jaxformer.parallel.mesh import constrain
+from jaxformer.parallel.mesh import constrain, data_copies, per_shard
 from jaxformer.training.structure import Numbers, Structure
 
 INIT, DROPOUT, ADDED = range(3)  # Independent streams of the seed.
 _VECTORS = ("bias", "lora_magnitude")  # They never decay, though the experts' have two axes.
+
+Rows = tuple[Features, Array]  # With a dropout key for each.
 
 
 class State(NamedTuple):
@@ -84,37 +86,54 @@ def accumulate(structure: Structure, state: State, features: Features, numbers: 
     """The gradient of the whole batch's loss, in which each term is divided by its own total weight."""
     rows = jnp.arange(len(jax.tree.leaves(features)[0]))
     keys = jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(key_of(numbers, DROPOUT), state.step)))(rows)
-
-    trained = _trained(structure, state.params)
-
-    def score(params: Tree, part: tuple[Features, Array]) -> Scores:
-        dropout = Dropout(part[1], numbers["dropout"] if structure.model.dropout else None)
-        watch = {"watch_logits": structure.attention_logits, "watch_load": structure.expert_load}
-        dropout = dropout if structure.objective.drops else NO_DROPOUT
-        return _score(structure, _with(state.params, params), part[0], numbers, dropout=dropout, **watch)
-
-    def loss(params: Tree, part: tuple[Features, Array], totals: dict[str, Array] | None) -> tuple[Array, Scores]:
-        scores = score(params, part)
-        totals = totals or jax.lax.stop_gradient(_weights(scores))
-        return sum((_mean(term.sum, totals[name]) for name, term in scores.losses.items()), jnp.zeros(())), scores
-
     if structure.microbatches == 1:
-        return jax.grad(loss, has_aux=True)(trained, (features, keys), None)
+        return _gradient(structure, state.params, numbers, (features, keys), None)
 
     def interleaved(x: Array) -> Array:
         # Every micro-batch takes rows from every device, so no row has to move.
         return constrain(x.reshape(-1, structure.microbatches, *x.shape[1:]).swapaxes(0, 1), None, "batch")
 
-    def add_part(so_far: Tree, part: tuple[Features, Array]) -> tuple[Tree, Scores]:
-        gradients, scores = jax.grad(loss, has_aux=True)(trained, part, totals)
-        return optax.tree.add(so_far, gradients), scores
+    def summed(rows: Rows, params: Tree, numbers: Numbers, totals: dict[str, Array]) -> tuple[Tree, Scores]:
+        def add_part(so_far: Tree, part: Rows) -> tuple[Tree, Scores]:
+            gradients, scores = _gradient(structure, params, numbers, part, totals)
+            return optax.tree.add(so_far, gradients), scores
 
-    parts = jax.tree.map(interleaved, (features, keys))
+        return jax.lax.scan(
+            add_part, optax.tree.zeros_like(_trained(structure, params)), jax.tree.map(interleaved, rows)
+        )
+
     # Weights seldom depend on the model's output, and then the compiler drops the forward pass from this loop.
-    totals = jax.tree.map(jnp.sum, jax.lax.map(lambda part: _weights(score(trained, part)), parts))
-    gradients, each = jax.lax.scan(add_part, optax.tree.zeros_like(trained), parts)
+    parts = jax.tree.map(interleaved, (features, keys))
+    weights = jax.lax.map(lambda part: _weights(_training_scores(structure, state.params, numbers, part)), parts)
+    shared = state.params, numbers, jax.tree.map(jnp.sum, weights)
+    if (copies := data_copies()) == 1:
+        gradients, each = summed((features, keys), *shared)
+    else:  # Each copy of the model adds up its own micro-batches, so the copies exchange gradients only once.
+        by_copy = jax.tree.map(lambda x: x.reshape(copies, -1, *x.shape[1:]), (features, keys))
+        gradients, each = per_shard(summed, ("data",), by_copy, *shared)
+        gradients = jax.tree.map(lambda x: x.sum(0), gradients)
     losses, metrics = jax.tree.map(jnp.sum, (each.losses, each.metrics))
     return gradients, Scores(losses, metrics, jax.tree.map(jnp.max, each.peaks))
+
+
+def _gradient(
+    structure: Structure, params: Tree, numbers: Numbers, rows: Rows, totals: dict[str, Array] | None
+) -> tuple[Tree, Scores]:
+    """`totals` has each term's weight in the whole batch, if these rows are only a part of it."""
+
+    def loss(trained: Tree) -> tuple[Array, Scores]:
+        scores = _training_scores(structure, _with(params, trained), numbers, rows)
+        weights = totals or jax.lax.stop_gradient(_weights(scores))
+        return sum((_mean(term.sum, weights[name]) for name, term in scores.losses.items()), jnp.zeros(())), scores
+
+    return jax.grad(loss, has_aux=True)(_trained(structure, params))
+
+
+def _training_scores(structure: Structure, params: Tree, numbers: Numbers, rows: Rows) -> Scores:
+    features, keys = rows
+    dropout = Dropout(keys, numbers["dropout"] if structure.model.dropout else None)
+    watch = {"watch_logits": structure.attention_logits, "watch_load": structure.expert_load}
+    return _score(structure, params, features, numbers, dropout if structure.objective.drops else NO_DROPOUT, **watch)
 
 
 def eval_step(structure: Structure, params: Tree, features: Features, numbers: Numbers) -> dict[str, Term]:

@@ -8,6 +8,7 @@ from stepping import start, step
 from support import typed
 
 from jaxformer import UserError
+from jaxformer.kernels import cross_entropy
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.training.setup import Inputs, Setup
 
@@ -17,6 +18,13 @@ MODEL |= {"model.hidden_dim": 32, "model.qk_norm": True, "data.seq_len": 32, "op
 MOE = {"model.num_experts": 8, "model.capacity_factor": 1.0, "model.balance_loss": 0.5}
 slow = pytest.mark.slow
 _on_one_device = {}
+
+
+@pytest.fixture(autouse=True)
+def _loss_in_chunks(monkeypatch):
+    """As it is for a real vocabulary."""
+    monkeypatch.setattr(cross_entropy, "CPU_CHUNK", 2**11)
+    monkeypatch.setattr(cross_entropy, "FEWEST_TOKENS", 1)
 
 
 def on(**sizes):
@@ -38,9 +46,13 @@ def curve(fields):
     [
         ({}, on(fsdp=2, tensor=2, context=2)),
         (MOE, on(expert=2, tensor=2, context=2)),
+        pytest.param({}, on(data=2, fsdp=2, context=2) | {"train.microbatches": 2}, marks=slow),
         *(pytest.param({}, on(**{axis: 8}), marks=slow) for axis in ("data", "fsdp", "tensor", "context", "expert")),
         *(pytest.param(MOE, on(**{axis: 8}), marks=slow) for axis in ("data", "fsdp", "tensor", "context", "expert")),
         pytest.param(MOE, on(data=2, fsdp=2, expert=2), marks=slow),
+        pytest.param(MOE, on(data=2, expert=2, tensor=2) | {"train.microbatches": 2}, marks=slow),
+        pytest.param({"log.attention_logits": True}, on(data=4) | {"train.microbatches": 2}, marks=slow),
+        pytest.param({}, on(data=2, tensor=4) | {"train.microbatches": 4}, marks=slow),
         pytest.param(MOE, on(expert=4, context=2) | {"train.microbatches": 2, "model.remat": "full"}, marks=slow),
         pytest.param(
             {"model.position": "relative", "model.attention_dropout": 0.2}, on(tensor=2, context=4), marks=slow
