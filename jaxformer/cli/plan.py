@@ -31,9 +31,8 @@ def _show_runs(result: Result) -> None:
         sizes = f"{_bytes(run['bytes_per_device']):>14}{run['parameters']:>16,}"
         print(f"{sizes}{run['steps']:>9,}{run['min_seconds'] / 60:>8,.1f} min  {run['label']}")
     print(*dict.fromkeys(note for run in result["runs"] for note in run["notes"]), sep="\n")
-    lead = "By this estimate, on" if any(run["estimate"] for run in result["runs"]) else "On"
     over = "; ".join(run["label"] for run in result["runs"] if not run["fits"])
-    print(f"{lead} {result['topology']} {f'these do not fit: {over}' if over else 'every run fits'}.")
+    print(f"On {result['topology']} {f'these do not fit: {over}' if over else 'every run fits'}.")
 
 
 def _show_one(plan: Result) -> None:
@@ -41,8 +40,7 @@ def _show_one(plan: Result) -> None:
         print(f"\n{title}{' (estimate)' * (part in plan['estimated'])}")
         print(*(f"  {name:<20}{value:>12}" for name, value in rows.items()), sep="\n")
 
-    source = "An estimate: nothing was compiled" if plan["estimate"] else "Compiled by the TPU compiler"
-    print(f"{plan['topology']}: {plan['devices']} x {plan['device_kind']}. {source}.")
+    print(f"{plan['topology']}: {plan['devices']} x {plan['device_kind']}, in {plan['dtype']}")
     print("Mesh:", ", ".join(f"{axis}={size}" for axis, size in plan["mesh"].items()))
     print(f"Parameters: {plan['parameters']:,}, of which {plan['active_parameters']:,} are active for a token")
     if plan["trainable_parameters"] < plan["parameters"]:
@@ -76,13 +74,10 @@ def _show_search(search: Result) -> None:
 
 
 def _verdict(plan: Result) -> str:
-    lead = "By this estimate it" if plan["estimate"] else "It"
     if plan["fits"]:
-        return (
-            f"{lead} fits, with {_bytes(plan['bytes_available'] - plan['bytes_per_device'])} to spare on each device."
-        )
+        return f"It fits, with {_bytes(plan['bytes_available'] - plan['bytes_per_device'])} to spare on each device."
     remedy = "No setting that was searched does." if "search" in plan else "Try --search."
-    return f"{lead} does not fit: each device needs {_bytes(plan['bytes_over'])} more than it has. {remedy}"
+    return f"It does not fit: each device needs {_bytes(plan['bytes_over'])} more than it has. {remedy}"
 
 
 def _bytes(size: float) -> str:

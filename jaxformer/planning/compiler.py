@@ -1,64 +1,72 @@
-"""A step's usage according to a compiler: the TPU's, or the CPU's in place of a GPU's."""
+"""A step's usage according to the compiler for its devices."""
 
-import dataclasses
 import re
+from typing import Any
 
 import jax
 
-from jaxformer.config.schema import MeshConfig
+from jaxformer.config.schema import Config
 from jaxformer.parallel.mesh import make_mesh
+from jaxformer.parallel.runtime import compiler_options
 from jaxformer.planning import blank
+from jaxformer.planning.absent_gpus import compile_without_gpu
+from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
-from jaxformer.planning.topology import devices_of
-from jaxformer.planning.usage import Outcome
+from jaxformer.planning.topology import Topology, devices_of
+from jaxformer.planning.usage import Outcome, given_memory
+from jaxformer.training.programs import Programs, bytes_of
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def compile_step(guess: Outcome) -> Outcome:
-    """Replaces what was estimated with what the compiler says. The bytes of state and batch are exact already."""
-    config, topology, memory = guess.config, guess.topology, guess.memory
-    given = memory.weights + memory.optimizer + memory.batch
-    if given > topology.bytes_available:
-        return guess
-    programs = blank.trace(config, make_mesh(config, devices_of(topology.name)))
-    guess = guess._replace(programs=programs, backends=programs.attention_backends)
+def traced_for(config: Config, topology: Topology) -> Programs:
+    return blank.trace(config, make_mesh(config, devices_of(topology.name)))
+
+
+def compiled(programs: Programs, topology: Topology) -> Any:
+    """The train step. It cannot run."""
+    if topology.is_tpu:
+        return programs.step
+    return compile_without_gpu(programs.traced_step, compiler_options("gpu", programs.structure.deterministic))
+
+
+def measure(config: Config, topology: Topology) -> Outcome:
+    """Where there is too little memory to make a program, the estimate stands in for what that would have shown."""
+    programs = traced_for(config, topology)
+    sizes, given = dict(programs.mesh.shape), given_memory(programs, programs.mesh)
+
+    def too_large() -> Outcome:
+        return Estimator(config, topology)(config, sizes)._replace(backends=programs.attention_backends, fits=False)
+
+    if sum(given) > topology.bytes_available:
+        return too_large()
     try:
-        step = programs.step
+        step = compiled(programs, topology)
     except jax.errors.JaxRuntimeError as error:
-        return _after_running_out(guess, error)
-    used = step.memory_analysis()  # type: ignore[attr-defined]
-    memory = memory._replace(temporaries=programs.step_bytes - given, code=used.generated_code_size_in_bytes)
-    program = Program(step.as_text(), guess.devices)  # type: ignore[attr-defined]
-    fits = sum(memory) <= topology.bytes_available
-    return guess._replace(
-        memory=memory, fits=fits, collectives=program.collectives(), flops=program.flops(), estimated=()
-    )
-
-
-def compile_share(guess: Outcome) -> Outcome:
-    """For GPUs that only share out the rows, under a model that no formula covers: one device's step, on the CPU."""
-    config, rows = guess.config, guess.config.train.batch_size // guess.devices
-    alone = dataclasses.replace(
+        return _after_running_out(too_large(), error)
+    code = step.memory_analysis().generated_code_size_in_bytes if topology.is_tpu else 0  # A GPU has it elsewhere.
+    memory = given._replace(temporaries=bytes_of(step) - sum(given), code=code)
+    program, fits = Program(step.as_text(), programs.mesh.size), sum(memory) <= topology.bytes_available
+    return Outcome(
         config,
-        mesh=MeshConfig(data=1),
-        train=dataclasses.replace(config.train, batch_size=rows),
-        model=dataclasses.replace(config.model, attention_backend="auto"),
+        topology,
+        sizes,
+        programs,
+        programs.attention_backends,
+        memory,
+        fits,
+        program.collectives(),
+        program.flops(),
     )
-    programs = blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]))
-    memory = guess.memory._replace(temporaries=programs.step.memory_analysis().temp_size_in_bytes)  # type: ignore[attr-defined]
-    model = programs.structure.model
-    flops = rows * model.family.flops(model, config.objective.name.lengths(config)) * programs.layout.share_of_flops()
-    return guess._replace(memory=memory, fits=sum(memory) <= guess.topology.bytes_available, flops=flops)
 
 
 def _after_running_out(guess: Outcome, error: Exception) -> Outcome:
-    """The compiler gives no program then, but its message has the temporaries, the total, or one array's size."""
+    """The TPU compiler gives no program then, but its message has the temporaries, the total, or one array's size."""
     text, memory = str(error), guess.memory
     if found := re.search(r"(temporaries \(|Used )([\d.]+)([KMGT])(?:\) exceeds available HBM| of \S+ hbm)", text):
         needed = int(float(found[2]) * _UNITS[found[3]])
         needed -= (sum(memory) - memory.temporaries) * (found[1] == "Used ")
-        return guess._replace(memory=memory._replace(temporaries=needed), fits=False, estimated=("work",))
+        return guess._replace(memory=memory._replace(temporaries=needed), estimated=("work",))
     if (found := re.search(r"Allocation \(size=(\d+)\) would exceed memory", text)) and "hbm" in text.lower():
-        return guess._replace(memory=memory._replace(temporaries=max(int(found[1]), memory.temporaries)), fits=False)
+        return guess._replace(memory=memory._replace(temporaries=max(int(found[1]), memory.temporaries)))
     raise error

@@ -1,136 +1,154 @@
-"""A step's usage by arithmetic: for GPUs, which cannot be compiled for in their absence, and to prune a search."""
+"""A rough guess of a step's usage under any mesh, by which a search ranks the settings that it will compile."""
 
 import dataclasses
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.config.schema import Config, MeshConfig
-from jaxformer.kernels.call import AttentionCall
-from jaxformer.kernels.choice import BACKENDS, choose
+from jaxformer.kernels.cross_entropy import ACCELERATOR_CHUNK
 from jaxformer.kernels.dispatch import choosing_only
-from jaxformer.kernels.quantization import Quantized
 from jaxformer.kernels.sharded import wants_ring
 from jaxformer.layers.stack import repeating_period
-from jaxformer.objectives.causal_lm import CausalLm
-from jaxformer.objectives.sft import Sft
 from jaxformer.parallel.mesh import BATCH_AXES, make_mesh
 from jaxformer.parallel.target import targeting
 from jaxformer.planning import blank
-from jaxformer.planning.arithmetic import Mixing, Step, Weight
+from jaxformer.planning.forward import Matmul, forward_pass
 from jaxformer.planning.topology import Topology
-from jaxformer.planning.usage import Memory, Outcome, Sizes, bytes_on_device
-from jaxformer.training.programs import state_shardings
+from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
+
+
+class Weight(NamedTuple):
+    """How many numbers of an array one device has."""
+
+    held: int
+    used: int  # Once it is gathered along the width.
+    sharers: int  # Devices of one copy of the model that add up their gradients of it.
+    in_block: bool
+    trained: bool
 
 
 class Estimator:
-    """Knows a config's arrays and attention backends, and estimates it under any mesh, remat and micro-batches."""
-
-    @staticmethod
-    def covers(config: Config) -> bool:
-        """Of any other config it knows the arrays, and its guess of the rest only stands in for the compiler's."""
-        return (
-            config.model.family.option_name == "decoder"
-            and isinstance(config.objective.name, CausalLm | Sft)
-            and not config.others
-        )
+    """Traces a config once, and scales what it finds to any mesh, remat and micro-batches."""
 
     def __init__(self, config: Config, topology: Topology) -> None:
         whole = dataclasses.replace(config.train, microbatches=1)
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1), train=whole)
         with targeting(topology.target), choosing_only():
             self.programs = blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]))
-        self.topology, self.model = topology, self.programs.structure.model
-        self._layers = Counter(self.model.layers)
-        self._scanned = self.model.scan_layers and repeating_period(self.model.layers) < self.model.num_layers
-        self._calls = {layer: _call_of(layer, alone, topology) for layer in self._layers}
-        self._mixings: dict[int, dict[ModelConfig, Mixing]] = {}
+            self._matmuls, self._calls = forward_pass(self.programs)
+        self.topology, self._model = topology, (model := self.programs.structure.model)
+        self._itemsize = jnp.dtype(model.dtype).itemsize
+        self._scanned = model.scan_layers and repeating_period(model.layers) < model.num_layers
         self._share = self.programs.layout.share_of_flops()
-        self._batch_bytes = sum(x.nbytes for x in jax.tree.leaves(blank.features(config)))
-        self._layouts: dict[tuple[int, ...], tuple[int, int, Counter[Weight]]] = {}
+        self._layouts: dict[tuple[int, ...], tuple[Memory, Counter[Weight]]] = {}
 
     def __call__(self, config: Config, sizes: Sizes) -> Outcome:
-        key = tuple(sizes.values())
-        if key not in self._layouts:
-            self._layouts[key] = self._layout(sizes)
-        weight_bytes, optimizer_bytes, weights = self._layouts[key]
-        parts, length = math.prod(sizes[axis] for axis in BATCH_AXES), config.data.seq_len
-        if (ring := sizes["context"]) not in self._mixings:
-            self._mixings[ring] = {layer: self._mixing(layer, length, ring) for layer in self._layers}
-        mixing = self._mixings[ring]
-        step = Step(
-            self.model,
-            self._layers,
-            self._scanned,
-            mixing,
-            weights,
-            sizes,
-            length,
-            config.model.remat,
-            config.train.microbatches,
-            tokens=config.train.batch_size // (parts * config.train.microbatches) * length // sizes["context"],
-            share=self._share,
-        )
-        memory = Memory(weight_bytes, optimizer_bytes, self._batch_bytes // parts, int(step.temporaries()), 0)
-        collectives = [collective for collective in step.collectives() if collective.group > 1 and collective.times]
-        backends = sorted({each.backend for each in mixing.values() if each.backend})
+        if (key := tuple(sizes.values())) not in self._layouts:
+            mesh: Any = AbstractMesh(key, tuple(sizes))
+            self._layouts[key] = given_memory(self.programs, mesh), self._weights(mesh)
+        (given, weights), parts, remat = self._layouts[key], config.train.microbatches, config.model.remat
+        # Of the batch's tokens, the share that a device works on at a time.
+        share = 1 / (parts * sizes["context"] * math.prod(sizes[axis] for axis in BATCH_AXES))
+        temporaries = share * self._activations(remat, sizes["tensor"]) + self._beside_activations(weights, parts)
+        temporaries += 1.5 * min(share * self._loss_bytes / sizes["tensor"], 4 * ACCELERATOR_CHUNK)
+        memory = given._replace(temporaries=int(temporaries))
+        collectives = [
+            each
+            for each in (*self._of_weights(weights, sizes, parts), *self._of_activations(sizes, parts, share, remat))
+            if each.group > 1 and each.times
+        ]
+        flops = share * parts * self._flops(remat) / sizes["tensor"]
         fits = sum(memory) <= self.topology.bytes_available
+        backends = self.programs.attention_backends
         return Outcome(
-            config,
-            self.topology,
-            sizes,
-            self.programs,
-            backends,
-            memory,
-            fits,
-            collectives,
-            step.flops(),
-            ("memory", "work"),
+            config, self.topology, sizes, self.programs, backends, memory, fits, collectives, flops, ("memory", "work")
         )
 
-    def _mixing(self, layer: ModelConfig, length: int, parts: int) -> Mixing:
-        if (call := self._calls[layer]) is None:
-            return Mixing()
-        ring, keys, size = wants_ring(call, parts), call.k.shape[1], call.q.dtype.itemsize
-        name = choose(call, layer.attention_backend, self.topology.target, ring).backend
-        if ring and BACKENDS[name].flash:
-            return Mixing(name, math.ceil(min(parts - 1, call.mask.distances()[1] * parts / length)))
-        seen = layer.attention.mixing_products(layer, length) / (2 * layer.num_heads * layer.head_size)
-        return Mixing(
-            name,
-            pair_bytes=0 if BACKENDS[name].platform else (4 + size) * seen,
-            mask_bytes=(1 + size) * keys * (name == "cudnn" and call.mask.key_segments is not None),
-            bias_bytes=8 * call.q.shape[1] * keys * (call.bias is not None),
-        )
+    @property
+    def _loss_bytes(self) -> int:
+        return sum(each.output_bytes for each in self._matmuls if not each.in_model)
 
-    def _layout(self, sizes: Sizes) -> tuple[int, int, Counter[Weight]]:
-        """The bytes of weights and of optimizer state on a device, and its share of each weight."""
-        mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
-        state, layout = self.programs.abstract_state, self.programs.layout
-        placed = state_shardings(state, layout, mesh)
-        weights = Counter[Weight]()
+    def _activations(self, remat: str, tensor: int) -> float:
+        """Bytes that the whole batch would leave on a device for the backward pass."""
+
+        def kept(matmul: Matmul, remat: str) -> float:
+            if matmul.writes_stream:  # A block has two of these. It keeps the first's result, and its own input.
+                stream = (
+                    matmul.output_bytes / (2 if remat == "full" else 1) * (remat == "none" or not matmul.of_experts)
+                )
+                is_attention = "heads" in matmul.axes
+                has_input = remat == "none" and (is_attention or not self._scanned)
+                return stream + has_input * (1 if is_attention else 2) * matmul.input_bytes / tensor
+            repeated = remat == "full" or (remat == "matmuls" and matmul.of_experts)
+            return 0 if repeated else matmul.output_bytes / tensor
+
+        own = [each for each in self._matmuls if each.in_model]
+        blocks = self._model.num_layers + (self._model.encoder_layers or 0)
+        at_work = 2 * sum(kept(each, "none") for each in own) / blocks  # One block's arrays, and their gradients.
+        return sum(kept(each, remat) for each in own) + at_work
+
+    def _beside_activations(self, weights: Counter[Weight], parts: int) -> float:
+        """Gradients, copies of the blocks' weights, and the largest table with its gradient."""
+        gradients = 4 * sum(weight.held * count for weight, count in weights.items() if weight.trained)
+        in_blocks = [(weight, count) for weight, count in weights.items() if weight.in_block]
+        copies = sum(weight.held * count for weight, count in in_blocks)
+        gathered = sum(weight.used * count for weight, count in in_blocks if weight.used > weight.held)
+        gathered *= 3 / self._model.num_layers if self._scanned else 1
+        table = max(weight.used for weight in weights if not weight.in_block)
+        return gradients * (1 + (parts > 1)) + self._itemsize * (copies + gathered + table) + 4 * table
+
+    def _flops(self, remat: str) -> float:
+        def is_repeated(matmul: Matmul) -> bool:
+            # The backward pass needs the result of no dense feed-forward's last matmul, but gates need the experts'.
+            is_last = matmul.writes_stream and "hidden" in matmul.axes
+            return remat != "none" if matmul.of_experts else remat == "full" and matmul.in_model and not is_last
+
+        return sum(each.flops * (3 * self._share + is_repeated(each)) for each in self._matmuls)
+
+    def _of_weights(self, weights: Counter[Weight], sizes: Sizes, parts: int) -> Iterator[Collective]:
+        for weight, count in weights.items():
+            size, shards = self._itemsize * weight.used, weight.used // weight.held
+            yield Collective("all-gather", count * parts * 2, size, shards, _span(sizes, "fsdp"))
+            if weight.trained:
+                yield Collective("reduce-scatter", count * parts, size, weight.sharers, _span(sizes, "fsdp"))
+                size = weight.held * (4 if parts > 1 else self._itemsize)
+                yield Collective("all-reduce", count, size, sizes["data"], _span(sizes, "data"))
+
+    def _of_activations(self, sizes: Sizes, parts: int, share: float, remat: str) -> Iterator[Collective]:
+        again, ring = remat != "none", sizes["context"]
+        for matmul in (each for each in self._matmuls if each.writes_stream):
+            size = share * matmul.output_bytes
+            yield Collective("all-reduce", parts * 2, size, sizes["tensor"], _span(sizes, "tensor"))
+            if matmul.of_experts:
+                yield Collective("all-to-all", parts * (4 + 2 * again), size, sizes["expert"], _span(sizes, "expert"))
+        for call in self._calls:
+            keys = 2 * share * math.prod(call.k.shape) / min(sizes["tensor"], call.k.shape[2])
+            if wants_ring(call, ring):  # Keys and values go round in each pass, and their gradients in float32.
+                hops = math.ceil(min(ring - 1, call.mask.distances()[1] * ring / call.k.shape[1]))
+                size = keys * ((2 + again) * self._itemsize + 4)
+                yield Collective("collective-permute", parts * hops, size, ring, _span(sizes, "context"))
+            else:
+                size = keys * ring * self._itemsize
+                yield Collective("all-gather", parts * (2 + again), size, ring, _span(sizes, "context"))
+
+    def _weights(self, mesh: Any) -> Counter[Weight]:
+        layout, weights = self.programs.layout, Counter[Weight]()
         for path, array in layout.stored(False).items():
-            axes, held = array.axes, array.on(mesh).sharding.shard_shape(array.shape)
-            packed = None if path.rpartition("/")[2] not in Quantized._fields else np.dtype(array.dtype).itemsize
-            used = [array.shape[i] if axis == "width" else held[i] for i, axis in enumerate(axes)]
-            sharers = mesh.size // sizes["tensor"] // (sizes["expert"] if "experts" in axes else 1)
-            weights[
-                Weight(math.prod(held), math.prod(used), sharers, "/layer_" in path, path in layout.trained, packed)
-            ] += 1
-        weight_bytes = bytes_on_device(state.params, placed.params)
-        return weight_bytes, bytes_on_device(state, placed) - weight_bytes, weights
+            held = array.on(mesh).sharding.shard_shape(array.shape)
+            used = [array.shape[i] if axis == "width" else held[i] for i, axis in enumerate(array.axes)]
+            sharers = (
+                mesh.shape["fsdp"] * mesh.shape["context"] * (1 if "experts" in array.axes else mesh.shape["expert"])
+            )
+            weights[Weight(math.prod(held), math.prod(used), sharers, "/layer_" in path, path in layout.trained)] += 1
+        return weights
 
 
-def _call_of(layer: ModelConfig, config: Config, topology: Topology) -> AttentionCall | None:
-    """The shapes that a layer gives to attention in training, from a model of that layer alone."""
-    alone = dataclasses.replace(
-        config, model=dataclasses.replace(layer, num_layers=1, encoder_layers=None, full_attention_every=None)
-    )
-    with targeting(topology.target), choosing_only() as calls:
-        blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]))
-    return calls[-1] if calls else None
+def _span(sizes: Sizes, axis: str) -> int:
+    """How many consecutive devices the members of a group along a mesh axis are spread over."""
+    return math.prod(list(sizes.values())[list(sizes).index(axis) :])

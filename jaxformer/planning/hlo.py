@@ -1,5 +1,6 @@
-"""Collectives and matmul FLOPs, read from a TPU program's text. XLA's own counts take each loop's body once."""
+"""Collectives and matmul FLOPs, read from a compiled program's text. XLA's own counts take each loop's body once."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ class Instruction(NamedTuple):
     operation: str
     operands: str
     attributes: str
+    backend_config: str
 
     def get(self, name: str) -> str:
         found = re.search(rf"\b{name}=[%\"]?([\w.>-]+)", self.attributes)
@@ -51,16 +53,15 @@ class Program:
                 current = self.computations[opening[2]] = {}
                 if opening[1]:
                     self.entry = opening[2]
-            elif self.computations and (found := _INSTRUCTION.match(line.partition(", backend_config=")[0])):
-                current[found[1]] = Instruction(found[2], found[3], found[4], found[5] or "")
+            elif self.computations:
+                head, _, backend_config = line.partition(", backend_config=")
+                if found := _INSTRUCTION.match(head):
+                    current[found[1]] = Instruction(found[2], found[3], found[4], found[5] or "", backend_config)
 
     def flops(self) -> float:
-        """The compiler turns every matmul into a convolution. Kernels are opaque."""
-        return sum(
-            times * _convolution_flops(instruction, self.computations[name])
-            for instruction, name, _, times in self._walk(self.entry, self.entry, 1)
-            if instruction.operation == "convolution"
-        )
+        """Of the matmuls. Kernels are opaque."""
+        walk = self._walk(self.entry, self.entry, 1)
+        return sum(times * _flops(instruction, self.computations[name]) for instruction, name, _, times in walk)
 
     def collectives(self) -> list[Collective]:
         found, chains = [], set()
@@ -90,6 +91,8 @@ class Program:
                 yield from self._walk(instruction.get("calls") or instruction.get("to_apply"), body, times)
 
     def _trips(self, loop: Instruction, around: Computation) -> int:
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.backend_config):
+            return int(known[1])
         condition, body = (self.computations[loop.get(part)] for part in ("condition", "body"))
         *_, test = condition.values()
         *_, carried = body.values()
@@ -119,6 +122,22 @@ def _added(computation: Computation, name: str) -> int:
     if instruction.operation == "constant":
         return int(instruction.operands)
     return sum(_added(computation, x) for x in instruction.inputs) if instruction.operation in ("add", "copy") else 0
+
+
+def _flops(instruction: Instruction, computation: Computation) -> float:
+    """For a TPU the compiler turns every matmul into a convolution, and for a GPU most into calls of cuBLAS."""
+    if instruction.operation == "convolution":
+        return _convolution_flops(instruction, computation)
+    if instruction.operation == "dot":
+        found = re.search(r"lhs_contracting_dims=\{(.*?)\}", instruction.attributes)
+        summed = _numbers(found[1] if found else "")
+    elif 'custom_call_target="__cublas' in instruction.attributes:
+        numbers = json.loads(instruction.backend_config)["gemm_backend_config"]["dot_dimension_numbers"]
+        summed = [int(axis) for axis in numbers["lhs_contracting_dimensions"]]
+    else:
+        return 0
+    left = computation[instruction.inputs[0]].shape
+    return 2.0 * math.prod(instruction.shape) * math.prod(left[axis] for axis in summed)
 
 
 def _convolution_flops(convolution: Instruction, computation: Computation) -> float:

@@ -10,7 +10,7 @@ from jaxformer.errors import UserError
 from jaxformer.models.weights import matches
 from jaxformer.parallel.mesh import mesh_sizes
 from jaxformer.planning import blank, timing
-from jaxformer.planning.compiler import compile_share, compile_step
+from jaxformer.planning.compiler import measure
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.search import candidates, examine
 from jaxformer.planning.topology import Topology, devices_of, gpu_memory_fraction, topology_named
@@ -18,13 +18,11 @@ from jaxformer.planning.usage import Outcome, searched_fields
 from jaxformer.runs.resolving import validated
 from jaxformer.training.programs import Programs
 
-FORMULAS = "formulas for a decoder that predicts the next token, with no teacher"
-
 
 def plan(
     config: ConfigLike, topology: str, *, overrides: Mapping[str, Any] | None = None, search: bool = False
 ) -> dict[str, Any]:
-    """Compiles the train step for a TPU slice such as v5e-256, or estimates it for GPUs such as h100-8.
+    """Compiles the train step for a TPU slice such as v5e-256, or for GPUs such as h100-8.
 
     It needs neither the hardware nor the data. `search` varies the mesh, model.remat and train.microbatches, except
     where `overrides` sets them, and answers for the best setting that fits or else for the smallest.
@@ -33,14 +31,12 @@ def plan(
     typed = validated(config, overrides)
     if not search:
         return plan_as_it_is(typed, hardware)
-    if not Estimator.covers(typed):
-        raise UserError(f"A search rests on {FORMULAS}. Any config can be planned without --search.")
-    _check_compiler(hardware)
     given = typed_overrides(overrides or {})
     kept = {path: value for path, value in searched_fields(typed).items() if path in given and value not in (0, -1)}
     _check_divides(kept, hardware)
+    devices_of(hardware.name)  # A missing compiler is reported before any work is done.
     ranked = candidates(typed, Estimator(typed, hardware), kept)
-    tried = examine(ranked, _measure)
+    tried = examine(ranked, lambda guess: measure(guess.config, hardware))
     listed = [
         {"overrides": each.settings, "fits": each.fits, "bytes_per_device": each.size, "score": timing.score(each)}
         for each in tried
@@ -51,24 +47,8 @@ def plan(
 
 def plan_as_it_is(config: Config, hardware: Topology) -> dict[str, Any]:
     _check_divides(searched_fields(config), hardware)
-    sizes = mesh_sizes(config, hardware.chips, hardware.chip.kind)
-    split = [f"mesh.{axis}" for axis in ("tensor", "context", "expert") if sizes[axis] > 1]
-    if split and not (hardware.is_tpu or Estimator.covers(config)):
-        raise UserError(f"On GPUs, a plan with {split[0]} rests on {FORMULAS}. Use mesh.data and mesh.fsdp, or a TPU.")
-    _check_compiler(hardware)
-    return _describe(_measure(Estimator(config, hardware)(config, sizes)))
-
-
-def _measure(guess: Outcome) -> Outcome:
-    if guess.topology.is_tpu:
-        return compile_step(guess)
-    return guess if Estimator.covers(guess.config) else compile_share(guess)
-
-
-def _check_compiler(hardware: Topology) -> None:
-    """A missing one should be reported before any work is done."""
-    if hardware.is_tpu:
-        devices_of(hardware.name)
+    mesh_sizes(config, hardware.chips, hardware.chip.kind)  # A mistake in the mesh is told without a compiler.
+    return _describe(measure(config, hardware))
 
 
 def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
@@ -92,11 +72,11 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
         "device_kind": topology.target.kind,
         "devices": outcome.devices,
         "mesh": outcome.sizes,
-        "estimate": "memory" in outcome.estimated,
         "estimated": list(outcome.estimated),
         "parameters": programs.layout.count(),
         "trainable_parameters": programs.layout.count(trained_only=True),
         "active_parameters": _active_parameters(programs),
+        "dtype": model.dtype,
         "attention_backends": outcome.backends,
         "memory": outcome.memory._asdict(),
         "bytes_per_device": outcome.size,
@@ -133,7 +113,5 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         yield f"The mesh uses only {outcome.devices} of the {topology.chips} devices. Set one of its axes to -1."
     if not topology.is_tpu:
         yield f"JAX takes {gpu_memory_fraction():.0%} of a GPU's memory. XLA_PYTHON_CLIENT_MEM_FRACTION changes that."
-        if not Estimator.covers(outcome.config):
-            yield "Temporaries are the CPU compiler's, for one device's rows and whole gradients. A GPU may need less."
-    elif outcome.estimated:
+    if outcome.estimated:
         yield "For lack of memory no program was made, so what the compiler had not worked out is estimated."

@@ -3,8 +3,8 @@
 import math
 
 from jaxformer.models import Lengths
-from jaxformer.planning import blank
-from jaxformer.planning.topology import GPUS_PER_HOST, Topology
+from jaxformer.planning.absent_gpus import GPUS_PER_HOST
+from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Outcome
 
 GPU_NETWORK = 50e9  # Bytes a second from other hosts: one 400 Gbit/s card for each GPU.
@@ -15,10 +15,10 @@ def bounds(outcome: Outcome) -> dict[str, float]:
     config, topology, devices = outcome.config, outcome.topology, outcome.devices
     model, chip, lengths = outcome.programs.structure.model, topology.chip, config.objective.name.lengths(config)
     layout, memory = outcome.programs.layout, outcome.memory
-    written = memory.weights * layout.count(trained_only=True) / layout.count() + memory.optimizer
+    written = 4 * layout.count(trained_only=True) / (devices / outcome.sizes["data"]) + memory.optimizer
     # Kernels skip what short documents cannot see, and a full expert skips tokens, so neither may be counted on.
     parts = model.family.flops_by_part(model, lengths)
-    if blank.is_packed(config) and not lengths.source:
+    if config.objective.name.isolates(config) and not lengths.source:
         alone = model.family.flops_by_part(model, Lengths(1))
         parts = {part: min(flops, alone[part] * lengths.inputs) for part, flops in parts.items()}
     needed = sum(parts.values()) * config.train.batch_size * layout.share_of_flops()

@@ -52,6 +52,7 @@ class Topology(NamedTuple):
 
 
 def gpu_memory_fraction() -> float:
+    """The share that a run gets under this process's environment."""
     for name in filter(os.environ.get, _FRACTION_VARIABLES):
         if not re.fullmatch(r"0?\.\d+|1(\.0*)?", os.environ[name]):
             raise UserError(f"{name}={os.environ[name]} must be a share of the GPU's memory, such as 0.9.")

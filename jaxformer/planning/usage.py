@@ -7,8 +7,9 @@ import jax
 
 from jaxformer.config.schema import Config
 from jaxformer.models.weights import Tree
+from jaxformer.parallel.mesh import BATCH_AXES
 from jaxformer.planning.topology import Topology
-from jaxformer.training.programs import Programs
+from jaxformer.training.programs import Programs, state_shardings
 
 Sizes = dict[str, int]  # Of the mesh's axes.
 
@@ -71,6 +72,18 @@ def searched_fields(config: Config) -> dict[str, Any]:
     return mesh | {"model.remat": config.model.remat, "train.microbatches": config.train.microbatches}
 
 
-def bytes_on_device(arrays: Tree, shardings: Tree) -> int:
+def given_memory(programs: Programs, mesh: Any) -> Memory:
+    """What a step is given on a mesh, which needs no compiler. The weights include a teacher's."""
+    state, (features, _) = programs.abstract_state, programs.abstract_inputs
+    placed = state_shardings(state, programs.layout, mesh)
+    weights = _bytes_on_device(state.params, placed.params)
+    others = programs.other_weights(mesh)
+    of_others = _bytes_on_device(others, jax.tree.map(lambda x: x.sharding, others))
+    batch = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(features))
+    parts = math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+    return Memory(weights + of_others, _bytes_on_device(state, placed) - weights, batch // parts, 0, 0)
+
+
+def _bytes_on_device(arrays: Tree, shardings: Tree) -> int:
     pairs = zip(jax.tree.leaves(arrays), jax.tree.leaves(shardings), strict=True)
     return sum(math.prod(where.shard_shape(x.shape)) * x.dtype.itemsize for x, where in pairs)

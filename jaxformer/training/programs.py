@@ -55,11 +55,7 @@ class Programs:
         check_patterns(structure.no_decay, dict.fromkeys(layout.plain | layout.added, 0), "optim.no_decay")
         check_patterns(structure.lr_patterns if trained else (), trained, "optim.lr_scales", "trained weight")
         self.others = {name: declared_by(model) for name, model in structure.others}
-        others = {name: as_stored(self.others[name], model.quantization) for name, model in structure.others}
-        frozen = {
-            "base": _placed(layout.stored(True), mesh),
-            "frozen": {n: _placed(x, mesh) for n, x in others.items()},
-        }
+        frozen = {"base": _placed(layout.stored(True), mesh), "frozen": self.other_weights(mesh)}
         self._number_shardings = dict.fromkeys(self._numbers, self.replicated) | jax.tree.map(
             lambda x: x.sharding, frozen
         )
@@ -79,6 +75,16 @@ class Programs:
             ).trace(self.abstract_state, self._features, self._numbers, jax.ShapeDtypeStruct((), jnp.float32))
         self.attention_choices = chosen
         self.attention_backends = sorted({choice.backend for choice in chosen.values()})
+
+    @property
+    def abstract_inputs(self) -> tuple[Features, Numbers]:
+        """The shapes of what a step takes beside its state."""
+        return self._features, self._numbers
+
+    def other_weights(self, mesh: Mesh) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+        """The arrays of the models that the objective consults, as they lie on a mesh."""
+        models = dict(self.structure.others)
+        return {name: _placed(as_stored(own, models[name].quantization), mesh) for name, own in self.others.items()}
 
     def packed_step(self, *arguments: Any) -> tuple[State, jax.Array]:
         state, metrics = train_step(self.structure, *arguments)
