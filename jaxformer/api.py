@@ -36,6 +36,7 @@ from jaxformer.sweeps.local import Local
 from jaxformer.sweeps.outcomes import Results
 from jaxformer.sweeps.paired import compare_evaluations
 from jaxformer.sweeps.plan import make_plan
+from jaxformer.sweeps.precision import stored_precision
 from jaxformer.sweeps.results import read_results
 from jaxformer.sweeps.runner import Executor, Launch
 from jaxformer.sweeps.slurm import Slurm
@@ -272,4 +273,10 @@ def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequenc
         {record.digest([corpus_of(config).hashes, config.user_source, identities(config)]) for config in configs}
     )
     code = code_version()["sha256"] if code_version()["checkout"] else None
-    return Path("runs", f"{name}-{record.digest([question, inputs, code])[:8]}")
+    usual = Path("runs", f"{name}-{record.digest([question, inputs, code])[:8]}")
+    if any(config.model.dtype != "float32" for config in configs):
+        return usual
+    # A question does not tell float32 from "auto", which may mean bfloat16 in the usual folder.
+    apart, swept = usual.with_name(f"{usual.name}-float32"), stored_precision(usual)
+    held = swept.dtype if swept else (hosts.lead(RunFolder(usual).config) or {}).get("model.dtype")
+    return usual if held == "float32" and not hosts.lead(apart.exists) else apart

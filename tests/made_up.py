@@ -15,6 +15,7 @@ MANIFEST = {
     "code": {"sha256": "a"},
     "libraries": {},
     "devices": {},
+    "precision": {"dtype": "float32", "matmul_precision": "highest", "auto": []},
     "history": [],
     "warnings": [],
     "parameters": 1,

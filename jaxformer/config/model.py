@@ -124,7 +124,12 @@ class ModelConfig:
     base_width: int | None = setting(
         None, "Turns on muP: a rate that was tuned at this width holds at others. None: no scaling.", minimum=1
     )
-    dtype: Literal["float32", "bfloat16"] = setting("float32", "Type of the computation. Weights stay in float32.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Type of the computation, over float32 weights. auto: bfloat16 on a TPU or a GPU from Ampere on."
+    )
+    matmul_precision: Literal["auto", "highest", "high", "default"] = setting(
+        "auto", "JAX's precision for float32 matmuls on an accelerator. auto: highest, true float32. high allows TF32."
+    )
     layer_overrides: dict = setting(
         None, 'Fields that differ in some layers, by index or slice: {"0": {"qk_norm": True}, "1::2": {"window": 64}}.'
     )

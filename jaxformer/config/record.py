@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxformer.config.fields import Field, fields_of
 from jaxformer.config.model import ModelConfig
+from jaxformer.config.precision import FLOAT32, PATHS
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import Flat
 
@@ -39,8 +40,9 @@ def defaults(config: Config) -> Flat:
 
 def identity(config: Config) -> Flat:
     """The deciding fields that differ from their defaults, so a field added by a release renames nothing."""
-    default = defaults(config)
-    return {path: value for path, value in deciding(config).items() if value != default[path]}
+    # float32 was the default before "auto", so it is left out too, and stored trials keep their names.
+    default, former = defaults(config), FLOAT32.as_fields().items()
+    return {path: x for path, x in deciding(config).items() if x != default[path] and (path, x) not in former}
 
 
 def changed_fields(config: Config, prefixes: tuple[str, ...]) -> Flat:
@@ -49,9 +51,13 @@ def changed_fields(config: Config, prefixes: tuple[str, ...]) -> Flat:
 
 
 def changes(stored: Flat, config: Config) -> dict[str, tuple[Any, Any]]:
-    """(old, new) for each field that differs. A field that `stored` predates had its default."""
+    """(old, new) for each field that differs. A field that `stored` predates had its default.
+
+    A precision of "auto" differs from nothing, since it means whatever is stored.
+    """
     old = defaults(config) | stored
-    return {path: (old[path], value) for path, value in to_flat(config).items() if old[path] != value}
+    new = {path: value for path, value in to_flat(config).items() if not (path in PATHS and value == "auto")}
+    return {path: (old[path], value) for path, value in new.items() if old[path] != value}
 
 
 def describe_changes(changed: Mapping[str, tuple[Any, Any]]) -> str:

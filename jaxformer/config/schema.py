@@ -258,6 +258,7 @@ class Config:
     user_source: tuple[tuple[str, str], ...] = derived(())
     base: "Pretrained | None" = derived(None)  # What model.pretrained names.
     others: "tuple[tuple[str, Pretrained], ...]" = derived(())  # The models that the objective consults, by its names.
+    settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
     reading: "Reading | None" = derived(None)  # What is read from a source, if not what the objective needs.
 
     def reading_as_usual(self) -> "Config":

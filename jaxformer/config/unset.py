@@ -7,7 +7,10 @@ from ml_collections import ConfigDict, FieldReference
 from jaxformer.config.fields import Field
 
 # These say how to train, whichever weights training starts from.
-NOT_ARCHITECTURE = ("pretrained", "dropout", "attention_dropout", "dtype", "labels", "quantization", "chat_template")
+NOT_ARCHITECTURE = (
+    *("pretrained", "dropout", "attention_dropout", "labels", "chat_template"),
+    *("dtype", "matmul_precision", "quantization"),
+)
 
 
 class Default(FieldReference):

@@ -13,6 +13,8 @@ from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation
 from jaxformer.models import Family
 from jaxformer.parallel import hosts
+from jaxformer.parallel.precision import precision_on
+from jaxformer.parallel.target import target
 from jaxformer.runs.loaded import Loaded
 from jaxformer.runs.loading import PathLike
 from jaxformer.runs.request import Request
@@ -46,10 +48,16 @@ def prepare(
 
 def run(request: Request, evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
     facts = identity(evaluation, request.identity())
-    # How it is executed changes its cost, so a default folder is named by that too.
-    name = name_for(evaluation.task.option_name, facts, request.config.eval.batch_size, repr(request.changes))
-    folder = EvalFolder(Path("runs", f"eval-{name}") if workdir is None else storage.path(workdir))
+    folder = EvalFolder(_default_folder(request, evaluation, facts) if workdir is None else storage.path(workdir))
     if stored := hosts.lead(folder.answer, facts):
         return stored
     hosts.lead(storage.make_folder, folder.path, "Choose another --workdir.")
     return hosts.lead(folder.write, evaluation, evaluation.score(request.load()), facts)
+
+
+def _default_folder(request: Request, evaluation: Evaluation, facts: dict[str, Any]) -> Path:
+    """It is also named by how the task is executed, which changes its cost, and by a dtype that the device chose."""
+    execution = [request.config.eval.batch_size, repr(request.changes)]
+    if request.dtype_as_asked() == "auto" and (dtype := precision_on(target()).dtype) != "float32":
+        execution.append(dtype)
+    return Path("runs", f"eval-{name_for(evaluation.task.option_name, facts, *execution)}")

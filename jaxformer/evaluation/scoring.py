@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxformer.config import record
+from jaxformer.config.precision import Precision
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import Flat
 from jaxformer.decoding.constraints import read_schema
@@ -132,7 +133,13 @@ class Evaluation:
         warnings = [*job.warnings, *_doubts(job, result)]
         for warning in warnings if intervals else ():
             warn_once(logger, warning)
-        more = {"cost": cost, "warnings": warnings, "settings": self.settings(), "scale": self.scale(model.tokenizer)}
+        more: dict[str, Any] = {
+            "cost": cost,
+            "warnings": warnings,
+            "settings": self.settings(),
+            "scale": self.scale(model.tokenizer),
+        }
+        more["precision"] = Precision.of(model.config)._asdict()
         return Scored(result | task.details(rows) | more, rows)
 
 

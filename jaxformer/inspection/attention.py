@@ -34,9 +34,9 @@ def _weights(model: Loaded, features: Features) -> list[tuple[str, str, int, jax
         Model(forward).read(features)
         return jax.tree.map(lambda x: x[0], seen)
 
-    found: list[Any] = [
-        (*path.split("/")[1:4], weights) for path, weights in by_path(jax.jit(watched)(model.params)).items()
-    ]
+    with model.tracing():
+        by_layer = by_path(jax.jit(watched)(model.params))
+    found: list[Any] = [(*path.split("/")[1:4], weights) for path, weights in by_layer.items()]
     maps = [(stack, kind, int(layer.removeprefix("layer_")), weights) for stack, layer, kind, weights in found]
     return sorted(maps, key=lambda each: (each[0] == "decoder", *each[:3]))
 

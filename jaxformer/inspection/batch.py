@@ -32,7 +32,7 @@ def batch_of(spec: str, step: int) -> dict[str, Any]:
         steps = checkpoints.saved_steps(run.checkpoints)
         saved = max((each for each in steps if each < step), default=steps[0])
     features = training_features(corpus, origin.get("row_offset", 0) + (step - 1) * config.train.batch_size)
-    losses = _row_losses(corpus, load(f"{run.path}@{saved}"), features)
+    losses = _row_losses(corpus, load(f"{run.path}@{saved}", {"model.dtype": corpus.task.model.dtype}), features)
     rows = [row | {"loss": loss} for row, loss in zip(described(features, corpus.task), losses, strict=True)]
     return {"step": step, "weights_of_step": saved, "rows": rows}
 
@@ -72,4 +72,5 @@ def _row_losses(corpus: Corpus, loaded: Any, features: Features) -> list[float |
         shown = features if objective.couples_examples else {name: x[place : place + 1] for name, x in features.items()}
         return float(loss(loaded.params, shown, np.where(np.arange(size) == place, 1, 1e-20).astype(np.float32)))
 
-    return [None if np.isnan(value) else value for value in map(of_row, range(size))]
+    with loaded.tracing():
+        return [None if np.isnan(value) else value for value in map(of_row, range(size))]

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from jaxformer import storage
 from jaxformer.config import record
 from jaxformer.config.model import ModelConfig
+from jaxformer.config.precision import Precision
 from jaxformer.config.validate import Flat, with_head
 from jaxformer.errors import UserError
 from jaxformer.interop import ARCHITECTURES
@@ -24,7 +25,7 @@ from jaxformer.tokenization import Tokenizer
 from jaxformer.tokenization.portable import exported, set_template
 
 SHARD_BYTES = 2**32
-_OF_TRAINING = ("pretrained", "labels", "dropout", "attention_dropout", "dtype", "balance_loss", "router_z_loss")
+_OF_TRAINING = ("pretrained", "labels", "dropout", "attention_dropout", "balance_loss", "router_z_loss")
 _OF_EXPERTS = ("experts_per_token", "shared_experts", "capacity_factor", "normalize_gates")
 _OF_HEADS = {
     "vocabulary": ("tie_embeddings", "scale_readout", "readout_transform", "logit_softcap"),
@@ -128,7 +129,7 @@ def _differences(model: ModelConfig, architecture: Architecture, theirs: Theirs)
         read_back = with_head(under_model(architecture.read(theirs)), model.head).model
     except UserError as error:
         return [str(error)] * len(_explicit(model))  # Never the nearest, if there is another.
-    ignored = {*_OF_TRAINING, *_ELSEWHERE, "init", model.init.option_name}
+    ignored = {*_OF_TRAINING, *Precision._fields, *_ELSEWHERE, "init", model.init.option_name}
     ignored |= {name for head, names in _OF_HEADS.items() if head != model.head for name in names}
     if model.family.senses == "image":  # No other file says how these pool.
         ignored -= {"embedding_pooling"} if model.head == "embedding" else set()

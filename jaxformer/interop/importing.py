@@ -49,6 +49,7 @@ class Imported:
             # Its other settings are not taken: generation is greedy unless the user says otherwise.
             ends = ((self.theirs.get("text_config") or {}) | self.theirs | self.theirs[GENERATION]).get("eos_token_id")
             self.stop_tokens = tuple(id_ for id_ in (ends if isinstance(ends, list) else [ends]) if type(id_) is int)
+            self.dtype = self.theirs.get("dtype") or self.theirs.get("torch_dtype")
             self.max_tokens = (storage.read_json(folder / "sentence_bert_config.json") or {}).get("max_seq_length")
 
     @cached_property

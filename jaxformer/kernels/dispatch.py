@@ -13,6 +13,7 @@ from jaxformer.errors import UserError
 from jaxformer.kernels import sharded
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import BACKENDS, Choice, choose, kind_of
+from jaxformer.parallel.precision import computing_in
 from jaxformer.parallel.target import target
 
 Choices = dict[str, Choice]  # By kind of call.
@@ -83,7 +84,8 @@ def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads 
     if (calls := _skipped.get()) is not None:
         calls.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call))
         return jnp.zeros((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
-    return sharded.run(BACKENDS[choice.backend], dataclasses.replace(call, blocks=choice.blocks))
+    attend = computing_in(call.q.dtype, lambda call: sharded.run(BACKENDS[choice.backend], call))
+    return attend(dataclasses.replace(call, blocks=choice.blocks))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from jaxformer.layers.scores import Scores, pooled
 from jaxformer.layers.soft_prompt import behind_prompt
 from jaxformer.models import heads
 from jaxformer.parallel.mesh import constrain
+from jaxformer.parallel.precision import resolved
 from jaxformer.registry import Option
 from jaxformer.tokenization.tokenizer import IMAGE
 
@@ -131,6 +132,10 @@ class Network(nn.Module):
     """head(body(embed(tokens)))"""
 
     config: ModelConfig
+
+    def __post_init__(self) -> None:
+        self.config = resolved(self.config)
+        super().__post_init__()
 
     @property
     def max_length(self) -> int:

@@ -5,6 +5,8 @@ import os
 import platform
 import time
 from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,10 +52,17 @@ CHIPS = {
 @cache
 def keep_freed_memory() -> None:
     """Stops glibc from handing XLA's scratch memory back after each CPU step, only to fault it in again."""
-    if platform.libc_ver()[0] == "glibc" and os.environ.get("JAXFORMER_MALLOPT") != "0":
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("JAXFORMER_MALLOPT") != "0" and _will_use_cpu():
         # -1 never trims. The largest threshold is 2 GiB, which a step of a small real model passes.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _will_use_cpu() -> bool:
+    """Asking for JAX's devices would start its threads, and the allocator's setting does not reach those that exist."""
+    if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
+        return platforms.partition(",")[0] == "cpu"
+    return not (metadata.entry_points(group="jax_plugins") or find_spec("libtpu"))
 
 
 def use_compilation_cache(cache: Path) -> None:

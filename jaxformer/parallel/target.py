@@ -36,11 +36,22 @@ def targeting(device: Target) -> Iterator[None]:
         _target.reset(token)
 
 
+def target_of(mesh: Mesh) -> Target:
+    """The mesh's devices, unless `targeting` has named others."""
+    return _target.get() or Target.of(mesh.devices.flat[0])
+
+
 @contextlib.contextmanager
-def tracing_on(mesh: Mesh) -> Iterator[None]:
-    """Places named axes on this mesh, and picks kernels for its devices unless `targeting` has named others."""
+def tracing_on(mesh: Mesh, matmul_precision: str = "highest") -> Iterator[None]:
+    """Places named axes on this mesh, picks kernels for its target, and multiplies float32 at this precision."""
     with (
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        targeting(_target.get() or Target.of(mesh.devices.flat[0])),
+        targeting(target_of(mesh)),
+        matmuls_at(matmul_precision),
     ):
         yield
+
+
+def matmuls_at(precision: str) -> contextlib.AbstractContextManager[Any]:
+    """JAX's setting, for this thread alone. A CPU always multiplies float32 as float32, and needs none."""
+    return contextlib.nullcontext() if target().platform == "cpu" else jax.default_matmul_precision(precision)

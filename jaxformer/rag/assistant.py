@@ -40,7 +40,8 @@ class Assistant:
 
     def _opened(self) -> Retriever:
         content = store.Content.read(self._folder)
-        return Retriever(content, Models(settings_for(content.facts, self._overrides), loaded=self._loaded))
+        settings = settings_for(content.facts, self._overrides)
+        return Retriever(content, Models(settings, loaded=self._loaded, serving=True))
 
     def _current(self) -> Retriever:
         facts, known = store.required_facts(self._folder), self._retriever.content.facts

@@ -14,6 +14,7 @@ from jaxformer.decoding.texts import framing_of, pooled_outputs
 from jaxformer.errors import UserError
 from jaxformer.parallel import hosts
 from jaxformer.runs.loaded import Loaded
+from jaxformer.runs.loading import same_on_any_device
 from jaxformer.runs.request import Request
 
 KEPT = ("rag.", "decode.", "data.encoding")
@@ -48,6 +49,7 @@ class Models:
     config: Config
     given: Mapping[str, Loaded] = field(default_factory=dict)
     loaded: dict[str, Loaded] = field(default_factory=dict)  # By name.
+    serving: bool = False  # Nothing that the answerer writes is scored, so it may take the device's own dtype.
 
     def __post_init__(self) -> None:
         if hosts.count() > 1:
@@ -57,7 +59,8 @@ class Models:
         if role in self.given or (name := getattr(self.config.rag, role)) is None:
             return self.given.get(role)
         if name not in self.loaded:
-            self.loaded[name] = Request(name, self.config, {"mesh.data": 1}).load()
+            precision = {} if role == "answerer" and self.serving else same_on_any_device(name)
+            self.loaded[name] = Request(name, self.config, {"mesh.data": 1} | precision).load()
         return self.loaded[name]
 
     def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, int]:
@@ -79,11 +82,14 @@ class Models:
             return None
         length = framing_of(model, self.config).seq_len
         probe = self.embed([_PROBE])[0][0].tolist()
-        return {"name": model.name, "sha256": self.weights_of(model), "tokens": length, "probe": probe}
+        facts = {"name": model.name, "sha256": self.weights_of(model), "tokens": length, "probe": probe}
+        return facts | {"dtype": model.config.dtype}
 
 
 def same_embedder(ours: dict[str, Any] | None, theirs: dict[str, Any] | None) -> bool:
     if ours is None or theirs is None or any(ours[key] != theirs[key] for key in ("sha256", "tokens")):
         return ours is theirs
+    if len({each["dtype"] for each in (ours, theirs) if "dtype" in each}) > 1:  # Early indexes do not record it.
+        return False
     # Another device rounds differently.
     return bool(np.linalg.norm(np.subtract(ours["probe"], theirs["probe"])) <= 0.03 * np.linalg.norm(ours["probe"]))

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxformer import storage
 from jaxformer.config import record
+from jaxformer.config.precision import recorded_precision
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import Flat, flatten
 from jaxformer.errors import UserError
@@ -59,7 +60,10 @@ class RunFolder:
 
     def config(self) -> Flat | None:
         tree = storage.read_json(self.path / "config.json")
-        return None if tree is None else flatten(tree)
+        fields = None if tree is None else flatten(tree)
+        if fields and "model.matmul_precision" not in fields and (manifest := self.manifest()):
+            fields["model.matmul_precision"] = recorded_precision(manifest)["matmul_precision"]
+        return fields
 
     def result(self) -> dict[str, Any] | None:
         result = storage.read_json(self.path / "result.json")

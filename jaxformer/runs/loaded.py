@@ -5,6 +5,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,8 +27,9 @@ from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import framed_source, laid_out, start_token
 from jaxformer.parallel import spanning
 from jaxformer.parallel.mesh import BATCH_AXES, one_device, sharding
+from jaxformer.parallel.precision import resolved
 from jaxformer.parallel.runtime import compiler_options
-from jaxformer.parallel.target import tracing_on
+from jaxformer.parallel.target import target_of, tracing_on
 from jaxformer.runs.meter import Meter
 from jaxformer.runs.usage import Usage
 from jaxformer.tokenization import Tokenizer
@@ -89,6 +91,10 @@ class Loaded:
         """Devices that share a batch."""
         return math.prod(self.mesh.shape[axis] for axis in BATCH_AXES)
 
+    def tracing(self) -> AbstractContextManager[None]:
+        """For its mesh, at its matmul precision."""
+        return tracing_on(self.mesh, resolved(self.config, target_of(self.mesh)).matmul_precision)
+
     def metered(self) -> "Loaded":
         """The same model, with a meter that starts now."""
         return dataclasses.replace(self, meter=Meter(self.mesh.local_devices))
@@ -130,7 +136,7 @@ class Loaded:
             started = time.perf_counter()
             # An expert's capacity depends on the row's length, and so would a result on its batch.
             config = dataclasses.replace(self.config, capacity_factor=None, remat="none")
-            with tracing_on(self.mesh):
+            with self.tracing():
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
             self.programs[key] = lowered.compile(compiler_options(self.mesh.devices.flat[0].platform, False))
             self.meter.compiling += time.perf_counter() - started

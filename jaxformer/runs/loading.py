@@ -11,11 +11,14 @@ from jaxformer.adaptation.arrays import Values, declared_by
 from jaxformer.config import user_code
 from jaxformer.config.load import typed_overrides
 from jaxformer.config.model import ModelConfig, Quantization
+from jaxformer.config.precision import Precision
 from jaxformer.config.schema import Config, MeshConfig
 from jaxformer.config.validate import flatten, with_head
 from jaxformer.errors import UserError
 from jaxformer.models.weights import nested
 from jaxformer.parallel.mesh import mesh_of, one_device
+from jaxformer.parallel.precision import resolved
+from jaxformer.parallel.target import target_of
 from jaxformer.runs import fitting
 from jaxformer.runs.adapted import Adapted
 from jaxformer.runs.folder import RunFolder
@@ -71,8 +74,14 @@ def opened(
     changes = typed_overrides(fields)
     if other := [path for path in changes if not path.startswith("model.") or path == "model.labels"]:
         raise UserError(f"{other[0]} has no effect on a trained model. Only the fields of its architecture can change.")
-    config = fitting.model_of(base, base.head, changes)
-    return base, config, fitting.to_read(base, config, declared_by(config), mesh or one_device())
+    mesh = mesh or one_device()
+    config = resolved(fitting.model_of(base, base.head, {"model.dtype": base.dtype} | changes), target_of(mesh))
+    return base, config, fitting.to_read(base, config, declared_by(config), mesh)
+
+
+def same_on_any_device(model: str) -> dict[str, str]:
+    """Overrides for a model that judges or indexes, whose numbers must not depend on where it runs."""
+    return {"model.dtype": "float32"} if open_model(model).dtype == "auto" else {}
 
 
 def tokenizer_of(base: Pretrained) -> Tokenizer | None:
@@ -86,8 +95,8 @@ def base_model(config: Config, mesh: Mesh, kind: Quantization = "none", read: bo
     """The pretrained model as it is, with its own head, run as the config runs its own."""
     base, own = config.base, config.model
     assert base and base.weights
-    fields = {"model.dtype": own.dtype, "model.attention_backend": own.attention_backend, "model.quantization": kind}
-    model = fitting.model_of(base, base.head, fields)
+    fields = {"model.attention_backend": own.attention_backend, "model.quantization": kind}
+    model = fitting.model_of(base, base.head, fields | Precision.of(own).as_fields())
     frozen = (
         read_frozen(base.weights, fitting.to_read(base, model, declared_by(model), mesh), kind, config.cache)
         if read

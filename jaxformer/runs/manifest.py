@@ -15,6 +15,7 @@ import jaxformer
 from jaxformer.adaptation.layout import freezes
 from jaxformer.adaptation.lora import Lora
 from jaxformer.config import record
+from jaxformer.config.precision import describe_precision
 from jaxformer.config.schema import Config
 from jaxformer.config.shipped import PACKAGE
 from jaxformer.data.corpus import Corpus
@@ -70,6 +71,7 @@ def describe(config: Config, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
             "hosts": hosts.count(),
             "mesh": dict(mesh.shape),
         },
+        "precision": describe_precision(config),
         "hashes": corpus.hashes | {"source": source},
         "pretrained": identities(config),
         "first_source": source,

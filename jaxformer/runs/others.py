@@ -1,6 +1,7 @@
 """The frozen models that an objective consults, such as a teacher. They read the same features as the trained one."""
 
 from jaxformer.config.model import ModelConfig
+from jaxformer.config.precision import Precision
 from jaxformer.data.task import Task
 from jaxformer.errors import UserError
 from jaxformer.runs.fitting import model_of
@@ -11,7 +12,8 @@ from jaxformer.tokenization.tokenizer import PROBE, Tokenizer
 
 def other_model(name: str, other: Pretrained, task: Task) -> ModelConfig:
     ours, said = task.model, f"The {name} {other.spec}"
-    execution = {f"model.{field}": getattr(ours, field) for field in ("dtype", "attention_backend", "scan_layers")}
+    shared = (*Precision._fields, "attention_backend", "scan_layers")
+    execution = {f"model.{field}": getattr(ours, field) for field in shared}
     # The trained model's own base is read as that reads it, so the two start equal and share their arrays.
     same = {"model.quantization": ours.quantization} if other is task.config.base else {}
     model = model_of(other, ours.head, execution | same)

@@ -12,6 +12,7 @@ from jaxformer import storage
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.config.fields import all_fields
 from jaxformer.config.model import Head
+from jaxformer.config.precision import recorded_precision
 from jaxformer.config.schema import Config
 from jaxformer.config.unset import is_inherited
 from jaxformer.config.validate import Flat
@@ -44,6 +45,8 @@ class Pretrained:
     run: Path | None = None  # Its folder, if it is one.
     has_update: bool = False  # A low-rank one, which reading merges.
     lacks: tuple[str, ...] = ()  # Patterns of the weights that start at random, if it is assembled from parts.
+    dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
+    not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.
 
     def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         return self.weights.read(wanted) if self.weights else {}
@@ -136,8 +139,10 @@ def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str) -> Pretr
     fields = model.fields | ({"tokenizer.kind": "file"} if model.tokenizer_model else {})
     reads = model.model.family.has_source
     usage = Usage(reads, reads, model.stop_tokens, model.max_tokens)
-    kind = model.architecture.model_type
-    return Pretrained(spec, fields, model.head, model.labels, model.tokenizer_model, model, kind, usage=usage)
+    kind, dtype = model.architecture.model_type, "auto" if model.dtype == "bfloat16" else "float32"
+    return Pretrained(
+        spec, fields, model.head, model.labels, model.tokenizer_model, model, kind, usage=usage, dtype=dtype
+    )
 
 
 def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: bytes, weights: Weights) -> Pretrained:
@@ -154,6 +159,7 @@ def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: b
     for table, inputs in (("table_size", "image_size"), ("table_seconds", "seconds")):
         if fields.get(own + table, 0) is None and fields.get(f"{own}image_width") in (None, fields[own + inputs]):
             fields[own + table] = fields[own + inputs]
+    precision = recorded_precision(manifest)
     return Pretrained(
         spec,
         fields,
@@ -165,6 +171,8 @@ def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: b
         manifest["hashes"],
         Usage.stored(facts),
         has_update=facts.get("has_update", False),
+        dtype="auto" if precision["dtype"] == "bfloat16" and "dtype" in precision["auto"] else precision["dtype"],
+        not_chosen=tuple(f"model.{name}" for name in precision["auto"]),
     )
 
 

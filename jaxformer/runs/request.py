@@ -48,6 +48,13 @@ class Request:
             return self.model.config.family
         return opened(self.model, {path: x for path, x in self.changes.items() if path.startswith("model.")})[1].family
 
+    def dtype_as_asked(self) -> str:
+        """It is "auto" if the device decides."""
+        if isinstance(self.model, Loaded):
+            return self.model.config.dtype
+        base = self.changes.get("model.pretrained")
+        return self.changes.get("model.dtype") or open_model(self.name, base and os.fspath(base)).dtype
+
     def load(self) -> Loaded:
         """On every device, unless the mesh says otherwise."""
         runtime.keep_freed_memory()
@@ -65,7 +72,7 @@ class Request:
                 loaded.derived["sha256"] = weights.sha256(loaded.params)
             return {
                 "sha256": loaded.derived["sha256"],
-                "fields": record.digest([record.of_model(loaded.config), loaded.usage]),
+                "fields": record.digest([_as_first_hashed(record.of_model(loaded.config)), loaded.usage]),
             } | dict(loaded.changes)
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
         return identity_of(self.name, self.config, changes.get("model.pretrained")) | changes
@@ -74,5 +81,10 @@ class Request:
 def identity_of(spec: str, config: Config, base: str | None = None) -> dict[str, Any]:
     model = open_model(spec, base)
     assert model.weights
-    read = record.digest([model.fields, model.usage, (model.tokenizer_model or b"").hex()])
+    read = record.digest([_as_first_hashed(model.fields), model.usage, (model.tokenizer_model or b"").hex()])
     return model.weights.identity(config.cache) | {"fields": read}
+
+
+def _as_first_hashed(fields: Flat) -> Flat:
+    """Stored evaluations predate the matmul precision. It follows from the model's weights, or is an override."""
+    return {path: value for path, value in fields.items() if path != "model.matmul_precision"}

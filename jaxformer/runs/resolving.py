@@ -56,5 +56,6 @@ def _inheriting(config: ConfigDict, model: Pretrained, prefix: str) -> ConfigDic
                 f"{model.spec} brings its own tokenizer, so {clash[0]}={own[clash[0]]} would give its embeddings other"
                 " tokens. Leave the field out."
             )
-    taken = {path: value for path, value in offered.items() if path in unset and path != "model.pretrained"}
+    wanted = unset - {"model.pretrained", *model.not_chosen}
+    taken = {path: value for path, value in offered.items() if path in wanted}
     return with_overrides(config, taken | {"tokenizer.specials": list(dict.fromkeys(specials))})

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from jaxformer.evaluation.command import prepare
 from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import Evaluation
 from jaxformer.parallel import hosts
+from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.loaded import Loaded
 from jaxformer.runs.loading import base_model, load
 from jaxformer.runs.pretrained import identities
@@ -65,7 +66,12 @@ class Subject(NamedTuple):
 
 def trained(trial: Trial, workdir: Path, result: dict[str, Any]) -> Subject:
     mesh = {f"mesh.{name}": size for name, size in vars(trial.config.mesh).items()}
-    return Subject(partial(load, workdir / trial.name, mesh), result["params_sha256"], f"{trial.name}/evaluations")
+    folder = RunFolder(workdir / trial.name)
+
+    def as_trained() -> Loaded:
+        return load(folder.path, mesh | {"model.dtype": (folder.config() or {})["model.dtype"]})
+
+    return Subject(as_trained, result["params_sha256"], f"{trial.name}/evaluations")
 
 
 def untrained(trial: Trial, workdir: Path, data: str) -> Subject:

@@ -12,6 +12,7 @@ from jaxformer.runs.folder import RunFolder
 from jaxformer.sweeps import benchmarks, notes, watch
 from jaxformer.sweeps.outcomes import FINISHED
 from jaxformer.sweeps.plan import Plan
+from jaxformer.sweeps.precision import decide_precision, stored_precision, with_precision
 from jaxformer.sweeps.results import read_sweep
 from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
@@ -43,11 +44,15 @@ def _crash_of(job: Job) -> str | None:
 
 class Sweep:
     def __init__(self, plan: Plan, workdir: Path, on_change: OnChange) -> None:
-        self.plan, self.workdir = plan, workdir
+        self.plan, self.workdir = with_precision(plan, stored_precision(workdir)), workdir
         self.benchmarks = benchmarks.read_benchmarks(plan)
         self.on_change: OnChange = "keep" if on_change == "keep" else None  # The launcher has done the setting aside.
         self._complete: set[Job] = set()
         self._counted = Programs.compilations
+
+    def settle_precision(self) -> None:
+        """Call it on the devices that will train, before the first job."""
+        self.plan = with_precision(self.plan, decide_precision(self.workdir))
 
     def raced(self, index: dict[str, Any], tried: Collection[Job]) -> tuple[list[Job], dict[int, int]]:
         """The tuning that is due, and by its first candidate the winner of each arm that has one."""

@@ -6,6 +6,7 @@ import jax
 
 from jaxformer.parallel import hosts
 from jaxformer.parallel.mesh import make_mesh
+from jaxformer.parallel.precision import resolved
 from jaxformer.parallel.runtime import peak_flops
 from jaxformer.sweeps.budgets import Budget
 from jaxformer.sweeps.runner import Launch
@@ -44,5 +45,6 @@ def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
 
 def _cost(trial: Trial, here: bool) -> dict[str, Any]:
     budget, devices = Budget.of(trial.config), list(make_mesh(trial.config).devices.flat) if here else jax.devices()
-    seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak_flops(devices, trial.config.model.dtype))
+    peak = peak_flops(devices, resolved(trial.config.model).dtype)
+    seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak)
     return {key: x for key, x in budget._asdict().items() if key != "evaluation_flops"} | {"estimated_seconds": seconds}

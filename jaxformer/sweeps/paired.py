@@ -65,6 +65,10 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
     warnings = list(dict.fromkeys(warning for result in results for warning in result["warnings"]))
     if len({result["code"]["sha256"] for result in results}) > 1:
         warnings.append("These evaluations ran on different versions of jaxformer.")
+    if len(_dtypes(results)) > 1:
+        warnings.append(
+            "These evaluations computed in different types. Give each the same model.dtype to compare models."
+        )
     summary = {
         "question": f"{first['task']} on {', '.join(first['data'])}",
         "metric": metric,
@@ -109,6 +113,12 @@ def _verdict(delta: float | None, p: float | None, higher_is_better: bool | None
 def _label(result: dict[str, Any], results: list[dict[str, Any]]) -> dict[str, Any]:
     paths = dict.fromkeys(path for each in results for path in each["settings"])
     differing = [path for path in paths if len({repr(each["settings"].get(path)) for each in results}) > 1]
-    return {"model": result["model"]} | {
-        path: result["settings"][path] for path in differing if path in result["settings"]
-    }
+    label = {path: result["settings"][path] for path in differing if path in result["settings"]}
+    if len(_dtypes(results)) > 1 and "precision" in result:
+        label["model.dtype"] = result["precision"]["dtype"]
+    return {"model": result["model"]} | label
+
+
+def _dtypes(results: list[dict[str, Any]]) -> set[str]:
+    """Early evaluations do not record theirs."""
+    return {result["precision"]["dtype"] for result in results if "precision" in result}

@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.config.load import warn_of_unused
+from jaxformer.config.precision import AUTO, Precision, settle
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import Flat, flatten
 from jaxformer.errors import UserError
@@ -38,7 +39,8 @@ class Plan:
 
     @property
     def base(self) -> Config:
-        return dataclasses.replace(self.trials[0].config, seed=0)
+        """As it was asked for, so it is the same on any device."""
+        return settle(dataclasses.replace(self.trials[0].config, seed=0), AUTO)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -95,10 +97,12 @@ def make_plan(experiment: Experiment, overrides: Mapping[str, Any]) -> Plan:
         for seed, tunes in seeds[: len(tuning) + 1 if by_example else None]:
             with blaming(describe_arm(arm)):
                 trial = dataclasses.replace(maker.trial(arm, seed), arm=index, tunes=tunes)
-            if trials.setdefault(trial.name, trial) is not trial:
+            if (twin := trials.setdefault(trial.name, trial)) is not trial:
+                remedy = "A setting counts only when its option is chosen. Remove one, or list them one by one."
+                if Precision.of(twin.config.model) != Precision.of(trial.config.model):
+                    remedy = "A precision of auto may mean either. Name the precision of both."
                 raise UserError(
-                    f"The arms ({describe_arm(arms[trials[trial.name].arm])}) and ({describe_arm(arm)}) are the"
-                    " same run. A setting counts only when its option is chosen. Remove one, or list them one by one."
+                    f"The arms ({describe_arm(arms[twin.arm])}) and ({describe_arm(arm)}) are the same run. {remedy}"
                 )
     pauses = _pauses([first.config for first in firsts], groups, experiment.halving)
     unit = "example" if by_example else "seed"

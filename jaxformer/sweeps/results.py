@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.config.precision import PATHS
 from jaxformer.config.validate import Flat
 from jaxformer.errors import UserError
 from jaxformer.evaluation.direction import direction
@@ -119,7 +120,9 @@ def _sharing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _identity(arm: Arm) -> Flat:
-    identity = arm.started[0].manifest["identity"] if arm.started else {}
+    if not arm.started:
+        return {}
+    identity = arm.started[0].manifest["identity"] | {path: arm.started[0].config[path] for path in PATHS}
     return {path: value for path, value in identity.items() if path != "seed"}
 
 

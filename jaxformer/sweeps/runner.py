@@ -39,7 +39,7 @@ class Launch:
     def __init__(self, plan: Plan, workdir: Path, on_change: OnChange, executor: Executor) -> None:
         self.plan, self.workdir, self._executor = plan, workdir, executor
         self.sweep = Sweep(plan, workdir, on_change)
-        self.checked = check(plan, workdir, on_change, self.sweep.benchmarks, executor.is_here)
+        self.checked = check(self.sweep.plan, workdir, on_change, self.sweep.benchmarks, executor.is_here)
         self.index = _index(plan, workdir, self.checked, on_change)
         self._compiled_before: dict[str, int] = {}
 
@@ -101,6 +101,8 @@ class Launch:
         tried, pause = set[Job](), 0.0
         with self._executor.running():
             self._record()
+            if self._executor.is_here:
+                self.sweep.settle_precision()
             while jobs := [Job(*job) for job in hosts.lead(lambda: self.sweep.due(wanted(tried), tried))]:
                 for job in jobs if hosts.is_first() else ():
                     self._compiled_before.setdefault(job.name, self._compilations(job.name))

@@ -1,5 +1,6 @@
 """Whether two arms' numbers are on one scale."""
 
+from jaxformer.config.precision import recorded_precision
 from jaxformer.evaluation.scale import obstacle
 from jaxformer.sweeps.outcomes import Arm
 
@@ -17,6 +18,9 @@ def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
     data_fields = (repr([item for item in o.config.items() if item[0].startswith(reading)]) for o in outcomes)
     if differ("train_data") and not differ(f"{part}_data") and len(set(data_fields)) == 1:
         return "the training files changed between it and the baseline"
+    precisions = [recorded_precision(outcome.manifest) for outcome in outcomes]
+    if len({each["dtype"] for each in precisions if "dtype" in each["auto"]}) > 1:
+        return "model.dtype=auto meant bfloat16 for some trials and float32 for others"
     if part == "retain":
         same_base = len({repr(outcome.manifest["pretrained"].get("base")) for outcome in outcomes}) < 2
         return "" if same_base and not differ("retain_data") else "another base or retained task than the baseline's"

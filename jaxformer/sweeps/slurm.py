@@ -173,6 +173,7 @@ class Work:
         sweep = Sweep(make_plan(experiment, self.overrides), storage.path(self.workdir), self.on_change)
         if job.name not in sweep.plan.by_name:
             raise UserError("The experiment or its config changed while this job waited. Run the sweep again.")
+        sweep.settle_precision()
         while True:
             try:
                 return sweep.do(job, stop)

@@ -11,6 +11,7 @@ import jax
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.config import record
 from jaxformer.config.model import ModelConfig
+from jaxformer.config.precision import describe_precision
 from jaxformer.config.schema import Config
 from jaxformer.runs.manifest import describe_model
 from jaxformer.runs.pretrained import Pretrained, identities, of_run, open_model
@@ -45,7 +46,7 @@ class Promised:
 def result_of(stage: Config, name: str, trained: bool) -> Pretrained:
     """A stage that is left out passes on its architecture and its tokenizer, and whatever weights it was given."""
     corpus = corpus_of(stage)
-    facts = {"model": describe_model(corpus.task), "hashes": corpus.hashes}
+    facts = {"model": describe_model(corpus.task), "hashes": corpus.hashes, "precision": describe_precision(stage)}
     sha256 = record.digest([name, corpus.hashes, stage.user_source, identities(stage)])
     weights = Promised(name, corpus.task.model, sha256)
     model = of_run(f"../{name}", record.to_flat(stage), facts, corpus.tokenizer_model, weights)
@@ -53,7 +54,11 @@ def result_of(stage: Config, name: str, trained: bool) -> Pretrained:
         return model
     given = stage.base or dataclasses.replace(model, weights=None, hashes={})
     return dataclasses.replace(
-        given, spec=f"{name} (untrained)", fields=model.fields, tokenizer_model=model.tokenizer_model
+        given,
+        spec=f"{name} (untrained)",
+        fields=model.fields,
+        tokenizer_model=model.tokenizer_model,
+        not_chosen=model.not_chosen,
     )
 
 

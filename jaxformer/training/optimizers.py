@@ -1,13 +1,14 @@
 """Update rules. Clipping and weight decay belong to the step, so they mean the same under each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import optax
 
-from jaxformer.config.fields import setting
+from jaxformer.config.fields import derived, setting
 from jaxformer.models.weights import Tree, map_by_path, matches
+from jaxformer.parallel.precision import computing_in
 from jaxformer.registry import Option, register
 
 
@@ -19,6 +20,10 @@ class Optimizer(Option):
     def width_power(self, path: str) -> float:
         """Under muP, a weight's rate is multiplied by the widening to this power. These suit Adam and its like."""
         return -1.0 if path.endswith("/kernel") else 0.0
+
+    def for_dtype(self, dtype: str) -> "Optimizer":
+        """The optimizer of a model that computes in this type."""
+        return self
 
 
 @register("optimizer", "adamw")
@@ -42,6 +47,10 @@ class Muon(AdamW):
     momentum: float = setting(0.95, "Nesterov momentum of the matrices.", minimum=0, below=1, traced=True)
     rms: float = setting(0.2, "Size of a matrix's update over the rate. 0.2 is about Adam's.", above=0, traced=True)
     iterations: int = setting(5, "Newton-Schulz iterations.", minimum=1)
+    model_dtype: str = derived("float32")
+
+    def for_dtype(self, dtype: str) -> Optimizer:
+        return replace(self, model_dtype=dtype)
 
     def width_power(self, path: str) -> float:
         # An orthogonal update with entries of a fixed size stretches its input by the root of the width.
@@ -62,6 +71,8 @@ class Muon(AdamW):
             consistent_rms=self.rms,
             muon_weight_dimension_numbers=matrices,
         )
+        # Muon's authors iterate in bfloat16, so beside a bfloat16 model true float32 would only cost time.
+        muon = optax.GradientTransformation(muon.init, computing_in(self.model_dtype, muon.update))
         return optax.partition({"muon": muon, "adam": super().build(lr)}, partial(map_by_path, label))
 
 

@@ -19,7 +19,7 @@ from jaxformer.objectives import Term
 from jaxformer.objectives.objective import Features
 from jaxformer.parallel.mesh import sharding
 from jaxformer.parallel.runtime import compiler_options
-from jaxformer.parallel.target import tracing_on
+from jaxformer.parallel.target import target_of, tracing_on
 from jaxformer.training.start import initial_params
 from jaxformer.training.step import State, eval_step, initial_state, train_step
 from jaxformer.training.structure import Numbers, Structure
@@ -45,6 +45,7 @@ class Programs:
         numbers: Shapes,
         choices: tuple[tuple[str, Choice], ...] = (),
     ) -> None:
+        structure = structure.on(target_of(mesh))
         self.structure, self.mesh = structure, mesh
         self.replicated, self.by_rows = sharding(mesh), sharding(mesh, "batch")
         self._features, self._numbers = jax.tree.unflatten(*features), jax.tree.unflatten(*numbers)
@@ -60,7 +61,7 @@ class Programs:
             lambda x: x.sharding, frozen
         )
         self._numbers |= frozen
-        with tracing_on(mesh), recording_choices(dict(choices)) as chosen:
+        with tracing_on(mesh, structure.model.matmul_precision), recording_choices(dict(choices)) as chosen:
             params = nested(_placed(layout.stored(False), mesh))
             state = jax.eval_shape(partial(initial_state, structure), params, self._numbers)
             self._shardings = state_shardings(state, layout, mesh)
@@ -109,7 +110,7 @@ class Programs:
             return initial_state(self.structure, initial_params(self.structure, numbers, pretrained), numbers)
 
         if (shapes := shapes_of(pretrained)) not in self._initialisers:
-            with tracing_on(self.mesh), warnings.catch_warnings():
+            with self.tracing(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Some donated buffers")  # Those of a vocabulary that grows.
                 traced = jax.jit(create, out_shardings=self._shardings, donate_argnums=1).trace(numbers, pretrained)
                 self._initialisers[shapes] = self.compile(traced, runs_once=True)
@@ -137,7 +138,7 @@ class Programs:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """On this mesh, with the step's kernels."""
-        with tracing_on(self.mesh), recording_choices(self.attention_choices):
+        with tracing_on(self.mesh, self.structure.model.matmul_precision), recording_choices(self.attention_choices):
             yield
 
     def compile(self, traced: Any, runs_once: bool = False) -> Any:

@@ -3,10 +3,11 @@
 from typing import Any, Literal, NamedTuple
 
 from jaxformer.config import record
+from jaxformer.config.precision import Precision, settle
 from jaxformer.config.schema import Config
 from jaxformer.errors import UserError
 from jaxformer.parallel import hosts
-from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.checkpoints import locate, saved_steps
 from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.manifest import stale_parts
 from jaxformer.training.schedules import learning_rate
@@ -17,6 +18,16 @@ OnChange = Literal["keep", "rerun"] | None
 class Decision(NamedTuple):
     action: Literal["start", "resume", "answer", "rerun"]
     stale: list[str] = []
+
+
+def with_stored_precision(config: Config, folder: RunFolder, start_from: str | None) -> Config:
+    """Under "auto" a run goes on in the precision that it had, on any device. So does a branch of it."""
+
+    def stored_fields() -> dict[str, Any] | None:
+        return folder.config() or (locate(start_from)[0].config() if start_from else None)
+
+    stored = hosts.lead(stored_fields)
+    return settle(config, Precision.in_fields(stored)) if stored else config
 
 
 def check_config(folder: RunFolder, config: Config) -> None:

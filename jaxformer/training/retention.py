@@ -11,6 +11,7 @@ from jaxformer import registry
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.config import record
 from jaxformer.config.inference import DecodeConfig, EvalConfig, PromptConfig
+from jaxformer.config.precision import Precision
 from jaxformer.data.task import Task
 from jaxformer.errors import UserError
 from jaxformer.evaluation.folder import EvalFolder, identity
@@ -102,7 +103,8 @@ class Retention:
     def _scored_before(self, evaluation: Evaluation) -> Scored:
         """A quantised run is compared with its quantised base, so the difference is what training did."""
         model = self.config.model
-        key = record.digest([identity(evaluation, identities(self.config)["base"]), model.dtype, model.quantization])
+        facts = identity(evaluation, identities(self.config)["base"])
+        key = record.digest([facts, Precision.of(model), model.quantization])
         if key not in _before:
             base = base_model(self.config, self._mesh, model.quantization)
             name = base.name + f" in {model.quantization}" * (model.quantization != "none")

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxformer import storage
 from jaxformer.config import record
+from jaxformer.config.precision import recorded_precision
 from jaxformer.config.schema import Config
 from jaxformer.errors import InUse, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts, lanes, spanning
@@ -67,8 +68,8 @@ def _train(
 ) -> dict[str, Any]:
     folder = RunFolder(workdir)
     hosts.lead(resume.check_config, folder, config)
-    inputs = Inputs.of(config)
-    manifest = inputs.manifest()
+    inputs = Inputs.of(resume.with_stored_precision(config, folder, start_from))
+    config, manifest = inputs.config, inputs.manifest()
     recorded = (hosts.lead(folder.manifest) or {}).get("started_from")
     if start_from:
         manifest["started_from"] = hosts.lead(branch.find_origin, start_from, config, inputs.corpus.hashes, recorded)
@@ -148,16 +149,18 @@ def _run(
     if stored:
         manifest |= {
             "first_source": stored["first_source"],
+            "precision": recorded_precision(stored),
             "history": hosts.lead(_history, folder, config, manifest, decision, step),
         }
     hosts.lead(folder.write, config, manifest, setup.corpus.tokenizer_model)
     logger.info(
-        "%s %s: %s parameters%s, %s training tokens, %d x %s.",
+        "%s %s: %s parameters%s, %s training tokens, %s on %d x %s.",
         f"Going on from step {step} in" if step else "Training in",
         folder.path,
         f"{manifest['parameters']:,}",
         f" ({trained:,} trained)" if (trained := manifest["trainable_parameters"]) < manifest["parameters"] else "",
         f"{manifest['data']['train']['tokens']:,}",
+        config.model.dtype,
         setup.mesh.size,
         manifest["devices"]["kind"],
     )

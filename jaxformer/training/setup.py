@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxformer import storage
 from jaxformer.config import record
 from jaxformer.config.model import ModelConfig
+from jaxformer.config.precision import Precision, settle
 from jaxformer.config.schema import Config
 from jaxformer.config.validate import flatten
 from jaxformer.data.batches import TrainingBatches, blank_batch
@@ -26,6 +27,8 @@ from jaxformer.models.weights import Tree
 from jaxformer.objectives.objective import Features
 from jaxformer.parallel import hosts, runtime, spanning
 from jaxformer.parallel.mesh import make_mesh
+from jaxformer.parallel.precision import resolved
+from jaxformer.parallel.target import target_of
 from jaxformer.runs import manifest
 from jaxformer.runs.adapted import hash_of
 from jaxformer.runs.fitting import to_read
@@ -67,6 +70,7 @@ class Inputs:
             from_extra("wandb", "wandb")
         mesh = make_mesh(config)
         _check_hosts(mesh)
+        config = settle(config, Precision.of(resolved(config.model, target_of(mesh))))
         corpus = corpus_of(config, tokenizer_model)
         inputs = cls(config, mesh, corpus, Validation(config, corpus, mesh), Retention(corpus.task, mesh))
         described = inputs.manifest()

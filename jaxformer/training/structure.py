@@ -16,6 +16,8 @@ from jaxformer.config.model import ModelConfig
 from jaxformer.data.task import Task
 from jaxformer.objectives import Objective
 from jaxformer.objectives.categorical import as_trained
+from jaxformer.parallel.precision import resolved
+from jaxformer.parallel.target import Target
 from jaxformer.runs.others import other_model
 from jaxformer.training.optimizers import Optimizer
 
@@ -45,6 +47,13 @@ class Structure:
     @cached_property
     def layout(self) -> Layout:
         return Layout.of(self.model, self.adapt, dict(self.supplied))
+
+    def on(self, device: Target) -> "Structure":
+        """With the precision that "auto" means there."""
+        model = resolved(self.model, device)
+        others = tuple((name, resolved(other, device)) for name, other in self.others)
+        own = dataclasses.replace(self, model=model, others=others, optimizer=self.optimizer.for_dtype(model.dtype))
+        return self if own == self else own  # Its layout takes a trace to work out.
 
 
 def separate(task: Task, borrows: bool = True) -> tuple[Structure, Numbers]:

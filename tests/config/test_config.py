@@ -23,7 +23,7 @@ from jaxformer.config.validate import validate
         ({"model.bias": "maybe"}, "true or false"),
         ({"model.dropout": 1}, "below 1"),
         ({"model.position": "rotery"}, "Did you mean rotary"),
-        ({"model.dtype": "float16"}, "one of float32, bfloat16"),
+        ({"model.dtype": "float16"}, "one of auto, float32, bfloat16"),
         ({"model.width": 130}, "130 is not a multiple of model.num_heads=4"),
         ({"model.num_kv_heads": 3}, "num_kv_heads=3"),
         ({"model.head_dim": 7}, "pairs of features"),

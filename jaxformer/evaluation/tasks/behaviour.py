@@ -20,7 +20,7 @@ from jaxformer.evaluation.tasks.language import OfText
 from jaxformer.evaluation.tasks.writing import Writing
 from jaxformer.registry import register
 from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import load, opened
+from jaxformer.runs.loading import load, opened, same_on_any_device
 
 
 @register("task", "needle")
@@ -164,7 +164,8 @@ class Rated(Unreferenced):
             )
 
     def predict(self, job: Job) -> list[Row]:
-        rows, judge = self.written(job, self.asked(job)), load(self.classifier or "")
+        name = self.classifier or ""
+        rows, judge = self.written(job, self.asked(job)), load(name, same_on_any_device(name))
         sources = [job.items[row["record"]].fields.get("source", "") for row in rows]
         texts = [
             (s, r["prediction"]) if self.with_source else (r["prediction"], None)

@@ -199,7 +199,7 @@ def _indexed(job: Job, models: Models) -> Path:
     config, (docs, corpus) = job.config, (job.records.beside[key] for key in ("docs", "corpus"))
     how = record.changed_fields(config, (*OF_INDEXING, "data.encoding"))
     read = corpus or [[source.name, source.hashes] for source in sources_of(docs, config)[0]]
-    embedder = Request(job.model, config, {}).identity() if models.given else None
+    embedder = [Request(job.model, config, {}).identity(), job.model.config.matmul_precision] if models.given else None
     key = record.digest([read, how, embedder, code_version()["sha256"]])
     folder = storage.on_disk(config.cache) / "indexes" / key[:32]
     if corpus:

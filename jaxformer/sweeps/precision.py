@@ -1,0 +1,52 @@
+"""What "auto" precision means in a sweep. The first process to train decides, since a launcher may have no GPU."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxformer import storage
+from jaxformer.config.precision import Precision, recorded_precision, settle
+from jaxformer.parallel import hosts
+from jaxformer.parallel.precision import precision_on
+from jaxformer.parallel.target import target
+from jaxformer.runs import sharing
+from jaxformer.runs.folder import RunFolder
+from jaxformer.sweeps.plan import Plan
+from jaxformer.sweeps.trials import Trial
+
+FILE = "precision.json"
+
+
+def stored_precision(workdir: Path) -> Precision | None:
+    """None if no trial has run yet."""
+    stored = hosts.lead(_read, workdir)
+    return stored and Precision(*stored)
+
+
+def decide_precision(workdir: Path) -> Precision:
+    """Records this machine's, unless the sweep has one already."""
+    usual = precision_on(target())
+    if not hosts.lead((workdir / FILE).exists):
+        with sharing.owning_when_free(workdir):
+            hosts.lead(lambda: storage.write_json(workdir / FILE, (_read(workdir) or usual)._asdict()))
+    return stored_precision(workdir) or usual
+
+
+def _read(workdir: Path) -> Precision | None:
+    if stored := storage.read_json(workdir / FILE):
+        return Precision(**stored)
+    for child in storage.children(workdir):  # Trials that predate the file had float32 unless they asked otherwise.
+        if child.is_dir() and (manifest := RunFolder(child).manifest()) and "precision" not in manifest:
+            return Precision("float32", recorded_precision(manifest)["matmul_precision"])
+    return None
+
+
+def with_precision(plan: Plan, precision: Precision | None) -> Plan:
+    """Trials keep their names."""
+    if precision is None:
+        return plan
+
+    def settled(trial: Trial) -> Trial:
+        stages = tuple(map(settled, trial.stages))
+        return dataclasses.replace(trial, config=settle(trial.config, precision), stages=stages)
+
+    return dataclasses.replace(plan, trials=list(map(settled, plan.trials)))
