@@ -82,6 +82,11 @@ def is_builtin(cls: type) -> bool:
     return cls.__module__.startswith("jaxformer.")
 
 
+def can_cache(cls: type) -> bool:
+    """Whether an option looks only at positions and distances. A user's own class says so with `caches = True`."""
+    return is_builtin(cls) or bool(vars(cls).get("caches"))
+
+
 def _base_class(kind: str) -> Any:
     module, _, name = KINDS[kind].rpartition(".")
     return getattr(importlib.import_module(module), name)

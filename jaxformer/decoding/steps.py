@@ -26,7 +26,7 @@ Memory = dict[str, Any]  # Under PAST and SOURCE, arrays whose first axis is the
 def can_cache(config: ModelConfig) -> bool:
     """Options from a user's file may look at other tokens in any way, unless their own class says `caches = True`."""
     kinds = {type(option) for layer in config.layers for option in (layer.family, layer.attention, layer.position)}
-    return all(registry.is_builtin(kind) or vars(kind).get("caches") for kind in kinds)
+    return all(registry.can_cache(kind) for kind in kinds)
 
 
 def variables_of(model: Loaded) -> dict[str, Tree]:

@@ -17,6 +17,10 @@ class Backend(NamedTuple):
     flash: Flash | None = None  # Its two passes, if they can run apart, as a ring needs.
     platform: str | None = None  # A kernel's. The compiler cannot split one, so each device runs its own part.
     block_sizes: tuple[tuple[int, int], ...] = ()  # The values of `AttentionCall.blocks` that are worth timing.
+    # Whether it loops over this call's blocks. Like a kernel, it then runs on each device apart.
+    loops: Callable[[AttentionCall], bool] = lambda call: False
+    # Whether it skips the blocks between packed documents. If not, `auto` gives it no call that has segments.
+    skips_documents: bool = True
 
 
 def first_objection(objections: Mapping[str, object]) -> str | None:

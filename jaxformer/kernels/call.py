@@ -1,15 +1,31 @@
 """What an attention backend is asked to compute. The mask is a description, so a backend can skip whole blocks."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 # The logit of a hidden key, and the log-sum-exp of a query that sees none. Finite, so that nothing becomes NaN.
 MASKED = -1e30
+
+
+class Span(NamedTuple):
+    """Consecutive rows, queries or keys. In a loop the start is traced, which a `range` does not allow."""
+
+    start: Int[Array, ""] | int
+    size: int
+
+    @property
+    def places(self) -> Int[Array, " size"]:
+        return self.start + jnp.arange(self.size)
+
+    def of(self, x: Array, axis: int = 1) -> Array:
+        if isinstance(self.start, int):
+            return jax.lax.slice_in_dim(x, self.start, self.start + self.size, axis=axis)
+        return jax.lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
 
 
 @struct.dataclass
@@ -36,20 +52,19 @@ class Mask:
         start = 0 if self.shared else int(min(max(queries.start + shift - most, 0), num_keys - 1))
         return range(start, int(max(min(queries.stop + shift - least, num_keys), start + 1)))
 
-    def block(self, queries: range, keys: range, shift: int) -> Bool[Array, "#batch queries keys"]:
-        rows, columns = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+    def block(self, queries: Span, keys: Span, shift: int) -> Bool[Array, "#batch queries keys"]:
         distance = distances(queries, keys, shift)[None]
-        visible, shared = jnp.ones(distance.shape, bool), np.array(keys) < self.shared
+        visible, shared = jnp.ones(distance.shape, bool), keys.places < self.shared
         if self.causal:
-            visible = distance >= 0 if self.prefix is None else (distance >= 0) | self.prefix[:, None, columns]
+            visible = distance >= 0 if self.prefix is None else (distance >= 0) | keys.of(self.prefix)[:, None]
         if self.window is not None:
             near = abs(distance) < self.window
             if self.global_queries is not None and self.global_keys is not None:
-                near |= self.global_queries[:, rows, None] | self.global_keys[:, None, columns]
+                near |= queries.of(self.global_queries)[..., None] | keys.of(self.global_keys)[:, None]
             visible &= near | shared if self.shared else near
         if self.query_segments is not None and self.key_segments is not None:
-            of_query = self.query_segments[:, rows, None]
-            same = of_query == self.key_segments[:, None, columns]
+            of_query = queries.of(self.query_segments)[..., None]
+            same = of_query == keys.of(self.key_segments)[:, None]
             visible &= (same | shared if self.shared else same) & (of_query != 0)
         return visible
 
@@ -60,8 +75,26 @@ class Mask:
         return dataclasses.replace(self, shared=self.shared + count, **longer)
 
 
-def distances(queries: range, keys: range, shift: int) -> Int[Array, "queries keys"]:
-    return jnp.arange(queries.start, queries.stop)[:, None] + shift - jnp.arange(keys.start, keys.stop)
+def distances(queries: Span, keys: Span, shift: int) -> Int[Array, "queries keys"]:
+    return queries.places[:, None] + shift - keys.places
+
+
+@struct.dataclass
+class DistanceBias:
+    """A bias that depends only on the distance, so it needs one value for each diagonal of the logits.
+
+    Query i and key j get `values[:, i - j + keys - 1]`.
+    """
+
+    values: Float[Array, "#heads queries+keys-1"]
+    unbiased: int = struct.field(pytree_node=False, default=0)  # The first keys, which have no position.
+
+    def behind(self, count: int) -> "DistanceBias":
+        """For the same keys behind so many that have no position."""
+        return DistanceBias(jnp.pad(self.values, ((0, 0), (0, count))), self.unbiased + count)
+
+
+Bias = Float[Array, "#batch #heads queries keys"] | DistanceBias
 
 
 @struct.dataclass
@@ -72,8 +105,8 @@ class AttentionCall:
     k: Float[Array, "batch keys kv_heads dim"]
     v: Float[Array, "batch keys kv_heads dim"]
     mask: Mask
-    bias: Float[Array, "#batch #heads queries keys"] | None = None
-    dropout_keys: jax.Array | None = None  # One for each row.
+    bias: Bias | None = None
+    dropout_keys: jax.Array | None = None  # One for each row, or for each row and head.
     dropout_rate: float = struct.field(pytree_node=False, default=0.0)
     softcap: float | None = struct.field(pytree_node=False, default=None)
     scale: float = struct.field(pytree_node=False, default=1.0)
@@ -89,3 +122,10 @@ class AttentionCall:
     @property
     def drops(self) -> bool:
         return self.dropout_keys is not None and self.dropout_rate > 0
+
+    def with_keys_by_head(self) -> "AttentionCall":
+        """With a dropout key for each row and head, so that masks do not depend on how devices share the heads."""
+        if self.dropout_keys is None or self.dropout_keys.ndim == 2:
+            return self
+        fold = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))
+        return dataclasses.replace(self, dropout_keys=fold(self.dropout_keys, jnp.arange(self.q.shape[2])))

@@ -1,5 +1,9 @@
 """The backends, and the order in which `auto` tries them."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 import jax
 
 from jaxformer.errors import UserError
@@ -20,6 +24,8 @@ BACKENDS: dict[str, Backend] = {
 # Their makers run these on that hardware. Our own kernels must first pass `jaxformer bench attention` there.
 PROVEN = {"gpu": "cudnn", "tpu": "splash"}
 FALLBACK = "blockwise"  # It serves every call.
+
+_expecting_checks: ContextVar[bool] = ContextVar("expecting_checks", default=False)
 
 
 def kind_of(call: AttentionCall) -> str:
@@ -44,13 +50,22 @@ def kind_of(call: AttentionCall) -> str:
 def choose(call: AttentionCall, backend: str, device: Target, ring: bool, earlier: Choice | None = None) -> Choice:
     if backend != "auto" and backend not in BACKENDS:
         raise UserError(f"There is no attention backend {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
-    candidates = ([earlier] if earlier else []) + ranking(call, device)
+    recorded = [earlier] if earlier else []
     if backend == "auto":
+        candidates = recorded + ranking(call, device)
         able = [choice for choice in candidates if not _objection(BACKENDS[choice.backend], call, device)]
+        if not able:
+            raise UserError(
+                f"On {device.kind}, the {FALLBACK} attention backend gave a wrong answer for `{kind_of(call)}`, and no"
+                f" other can serve it. Change the version of JAX, or delete {results.path_for(device.kind)} and run"
+                " `jaxformer bench attention` again. model.attention_backend=reference also serves, with memory that"
+                " grows with the square of the length."
+            )
         # A backend that cannot join a ring would gather the whole row on every device.
         return min(able, key=lambda choice: ring and not BACKENDS[choice.backend].flash)
     if objection := _objection(BACKENDS[backend], call, device):
         raise UserError(f"The {backend} attention backend cannot serve this call: {objection}. Use auto.")
+    candidates = [*recorded, *_results(device).get(kind_of(call), Result()).ranking]
     return next((choice for choice in candidates if choice.backend == backend), Choice(backend))
 
 
@@ -63,9 +78,22 @@ def _objection(backend: Backend, call: AttentionCall, device: Target) -> str | N
 def ranking(call: AttentionCall, device: Target) -> list[Choice]:
     """What `auto` may take, best first."""
     result = _results(device).get(kind_of(call), Result())
-    proven = [Choice(name) for platform, name in PROVEN.items() if platform == device.platform]
-    last = Choice("reference" if FALLBACK in result.wrong else FALLBACK)
-    return [*result.ranking, *(choice for choice in proven if choice.backend not in result.wrong), last]
+    defaults = [name for platform, name in PROVEN.items() if platform == device.platform]
+    if _expecting_checks.get() and device.capability == 9:
+        defaults.append("flash_gpu")
+    ranked = [*result.ranking, *(Choice(name) for name in [*defaults, FALLBACK] if name not in result.wrong)]
+    packed = call.mask.query_segments is not None
+    return [choice for choice in ranked if BACKENDS[choice.backend].skips_documents or not packed]
+
+
+@contextlib.contextmanager
+def expecting_checks() -> Iterator[None]:
+    """For an absent GPU: `auto` takes what it will most likely take there, once `flash_gpu` has passed its check."""
+    token = _expecting_checks.set(True)
+    try:
+        yield
+    finally:
+        _expecting_checks.reset(token)
 
 
 def _results(device: Target) -> dict[str, Result]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxformer.kernels.backend import Backend, first_objection
-from jaxformer.kernels.call import AttentionCall
+from jaxformer.kernels.call import AttentionCall, Span
 from jaxformer.parallel.target import Target
 
 
@@ -31,7 +31,7 @@ def cudnn_objection(call: AttentionCall, device: Target) -> str | None:
 
 
 def cudnn_attention(call: AttentionCall, implementation: Any = "cudnn") -> Float[Array, "batch queries heads dim"]:
-    mask, everything = call.mask, range(call.q.shape[1])
+    mask, everything = call.mask, Span(0, call.q.shape[1])
     visible, has_key, window = None, None, mask.window
     if mask.query_segments is not None:
         # Before 9.10.2 cuDNN refuses a window beside a dense mask, so the mask holds the window too.
@@ -52,4 +52,4 @@ def cudnn_attention(call: AttentionCall, implementation: Any = "cudnn") -> Float
     return out if has_key is None else jnp.where(has_key[..., None, None], out, 0)
 
 
-BACKEND = Backend(cudnn_attention, cudnn_objection, platform="gpu")
+BACKEND = Backend(cudnn_attention, cudnn_objection, platform="gpu", skips_documents=False)

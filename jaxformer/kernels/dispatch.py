@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer.errors import UserError
 from jaxformer.kernels import sharded
-from jaxformer.kernels.call import AttentionCall, Mask
+from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
 from jaxformer.kernels.choice import BACKENDS, Choice, choose, kind_of
 from jaxformer.parallel.precision import computing_in
 from jaxformer.parallel.target import target
@@ -30,7 +30,7 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     segment_ids: Int[Array, "batch keys"] | tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None = None,
-    bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
+    bias: Float[Array, "#batch #heads #queries #keys"] | DistanceBias | None = None,
     prefix_length: Int[Array, "batch"] | int | None = None,
     alibi_slopes: Float[Array, "heads"] | None = None,
     scale: float | None = None,
@@ -68,7 +68,7 @@ def attention(
             raise UserError(f"prefix_length needs causal=True, and is one number or one for each of {batch} rows.")
         prefix = jnp.arange(keys) < jnp.broadcast_to(jnp.asarray(prefix_length), (batch,))[:, None]
         mask = dataclasses.replace(mask, prefix=prefix)
-    if bias is not None:
+    if bias is not None and not isinstance(bias, DistanceBias):
         bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, queries, keys)))
     slopes = None if alibi_slopes is None else jnp.asarray(alibi_slopes, jnp.float32)
     if slopes is not None and slopes.shape != (heads,):

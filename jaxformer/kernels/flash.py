@@ -22,10 +22,11 @@ class Flash(NamedTuple):
 
     `backward(call, d_out, log_sum, delta)` gives the gradients of q, k and v, where delta is sum(d_out x out) over
     each head. The log-sum-exp and delta may cover more keys than the call holds. The result is then these keys' share.
+    If the call has a bias, its gradient comes fourth.
     """
 
     forward: Callable[[AttentionCall], tuple[Output, PerQuery]]
-    backward: Callable[[AttentionCall, Output, PerQuery, PerQuery], tuple[Array, Array, Array]]
+    backward: Callable[[AttentionCall, Output, PerQuery, PerQuery], tuple[Any, ...]]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -42,8 +43,9 @@ def _backward(flash: Flash, kept: Any, d_out: Output) -> tuple[AttentionCall]:
     call, out, log_sum = kept
     delta = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
     gradients = flash.backward(call, d_out, log_sum, delta)
-    q, k, v = (gradient.astype(x.dtype) for gradient, x in zip(gradients, (call.q, call.k, call.v), strict=True))
-    return (jax.tree.map(lambda _: None, call).replace(q=q, k=k, v=v),)
+    found = dict(zip(("q", "k", "v", "bias"), gradients, strict=False))
+    found = jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), found, {n: getattr(call, n) for n in found})
+    return (jax.tree.map(lambda _: None, call).replace(**found),)
 
 
 flash_attention.defvjp(_forward, _backward)

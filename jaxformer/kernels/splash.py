@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxformer.kernels import tpu
 from jaxformer.kernels.backend import Backend, first_objection
-from jaxformer.kernels.call import AttentionCall
+from jaxformer.kernels.call import AttentionCall, Span
 from jaxformer.kernels.flash import Output
 from jaxformer.kernels.tpu.schedule import block_sizes
 from jaxformer.parallel.target import Target, target
@@ -62,12 +62,22 @@ def splash_attention(call: AttentionCall) -> Output:
     if mask.query_segments is None:
         return out
     # It lets padding see padding, and gives a mean of hidden values to a query that sees no key.
-    has_key = mask.block(range(queries), range(keys), call.shift).any(-1)
-    return jnp.where(has_key[..., None, None], out, 0)
+    return jnp.where(_sees_a_key(call, query_block)[..., None, None], out, 0)
+
+
+def _sees_a_key(call: AttentionCall, block: int) -> Bool[Array, "batch queries"]:
+    """A block of queries at a time, so that the whole mask never exists."""
+
+    def sees(query: Array) -> Array:
+        return call.mask.block(Span(query, 1), Span(0, call.k.shape[1]), call.shift).any((1, 2))
+
+    return jax.lax.map(sees, jnp.arange(call.q.shape[1]), batch_size=block).T
 
 
 def _padded(x: Array, block: int) -> Array:
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % block)] + [(0, 0)] * (x.ndim - 2))
 
 
-BACKEND = Backend(splash_attention, splash_objection, platform="tpu", block_sizes=tpu.BACKEND.block_sizes)
+BACKEND = Backend(
+    splash_attention, splash_objection, platform="tpu", block_sizes=tpu.BACKEND.block_sizes, skips_documents=False
+)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxformer.config.model import ModelConfig
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.blockwise import largest_logit
-from jaxformer.kernels.call import AttentionCall, Mask
+from jaxformer.kernels.call import AttentionCall, Bias, DistanceBias, Mask
 from jaxformer.kernels.step_attention import step_attention
 from jaxformer.layers.cache import Past, of_source, remember
 from jaxformer.layers.context import Context
@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
     source: Float[Array, "batch keys width"]
     keys_values: Callable[[Array], tuple[Heads, Heads]]  # Of the source.
     context: Context
-    bias: Float[Array, "1 heads length length"] | None  # In a step of generation, one row: by distance.
+    bias: Any  # None, [1, heads, length, length] or a DistanceBias. In a step of generation, one row: by distance.
     dropout: Dropout
     project: Any = None  # The second of the kind's own `projections`.
 
@@ -49,6 +49,11 @@ class AttentionKind(Option):
     def goes_by_mask(self) -> bool:
         """Whether the mask alone decides what a token sees, wherever in a row its text starts."""
         return type(self).mix is AttentionKind.mix
+
+    @property
+    def takes_distance_bias(self) -> bool:
+        """Whether `Inputs.bias` may be a `DistanceBias`. Otherwise it is the whole matrix."""
+        return self.goes_by_mask
 
     def projections(self, config: ModelConfig, source_width: int) -> Projections:
         """The functions that give queries, and keys with values."""
@@ -120,7 +125,7 @@ class Attention(nn.Module):
         self,
         x: Float[Array, "batch length width"],
         context: Context,
-        bias: Float[Array, "1 heads length length"] | None,
+        bias: Bias | None,
         dropout: Dropout,
     ) -> tuple[Float[Array, "batch length width"], Scores]:
         config, memory = self.config, context.memory if self.cross else None
@@ -168,7 +173,7 @@ class Attention(nn.Module):
         return step_attention(q, k, v, visible, bias, scale, softcap), Scores()
 
     @nn.nowrap
-    def _prefixed(self, k: Heads, v: Heads, bias: Array | None) -> tuple[Heads, Heads, Array | None]:
+    def _prefixed(self, k: Heads, v: Heads, bias: Any) -> tuple[Heads, Heads, Any]:
         """Trained keys and values come first. They have no position, so nothing rotates or biases them."""
         count = self.config.prefix_tokens
 
@@ -177,7 +182,10 @@ class Attention(nn.Module):
             own = own.astype(x.dtype).reshape(count, *x.shape[2:])
             return jnp.concatenate([jnp.broadcast_to(own, (len(x), *own.shape)), x], axis=1)
 
-        bias = None if bias is None else jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(count, 0)])
+        if isinstance(bias, DistanceBias):
+            bias = bias.behind(count)
+        elif bias is not None:
+            bias = jnp.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(count, 0)])
         return joined("prefix_keys", k), joined("prefix_values", v), bias
 
     @nn.nowrap

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxformer.config.model import ModelConfig
+from jaxformer.kernels.call import Bias
 from jaxformer.layers.attention import Attention
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
@@ -27,7 +28,7 @@ class Block(nn.Module):
         self,
         x: Float[Array, "batch length width"],
         context: Context,
-        bias: Float[Array, "1 heads length length"] | None,
+        bias: Bias | None,
         dropout: Dropout,
     ) -> tuple[Float[Array, "batch length width"], Scores]:
         config = self.config

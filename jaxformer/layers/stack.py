@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxformer.config.model import ModelConfig
+from jaxformer.kernels.call import Bias, DistanceBias
 from jaxformer.kernels.flash import ATTENTION_RESULT
 from jaxformer.layers.block import Block
 from jaxformer.layers.context import Context
@@ -19,6 +20,7 @@ from jaxformer.layers.norms import Normalize
 from jaxformer.layers.positions import Positions
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.parallel.mesh import constrain
+from jaxformer.registry import can_cache
 
 
 def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
@@ -41,6 +43,16 @@ def repeating_period(layers: Sequence[Any]) -> int:
     return next(size for size in sizes if layers[size:] == layers[:-size])
 
 
+def _bias(scheme: Positions, length: int, context: Context, by_distance: bool) -> Bias | None:
+    """Within a packed document, places in the row are as far apart as positions are."""
+    if by_distance and not context.stepping:
+        bias = scheme("bias", jnp.arange(1 - length, length)[None])
+        return None if bias is None else DistanceBias(bias[:, 0])
+    places = jnp.arange(length)
+    bias = scheme("bias", jnp.arange(context.capacity)[None] if context.stepping else places[:, None] - places)
+    return None if bias is None else bias[None]
+
+
 class Stack(nn.Module):
     config: ModelConfig
     max_length: int
@@ -57,10 +69,7 @@ class Stack(nn.Module):
         if config.embedding_norm:
             x = Normalize(config, name="embedding_norm")(x)
         x = constrain(dropout.fork(len(layers))(x).astype(config.dtype), "batch", "length", "features")
-        # Within a packed document, places in the row are as far apart as positions are.
-        places = jnp.arange(x.shape[1])
-        distance = jnp.arange(context.capacity)[None] if context.stepping else places[:, None] - places
-        biases = self._biases(distance, context.causal and context.prefix is None)
+        biases = self._biases(x.shape[1], context)
 
         period = len(layers)
         if config.scan_layers and not (self.is_initializing() or context.capacity):
@@ -88,13 +97,17 @@ class Stack(nn.Module):
         return nn.remat(Block, policy=_KEPT_FOR_BACKWARD[self.config.remat], prevent_cse=not scanned)
 
     @nn.nowrap
-    def _biases(self, distance: Array, causal: bool) -> list[Array | None]:
+    def _biases(self, length: int, context: Context) -> list[Bias | None]:
         """Each layer's position bias. Layers with the same scheme and heads share one, and its weights."""
-        shared: dict[Any, Array | None] = {}
+        causal, layers = context.causal and context.prefix is None, self.config.layers
+        takes_diagonals = all(layer.attention.takes_distance_bias for layer in layers)
+        shared: dict[Any, Bias | None] = {}
         for layer in self.config.layers:
             if (layer.position, layer.num_heads) not in shared:
-                bias = Positions(layer, self.max_length, causal, name=f"position_bias_{len(shared)}")("bias", distance)
-                shared[layer.position, layer.num_heads] = None if bias is None else bias[None]
+                scheme = Positions(layer, self.max_length, causal, name=f"position_bias_{len(shared)}")
+                # A scheme that can use the cache looks only at distances, so one row of them tells all.
+                by_distance = takes_diagonals and can_cache(type(layer.position))
+                shared[layer.position, layer.num_heads] = _bias(scheme, length, context, by_distance)
         return [shared[layer.position, layer.num_heads] for layer in self.config.layers]
 
     @nn.nowrap
@@ -104,7 +117,7 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _scanned(
-        self, period: int, x: Array, context: Context, biases: list[Array | None], dropout: Dropout
+        self, period: int, x: Array, context: Context, biases: list[Bias | None], dropout: Dropout
     ) -> tuple[Array, list[Scores]]:
         """Weights are stacked here and nowhere else, so checkpoints and optimizers see them layer by layer."""
         layers = self.config.layers

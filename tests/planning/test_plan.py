@@ -90,7 +90,7 @@ def test_an_estimate_follows_how_each_layer_attends():
 
     plain, packed = planned(), planned(data__mask_documents=True)
     assert plain["attention_backends"] == ["cudnn"]
-    assert packed["bytes_per_device"] - plain["bytes_per_device"] > 3 * 8192**2  # The dense mask.
+    assert packed["attention_backends"] == ["blockwise"]
     ring, short = planned(mesh__context=4), planned(mesh__context=4, model__window=128)
     assert ring["attention_backends"] == ["blockwise"]
     assert [plan["collectives"]["collective-permute"]["count"] for plan in (ring, short)] == [3 * 3, 3]

@@ -52,7 +52,8 @@ def test_a_default_that_was_found_wrong_is_not_taken():
     results.save(GPU.kind, {KIND: Result(wrong=("cudnn",))})
     assert order(GPU) == ["blockwise"]
     results.save(GPU.kind, {KIND: Result((Choice("cudnn"),), ("blockwise",))})
-    assert order(GPU) == ["reference"]
+    with pytest.raises(UserError, match="blockwise attention backend gave a wrong answer"):
+        choice.choose(CALL, "auto", GPU, ring=False)
 
 
 @pytest.mark.parametrize("change", ["library", "source"])

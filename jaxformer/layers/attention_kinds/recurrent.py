@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxformer.config.fields import setting
 from jaxformer.config.model import ModelConfig
 from jaxformer.errors import UserError
-from jaxformer.kernels.call import Mask
+from jaxformer.kernels.call import DistanceBias, Mask
 from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs
 from jaxformer.layers.cache import remember
 from jaxformer.layers.dropout import Dropout
@@ -31,6 +31,10 @@ class Recurrent(AttentionKind):
     @property
     def _reach(self) -> int:
         return self.segment if self.memory is None else self.memory
+
+    @property
+    def takes_distance_bias(self) -> bool:
+        return type(self).mix is Recurrent.mix
 
     def check_model(self, config: ModelConfig) -> None:
         if config.global_tokens:
@@ -66,7 +70,11 @@ class Recurrent(AttentionKind):
         )
         documents = jnp.ones((batch, length), jnp.int32) if context.segment_ids is None else context.segment_ids
         mask = Mask(context.causal, config.window, spans(documents, 0, size), spans(documents, -reach, size))
-        if inputs.bias is not None:  # It depends on the distance alone, so every segment has the same.
+        # A bias depends on the distance alone, so every segment has the same.
+        if isinstance(inputs.bias, DistanceBias):
+            distance = np.arange(1 - size, size + reach).clip(max=length - 1)
+            inputs = inputs._replace(bias=DistanceBias(inputs.bias.values[:, distance + length - 1]))
+        elif inputs.bias is not None:
             distance = (np.arange(size)[:, None] - np.arange(-reach, size)).clip(max=length - 1)
             inputs = inputs._replace(bias=inputs.bias[:, :, distance.clip(min=0), (-distance).clip(min=0)])
         if inputs.dropout.keys is not None:
