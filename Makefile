@@ -5,11 +5,13 @@ BIN := $(VENV)/bin
 # The peer of the benchmarks and of the slow tests has an environment of its own, so that nothing else installs PyTorch.
 TORCH_PYTHON ?= $(PYTHON)
 TORCH_VENV ?= .venv-torch
+# So has XLA's GPU compiler, which takes 6 GB and slows every start of JAX.
+GPU_VENV ?= .venv-gpu
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
 BENCH_VENVS ?= $(VENV)
 PYTEST := $(BIN)/pytest -n 2
 
-.PHONY: quickstart install test test-slow test-tpu test-all test-gpu lint format bench bench-memory bench-gpu results pins
+.PHONY: quickstart install test test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-memory bench-gpu results pins
 
 quickstart: install
 	$(BIN)/jaxformer sweep quickstart
@@ -35,24 +37,32 @@ $(VENV)/.tpu: $(VENV)/.dev
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[tpu]'
 	touch $@
 
+$(GPU_VENV)/.installed: setup.cfg constraints.txt
+	test -x $(GPU_VENV)/bin/pip || $(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[cuda,tokamax]' hypothesis pytest pytest-xdist
+	touch $@
+
 $(TORCH_VENV)/.installed: Makefile
 	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/pip install --quiet --disable-pip-version-check torch==2.13.0 transformers==5.27.1 lm-eval==0.4.13 peft==0.22.0 accelerate pillow soundfile
 	touch $@
 
 test: $(VENV)/.dev
-	$(PYTEST) -m 'not slow and not results and not tpu_compiler and not gpu'
+	$(PYTEST) -m 'not slow and not results and not tpu_compiler and not gpu_compiler and not gpu'
 
 test-slow: $(VENV)/.harness $(TORCH_VENV)/.installed
-	TORCH_VENV=$(TORCH_VENV) $(PYTEST) --dist worksteal -m 'slow and not results and not tpu_compiler'
+	TORCH_VENV=$(TORCH_VENV) $(PYTEST) --dist worksteal -m 'slow and not results and not tpu_compiler and not gpu_compiler'
 
 test-tpu: $(VENV)/.tpu
 	$(PYTEST) --dist worksteal -m tpu_compiler
 
-test-all: test test-slow
+test-gpu-compiler: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/pytest -n 2 --dist worksteal -m 'gpu_compiler and not results'
 
-test-gpu: $(VENV)/.dev
-	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -m gpu
+test-all: test test-slow test-gpu-compiler
+
+test-gpu: $(GPU_VENV)/.installed
+	JAX_PLATFORMS=cuda,cpu $(GPU_VENV)/bin/pytest -m gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -81,16 +91,16 @@ bench-memory: install
 	$(BIN)/python benchmarks/import_memory.py
 	$(BIN)/python benchmarks/adaptation.py memory
 
-# Install JAX for CUDA into the environment first.
-bench-gpu: install
-	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 $(BIN)/python benchmarks/gpu.py
+bench-gpu: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/jaxformer bench machine
 
-results: $(VENV)/.harness $(TORCH_VENV)/.installed
+results: $(VENV)/.harness $(TORCH_VENV)/.installed $(GPU_VENV)/.installed
 	$(BIN)/python benchmarks/published.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/jaxformer sweep quickstart
 	$(BIN)/jaxformer data prepare --config=nanogpt_cpu
 	$(BIN)/jaxformer sweep --config=nanogpt_cpu --seeds=3
-	TORCH_VENV=$(TORCH_VENV) $(PYTEST) -m results
+	TORCH_VENV=$(TORCH_VENV) $(PYTEST) -m 'results and not gpu_compiler'
+	$(GPU_VENV)/bin/pytest -n 2 -m 'results and gpu_compiler'
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/senses_learning.py
 	$(BIN)/python benchmarks/grounding.py scifact answerers handbook squad
@@ -100,4 +110,4 @@ results: $(VENV)/.harness $(TORCH_VENV)/.installed
 
 # Needs uv.
 pins:
-	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra audio --extra constrained --extra eval --extra harness --extra parquet --extra pandas --extra rag --extra slurm --extra wandb --extra tfds --extra s3 --extra tpu --no-header --no-annotate setup.cfg -o constraints.txt
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra audio --extra constrained --extra cuda --extra eval --extra harness --extra parquet --extra pandas --extra rag --extra slurm --extra wandb --extra tfds --extra s3 --extra tokamax --extra tpu --no-header --no-annotate setup.cfg -o constraints.txt

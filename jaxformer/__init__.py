@@ -1,6 +1,7 @@
 """Transformer experiments in JAX that answer with error bars."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
+    from jaxformer.checkup import bench_machine
     from jaxformer.config.fields import setting
     from jaxformer.config.load import default_config, load_config
     from jaxformer.decoding.generation import generate
@@ -31,12 +33,17 @@ if TYPE_CHECKING:
     from jaxformer.sweeps.sizing import plan_sweep
     from jaxformer.tuning import bench_attention
 
+# `plan` needs JAX's CUDA plugin on machines with no GPU. There its check of the driver would log a long traceback.
+if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+
 __version__ = "0.1.0"
 __all__ = [
     "Experiment",
     "Range",
     "UserError",
     "bench_attention",
+    "bench_machine",
     "check_data",
     "compare_tokenizers",
     "dataframe",
@@ -84,6 +91,7 @@ _HOMES = {
         "sweep",
         "train",
     ),
+    "checkup": ("bench_machine",),
     "config.fields": ("setting",),
     "config.load": ("default_config", "load_config"),
     "decoding.generation": ("generate",),

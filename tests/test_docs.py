@@ -13,8 +13,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
 
 
+def with_blocks():
+    for page in PAGES:
+        if blocks := "".join(text for _, text in BLOCK.findall(page.read_text())):
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.gpu_compiler] * ("--topology" in blocks))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", with_blocks())
 def test_commands_and_code_run(page):
     Path("notes.txt").write_text("\n".join(prose(2000)))
     Path("reviews.csv").write_text(

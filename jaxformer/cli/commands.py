@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 import jaxformer
-from jaxformer.cli import bench, data, inference, models, plan, rag, sweeps
+from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
 from jaxformer.cli.command import Command, Result
 from jaxformer.config import shipped
 
@@ -55,4 +55,5 @@ COMMANDS = {
     **data.COMMANDS,
     "plan": plan.COMMAND,
     "bench attention": bench.COMMAND,
+    "bench machine": machine.COMMAND,
 }

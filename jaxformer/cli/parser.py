@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jaxformer
-from jaxformer.cli import bench, data, inference, models, plan, rag, sweeps
+from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
 from jaxformer.errors import UserError, suggestion
 
 _OVERRIDES = (
@@ -109,9 +109,12 @@ def whole_parser() -> argparse.ArgumentParser:
     planning.add_argument("--config", help=_CONFIG)
     plan.add_flags(planning)
 
-    subjects = commands.add_parser("bench", help="Check and time kernels on this machine's device.")
+    subjects = commands.add_parser("bench", help="Check and time kernels, or whole runs, on this machine's device.")
     subject = subjects.add_subparsers(dest="action", required=True, metavar="SUBJECT")
     bench.add_flags(command(subject, "attention", "Check, tune and time each backend, and keep the winners for auto."))
+    machine.add_flags(
+        command(subject, "machine", "Try kernels, recipes, a sweep, resuming and generating on a new machine.")
+    )
 
     inference.add_generate_flags(command(commands, "generate", "Have a model write after some prompts.", _OVERRIDES))
     inference.add_eval_flags(command(commands, "eval", "Score a model on a task, with intervals.", _OVERRIDES))

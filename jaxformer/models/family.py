@@ -179,6 +179,7 @@ class Network(nn.Module):
         assert config.vocab_size, "the vocabulary is known once the tokenizer is"
         std = config.deviation("embedding", config.width)
         table = weight(self, "embedding", (config.vocab_size, config.width), ("vocab", "width"), std=std)
+        table = constrain(table, "vocab", "width")  # Or FSDP would send every device all of its gradient.
         kinds = weight(self, "token_types", (config.token_types, config.width), std=std) if config.token_types else None
         ngrams = Ngrams(config, name="ngrams") if config.ngram_length > 1 else None
 

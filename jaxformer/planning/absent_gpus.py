@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -38,13 +37,13 @@ def gpu_devices(chip: Chip, count: int) -> list[Any]:
     def described() -> list[Any]:
         return topologies.get_topology_desc(chip.kind, "cuda", target_config=_target(chip), topology=shape).devices
 
-    # The plugin's check of its libraries needs a driver, and a plugin that fails it is not registered.
-    with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
-        try:
-            return described()
-        except NotImplementedError:  # JAX started earlier in this process, with the check.
-            importlib.import_module(plugins[0]).initialize()
-            return described()
+    try:
+        return described()
+    except (
+        NotImplementedError
+    ):  # JAX started before jaxformer was imported, and dropped the plugin for lack of a driver.
+        importlib.import_module(plugins[0]).initialize()
+        return described()
 
 
 def compile_without_gpu(traced: Any, options: dict[str, Any] | None = None) -> Any:

@@ -80,7 +80,8 @@ def _variations(config: Config, count: int, kept: Mapping[str, Any]) -> Iterator
         if left or spare or not rows:
             continue
         mesh = MeshConfig(data=data, fsdp=fsdp, expert=expert, context=context, tensor=tensor)
-        for remat, microbatches in itertools.product(REMATS, _divisors(rows)):
+        parts = [1] if config.objective.name.couples_examples else _divisors(rows)
+        for remat, microbatches in itertools.product(REMATS, parts):
             model = dataclasses.replace(config.model, remat=remat)  # type: ignore[arg-type]
             train = dataclasses.replace(config.train, microbatches=microbatches)
             yield dataclasses.replace(config, mesh=mesh, model=model, train=train)

@@ -44,12 +44,12 @@ class Meter:
             "seconds_to_first_token": sum(self.waits) / len(self.waits) if self.waits else None,
             # Training's count is of a forward pass and a backward pass of twice that.
             "flops": sum(count * config.family.flops(config, lengths) for lengths, count in self.rows.items()) / 3,
-            "peak_memory_bytes": _peak_memory(self._devices),
+            "peak_memory_bytes": peak_memory(self._devices),
             "energy_joules": energy,
         }
 
 
-def _peak_memory(devices: Sequence[Any]) -> int:
+def peak_memory(devices: Sequence[Any]) -> int:
     """Since the process started: of the fullest accelerator, or else of the process."""
     peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 from support import typed
@@ -11,8 +10,10 @@ from tasks import FAMILIES, task_fields
 import jaxformer
 from jaxformer import UserError
 from jaxformer.cli import main
+from jaxformer.planning import absent_gpus
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
+from jaxformer.planning.search import candidates
 from jaxformer.planning.topology import topology_named
 from jaxformer.training.setup import Inputs, Setup
 
@@ -38,10 +39,9 @@ def test_a_shipped_config_has_its_published_size_and_fits(config, topology, devi
     assert config != "mixtral_8x7b" or (round(plan["active_parameters"], -8), "all-to-all") in {
         (12.9e9, kind) for kind in plan["collectives"]
     }
-    # The estimate that ranks a search, and that stands in for a GPU's compiler, on as many devices.
-    guess = jaxformer.plan(config, f"h100-{devices}")
-    assert 0.5 < guess["bytes_per_device"] / plan["bytes_per_device"] < 2
-    assert guess["executed_flops_per_step"] == pytest.approx(plan["executed_flops_per_step"], rel=0.1)
+    guess = Estimator(typed(config), topology_named(topology))(typed(config), plan["mesh"])
+    assert 0.5 < guess.size / plan["bytes_per_device"] < 2
+    assert guess.flops * devices == pytest.approx(plan["executed_flops_per_step"], rel=0.1)
 
 
 @pytest.mark.tpu_compiler
@@ -65,44 +65,48 @@ def test_the_compiler_says_by_how_much_a_step_is_too_large(capsys):
     assert plan["bytes_over"] == plan["bytes_per_device"] - plan["bytes_available"] > 2**30
 
 
-def test_a_gpu_gets_an_estimate_that_says_so(capsys):
-    assert main(["plan", "--config=llama_8b", "--topology=H100", "--config.train.batch_size=1"]) == 0
-    printed = capsys.readouterr().out
-    assert "Parameters: 8,030,261,248" in printed
-    assert f"{4 * 8_030_261_248 / 2**30:.2f} GiB" in printed
-    assert "By this estimate it does not fit: each device needs" in printed
+@pytest.mark.parametrize("flags", [[], ["--search"]])
+def test_without_the_gpu_compiler_the_install_command_is_named(flags, monkeypatch, capsys):
+    monkeypatch.setattr(absent_gpus, "_is_installed", lambda plugin: False)
+    assert main(["plan", "--config=llama_1b", "--topology=h200-4", *flags]) == 2
+    assert 'pip install ".[cuda]"' in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_a_search_finds_settings_that_fit_when_they_are_given_back():
-    fields = SMALL | {"train.batch_size": 16384, "data.seq_len": 2048}
-    assert not jaxformer.plan(fields, "a100-2")["fits"]
-    found = jaxformer.plan(fields, "a100-2", search=True)
-    again = jaxformer.plan(fields, "a100-2", overrides=found["search"]["overrides"])
-    assert (again["fits"], again["bytes_per_device"]) == (True, found["bytes_per_device"])
+@pytest.mark.parametrize(
+    ("variables", "share"),
+    [
+        ({}, 0.75),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".9"}, 0.9),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, 0.5),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, 0.75),  # The pool then grows, up to the same limit.
+    ],
+)
+def test_a_run_gets_only_jaxs_share_of_a_gpu(variables, share, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    # What CUDA reports of an H100.
+    assert topology_named("h100").bytes_available == pytest.approx(share * 84_942_979_072, rel=1e-3)
 
 
-@pytest.mark.slow
-def test_an_estimate_follows_how_each_layer_attends():
-    def planned(**fields):
-        long = SMALL | {"data.seq_len": 8192, "train.batch_size": 4}
-        return jaxformer.plan(long | {path.replace("__", "."): value for path, value in fields.items()}, "h100-4")
-
-    plain, packed = planned(), planned(data__mask_documents=True)
-    assert plain["attention_backends"] == ["cudnn"]
-    assert packed["attention_backends"] == ["blockwise"]
-    ring, short = planned(mesh__context=4), planned(mesh__context=4, model__window=128)
-    assert ring["attention_backends"] == ["blockwise"]
-    assert [plan["collectives"]["collective-permute"]["count"] for plan in (ring, short)] == [3 * 3, 3]
-    assert "collective-permute" not in planned(mesh__context=4, model__attention="linear")["collectives"]
-    assert planned(model__layer_overrides={"0": {"attention_dropout": 0.1}})["attention_backends"] == [
-        "blockwise",
-        "cudnn",
-    ]
+def ranked(fields, topology, **kept):
+    config = typed(fields)
+    return candidates(config, Estimator(config, topology_named(topology)), kept)
 
 
 def test_a_search_keeps_a_ring_that_it_would_not_have_tried():
-    assert jaxformer.plan(SMALL, "h100-4", overrides={"mesh.context": 4}, search=True)["mesh"]["context"] == 4
+    assert {each.sizes["context"] for each in ranked(SMALL, "h100-4")} == {1}
+    assert {each.sizes["context"] for each in ranked(SMALL, "h100-4", **{"mesh.context": 4})} == {4}
+
+
+def test_a_search_offers_no_micro_batches_to_an_objective_that_refuses_them():
+    assert {each.config.train.microbatches for each in ranked(task_fields("contrastive"), "h100-2")} == {1}
+
+
+def test_the_estimate_counts_a_decoders_matmuls_as_by_hand():
+    matrices = 3 * (4 * 512 * 512 + 2 * 512 * 1024) + 512 * 1024
+    flops = {each.config.model.remat: each.flops for each in ranked(SMALL, "h100-1")}
+    assert flops["none"] == flops["matmuls"] == 6 * matrices * 16 * 512
+    assert flops["full"] - flops["none"] == 2 * 3 * (4 * 512 * 512 + 512 * 1024) * 16 * 512
 
 
 @pytest.mark.parametrize(
@@ -119,7 +123,7 @@ def test_topologies_go_by_their_makers_names(name, chips):
         ("h10-8", {}, "Did you mean h100"),
         ("h100-8", {"mesh.tensor": 3}, "does not divide the 8 devices"),
         ("h100-32", {}, "Use a multiple of 32"),
-        ("h100-8", {"model.vocab_size": 100}, "The tokenizer has 25. ids"),
+        ("h100-12", {}, "hosts of 8"),
     ],
 )
 def test_mistakes_are_explained(topology, overrides, message):
@@ -161,6 +165,25 @@ ENTRY %main (x: bf16[2,8], a: f32[4,5,7], b: f32[4,7,3]) -> f32[4,5,3] {
 }
 """
 
+GPU_PROGRAM = """
+%pass (t: (bf16[8,16], bf16[8,32])) -> f32[16,4] {
+  %t = (bf16[8,16], bf16[8,32]) parameter(0)
+  %x = bf16[8,16]{1,0} get-tuple-element(%t), index=0
+  %w = bf16[8,32]{1,0} get-tuple-element(%t), index=1
+  %y = (f32[16,32]{1,0}, s8[4096]{0}) custom-call(%x, %w), custom_call_target="__cublas$lt$matmul", backend_config=GEMM
+  %z = f32[16,32] get-tuple-element(%y), index=0
+  %start = ((f32[16,32]), f32[16,4]) reduce-scatter-start(%z), replica_groups=mesh['a'=8] {'a'}, to_apply=%add
+  ROOT %done = f32[16,4] reduce-scatter-done(%start)
+}
+ENTRY %main (t: (bf16[8,16], bf16[8,32]), a: f32[3,4,7], b: f32[3,7,6]) -> f32[3,4,6] {
+  %t = (bf16[8,16], bf16[8,32]) parameter(0)
+  %a = f32[3,4,7] parameter(1)
+  %b = f32[3,7,6] parameter(2)
+  %loop = f32[16,4] while(%t), condition=%test, body=%pass, backend_config={"known_trip_count":{"n":"5"}}
+  ROOT %c = f32[3,4,6] dot(%a, %b), lhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={1}
+}
+""".replace("GEMM", '{"gemm_backend_config":{"dot_dimension_numbers":{"lhs_contracting_dimensions":["0"]}}}')
+
 
 def test_a_programs_text_is_counted_as_by_hand():
     program = Program(PROGRAM, 8)
@@ -169,38 +192,11 @@ def test_a_programs_text_is_counted_as_by_hand():
     assert received == [("all-gather", 3, 3 * 6 * 8 * 2), ("all-reduce", 1, 4 * 5 * 3 * 4)]
 
 
-ENCODER = SMALL | {"model.family": "encoder", "objective.name": "masked_lm"}
-
-
-@pytest.mark.parametrize(("fields", "search"), [({}, True), ({"mesh.tensor": 2}, False)])
-def test_formulas_for_a_decoder_are_not_applied_to_another_family(fields, search):
-    with pytest.raises(UserError, match="rests on formulas for a decoder"):
-        jaxformer.plan(ENCODER | fields, "h100-8", search=search)
-
-
-@pytest.mark.slow
-def test_another_family_is_planned_for_gpus_by_one_devices_rows():
-    many = jaxformer.plan(ENCODER | {"mesh.fsdp": 8, "mesh.data": 1}, "h100-8")
-    one = jaxformer.plan(ENCODER | {"train.batch_size": 2}, "h100-1")
-    assert many["memory"]["temporaries"] == one["memory"]["temporaries"] > 2 * 512 * 3 * 1024 * 2  # The hidden units.
-    assert many["memory"]["weights"] == pytest.approx(4 * many["parameters"] / 8, rel=0.01)
-    assert (many["estimate"], many["executed_flops_per_step"]) == (True, many["flops_per_step"])
-
-
-def test_an_experiment_is_planned_once_for_each_shape_that_trains(tiny, capsys):
-    Path("study.py").write_text(
-        "from jaxformer import Experiment, grid\n"
-        "def get_experiment(rows=8):\n"
-        "    arms = grid({'model.width': [16, 2**15], 'optim.lr': [0.1, 0.2]})\n"
-        f"    return Experiment({tiny!r} | {{'train.batch_size': rows}}, arms, tuned=['optim.lr'])\n"
-    )
-    small, large = jaxformer.plan_sweep("study.py:rows=4", "h100-1")["runs"]
-    assert small == small | jaxformer.plan(tiny | {"train.batch_size": 4}, "h100-1")
-    assert (small["fits"], large["fits"]) == (True, False)  # 13 billion weights, with Adam's two copies.
-    assert main(["plan", "study.py", "--topology=h100-1"]) == 0
-    assert capsys.readouterr().out.endswith("these do not fit: model.width=32768.\n")
-    assert main(["plan", "study.py:row=4", "--topology=h100-1"]) == 2
-    assert "get_experiment() has no argument row. It takes: rows" in capsys.readouterr().err
+def test_a_gpu_programs_text_is_counted_as_by_hand():
+    program = Program(GPU_PROGRAM, 8)
+    assert program.flops() == 5 * 2 * (16 * 32 * 8) + 2 * (3 * 4 * 6 * 7)
+    received = [(each.kind, each.times, each.received) for each in program.collectives()]
+    assert received == [("reduce-scatter", 5, 5 * 16 * 32 * 4 * 7 / 8)]
 
 
 @pytest.mark.parametrize("objective", FAMILIES)
@@ -209,11 +205,3 @@ def test_the_step_that_is_planned_without_data_is_the_one_that_trains(objective)
     planned, real = Estimator(config, topology_named("v5e-8")), Setup(Inputs.of(config))
     assert str(planned.programs.traced_step.in_avals) == str(real.programs.traced_step.in_avals)
     assert planned(config, dict(real.mesh.shape)).size > 0
-
-
-def test_frozen_weights_shorten_the_least_time_as_they_do_the_work():
-    fields = SMALL | {"model.tie_embeddings": False}
-    full, head = (jaxformer.plan(fields | {"adapt.method": method}, "h100-1") for method in ("full", "head"))
-    share = head["flops_per_step"] / full["flops_per_step"]
-    assert share < 0.5
-    assert head["bounds"]["compute"] == pytest.approx(share * full["bounds"]["compute"])

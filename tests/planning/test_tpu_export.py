@@ -1,0 +1,32 @@
+"""llama_1b's sharded step, exported for the TPU platform. That lowers its kernels, and needs no TPU compiler."""
+
+import re
+
+import jax
+import pytest
+
+from jaxformer.parallel.mesh import make_mesh
+from jaxformer.parallel.target import Target, targeting
+from jaxformer.planning import blank
+from jaxformer.runs.resolving import validated
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "fields", "kernel"),
+    [
+        ("splash", {"mesh.data": 2, "train.microbatches": 2, "data.mask_documents": False}, "splash_mha_dkv"),
+        ("flash_tpu", {"mesh.context": 2, "mesh.tensor": 2}, "flash_backward_kv"),
+    ],
+)
+def test_the_sharded_step_exports_with_each_kernel(backend, fields, kernel):
+    config = validated("llama_1b", fields | {"model.attention_backend": backend})
+    with targeting(Target("tpu", "TPU v5 lite")):
+        programs = blank.trace(config, make_mesh(config))
+        arguments = programs.abstract_state, *programs.abstract_inputs, jax.ShapeDtypeStruct((), "float32")
+        with programs.tracing():
+            exported = jax.export.export(jax.jit(programs.packed_step), platforms=["tpu"])(*arguments)
+    kernels = re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', exported.mlir_module())
+    assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)
+    assert len(set(kernels)) == 3  # Forward, and the gradients of queries and of keys with values.
+    assert any(kernel in name for name in kernels)
