@@ -133,7 +133,9 @@ class ModelConfig:
     layer_overrides: dict = setting(
         None, 'Fields that differ in some layers, by index or slice: {"0": {"qk_norm": True}, "1::2": {"window": 64}}.'
     )
-    attention_backend: Literal["auto", "reference", "blockwise", "cudnn", "splash", "flash_tpu", "flash_gpu"] = setting(
+    attention_backend: Literal[
+        "auto", "reference", "blockwise", "cudnn", "splash", "flash_tpu", "flash_gpu", "tokamax"
+    ] = setting(
         "auto", "The attention implementation. auto takes the fastest that can serve the model.", execution=True
     )
     scan_layers: bool = setting(False, "Compile the repeating group of layers once.", execution=True)

@@ -4,6 +4,7 @@ It loops over tiles and keeps no attention weights (`tiled.py`). Only short rows
 twice costs more than keeping them, go through the unrolled blocks here and JAX's own gradient.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from functools import reduce
 
@@ -35,7 +36,7 @@ def reference_attention(call: AttentionCall) -> Output:
 
 def largest_logit(call: AttentionCall) -> Float[Array, ""]:
     """The largest logit that the mask lets through, the usual first sign of an unstable run."""
-    call = jax.lax.stop_gradient(call)
+    call = jax.lax.stop_gradient(dataclasses.replace(call, dropout_keys=None))
     if _loops(call):
         return sharded.run(Backend(tiled.largest_logits, loops=_loops), call).max()
     return reduce(jnp.maximum, [_masked_logits(call, queries, keys)[0].max() for queries, keys in _blocks(call)])

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import jax
 
 from jaxformer.errors import UserError
-from jaxformer.kernels import blockwise, cudnn, hopper, results, splash, tpu
+from jaxformer.kernels import blockwise, cudnn, hopper, results, splash, tokamax, tpu
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.results import Choice, Result
@@ -18,6 +18,7 @@ BACKENDS: dict[str, Backend] = {
     "splash": splash.BACKEND,
     "flash_gpu": hopper.BACKEND,
     "flash_tpu": tpu.BACKEND,
+    "tokamax": tokamax.BACKEND,
     "blockwise": blockwise.BACKEND,
     "reference": blockwise.REFERENCE,
 }
@@ -81,6 +82,8 @@ def ranking(call: AttentionCall, device: Target) -> list[Choice]:
     defaults = [name for platform, name in PROVEN.items() if platform == device.platform]
     if _expecting_checks.get() and device.capability == 9:
         defaults.append("flash_gpu")
+    if device.platform == "gpu" and tokamax.is_installed():
+        defaults.append("tokamax")
     ranked = [*result.ranking, *(Choice(name) for name in [*defaults, FALLBACK] if name not in result.wrong)]
     packed = call.mask.query_segments is not None
     return [choice for choice in ranked if BACKENDS[choice.backend].skips_documents or not packed]

@@ -85,7 +85,9 @@ def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads 
         calls.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call))
         return jnp.zeros((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
     attend = computing_in(call.q.dtype, lambda call: sharded.run(BACKENDS[choice.backend], call))
-    return attend(dataclasses.replace(call, blocks=choice.blocks))
+    return attend(
+        dataclasses.replace(call, blocks=choice.blocks, dropout_keys=call.dropout_keys if call.drops else None)
+    )
 
 
 @contextlib.contextmanager

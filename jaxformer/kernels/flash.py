@@ -29,6 +29,10 @@ class Flash(NamedTuple):
     backward: Callable[[AttentionCall, Output, PerQuery, PerQuery], tuple[Any, ...]]
 
 
+def delta_of(out: Output, d_out: Output) -> PerQuery:
+    return (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def flash_attention(flash: Flash, call: AttentionCall) -> Output:
     return flash.forward(call)[0]
@@ -41,8 +45,7 @@ def _forward(flash: Flash, call: AttentionCall) -> tuple[Output, Any]:
 
 def _backward(flash: Flash, kept: Any, d_out: Output) -> tuple[AttentionCall]:
     call, out, log_sum = kept
-    delta = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
-    gradients = flash.backward(call, d_out, log_sum, delta)
+    gradients = flash.backward(call, d_out, log_sum, delta_of(out, d_out))
     found = dict(zip(("q", "k", "v", "bias"), gradients, strict=False))
     found = jax.tree.map(lambda gradient, x: gradient.astype(x.dtype), found, {n: getattr(call, n) for n in found})
     return (jax.tree.map(lambda _: None, call).replace(**found),)

@@ -16,7 +16,7 @@ from jaxformer.parallel import hosts
 logger = logging.getLogger(__name__)
 
 REMEDY = "Choose another with JAXFORMER_CACHE."
-_LIBRARIES = ("jax", "jaxlib", "libtpu", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+_LIBRARIES = ("jax", "jaxlib", "libtpu", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 class Choice(NamedTuple):

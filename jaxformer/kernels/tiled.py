@@ -12,6 +12,7 @@ from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall, Span
 from jaxformer.kernels.flash import Flash, Output, PerQuery
 from jaxformer.kernels.logits import Block, part
+from jaxformer.kernels.trials import in_any_trial
 from jaxformer.parallel.target import target
 
 # The most queries or keys in a tile, and the logits that it may hold before it takes fewer rows. A CPU wants a tile
@@ -113,7 +114,8 @@ def _over_tiles(call: AttentionCall, visit: Callable[[Tile, Any], Any], start: A
     rows, query_block, key_block = tile_shape(call)
     needed = block_table(call, query_block, key_block)[0]
     needed = jnp.broadcast_to(needed, (len(call.q), *needed.shape[1:]))
-    needed = _in_any_trial(needed.reshape(-1, rows, *needed.shape[1:]).any(1))
+    # With a list for each trial of a stack, every turn of the loop would copy all of the sums.
+    needed = in_any_trial(needed.reshape(-1, rows, *needed.shape[1:]).any(1))
     listed = jnp.argsort(~needed.ravel(), stable=True)
 
     def step(index: Array, sums: Any) -> Any:
@@ -124,17 +126,6 @@ def _over_tiles(call: AttentionCall, visit: Callable[[Tile, Any], Any], start: A
         return visit(Tile(Span(group * rows, rows), queries, keys, new), sums)
 
     return jax.lax.fori_loop(0, needed.sum(), step, start)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_trial(needed: Array) -> Array:
-    """Under `vmap`, all trials walk one list. With a list each, every turn of the loop would copy all of the sums."""
-    return needed
-
-
-@_in_any_trial.def_vmap
-def _(size: int, batched: list[bool], needed: Array) -> tuple[Array, bool]:
-    return _in_any_trial(needed.any(0)), False
 
 
 def _logits(call: AttentionCall, tile: Tile) -> tuple[Block, Array]:

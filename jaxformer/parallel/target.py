@@ -21,10 +21,16 @@ class Target(NamedTuple):
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
+_device: ContextVar[Any] = ContextVar("device", default=None)
 
 
 def target() -> Target:
     return _target.get() or Target.of(jax.devices()[0])
+
+
+def target_device() -> Any:
+    """A device of the mesh that `tracing_on` has set, or None."""
+    return _device.get()
 
 
 @contextlib.contextmanager
@@ -44,12 +50,16 @@ def target_of(mesh: Mesh) -> Target:
 @contextlib.contextmanager
 def tracing_on(mesh: Mesh, matmul_precision: str = "highest") -> Iterator[None]:
     """Places named axes on this mesh, picks kernels for its target, and multiplies float32 at this precision."""
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        targeting(target_of(mesh)),
-        matmuls_at(matmul_precision),
-    ):
-        yield
+    token = _device.set(mesh.devices.flat[0])
+    try:
+        with (
+            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+            targeting(target_of(mesh)),
+            matmuls_at(matmul_precision),
+        ):
+            yield
+    finally:
+        _device.reset(token)
 
 
 def matmuls_at(precision: str) -> contextlib.AbstractContextManager[Any]:

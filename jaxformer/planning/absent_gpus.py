@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import jax
 from jax.experimental import topologies
 
 from jaxformer.errors import UserError
@@ -46,9 +47,9 @@ def gpu_devices(chip: Chip, count: int) -> list[Any]:
         return described()
 
 
-def compile_without_gpu(traced: Any, options: dict[str, Any] | None = None) -> Any:
-    """Compiles what `jax.jit(...).trace` gave for absent GPUs."""
-    with _cudnn_as_opaque_call():
+def compile_without_gpu(traced: Any, options: dict[str, Any] | None = None, device: Any = None) -> Any:
+    """Compiles what `jax.jit(...).trace` gave for absent GPUs. Mosaic kernels are for `device`, or else for Hopper."""
+    with _cudnn_as_opaque_call(), jax.default_device(device):
         lowered = traced.lower()
     return lowered.compile((options or {}) | COMPILER_OPTIONS)
 

@@ -27,7 +27,8 @@ def compiled(programs: Programs, topology: Topology) -> Any:
     """The train step. It cannot run."""
     if topology.is_tpu:
         return programs.step
-    return compile_without_gpu(programs.traced_step, compiler_options("gpu", programs.structure.deterministic))
+    options = compiler_options("gpu", programs.structure.deterministic)
+    return compile_without_gpu(programs.traced_step, options, programs.mesh.devices.flat[0])
 
 
 def measure(config: Config, topology: Topology) -> Outcome:
