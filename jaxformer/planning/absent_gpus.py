@@ -40,9 +40,8 @@ def gpu_devices(chip: Chip, count: int) -> list[Any]:
 
     try:
         return described()
-    except (
-        NotImplementedError
-    ):  # JAX started before jaxformer was imported, and dropped the plugin for lack of a driver.
+    except NotImplementedError:
+        # JAX started before jaxformer was imported, and dropped the plugin for lack of a driver.
         importlib.import_module(plugins[0]).initialize()
         return described()
 

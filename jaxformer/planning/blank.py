@@ -9,6 +9,7 @@ from jaxformer.data.batches import blank_batch
 from jaxformer.data.task import Task
 from jaxformer.data.vocabulary import ready_tokenizer, specials_of, tokenizer_of
 from jaxformer.errors import UserError
+from jaxformer.kernels.choice import expecting_checks
 from jaxformer.objectives.objective import Features
 from jaxformer.tokenization.simple import Characters
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE, Bpe
@@ -33,7 +34,8 @@ class _StandIn(Tokenizer):
 
 def trace(config: Config, mesh: Mesh) -> Programs:
     structure, numbers = separate(task(config), borrows=False)
-    return Programs(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
+    with expecting_checks():
+        return Programs(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
 
 
 def features(config: Config) -> Features:

@@ -8,11 +8,13 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import command, typed
+from studies import STUDIES
+from support import REAL_DATA, command, typed
 
 import jaxformer
 from jaxformer import UserError
 from jaxformer.cli import main
+from jaxformer.config import shipped
 from jaxformer.planning.compiler import compiled, measure, traced_for
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
@@ -112,6 +114,23 @@ def test_float32_attention_needs_memory_in_proportion_to_the_length():
 def test_a_recipe_fits_where_the_manual_says(name, topology, fields):
     outcome = measured(name, topology, **fields)
     assert (outcome.fits, outcome.estimated) == (True, ())
+
+
+@results
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_studys_accelerator_size_fits_eight_h100s(name):
+    takes_text = "data: str" in shipped.find("experiments", name).read_text()
+    text = f",data={REAL_DATA / 'scifact/corpus.jsonl'}" * takes_text
+    plan = jaxformer.plan_sweep(f"{name}:size=accelerator{text}", "h100-8")
+    print(
+        *(
+            f"{run['bytes_per_device'] / GIB:.1f} GiB {run['attention_backends']} {run['label']}"
+            for run in plan["runs"]
+        ),
+        sep="\n",
+    )
+    assert plan["fits"]
+    assert not any(run["estimated"] for run in plan["runs"])
 
 
 @pytest.mark.parametrize(
