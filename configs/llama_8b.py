@@ -1,4 +1,4 @@
-"""Llama 3 8B, for a v5e-256. Name the text with `llama_8b:data=PATH`."""
+"""Llama 3 8B, for a v5e-256 or an h100-64. Name the text with `llama_8b:data=PATH`."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""Mixtral 8x7B, a mixture of experts, for a v5p-128. Name the text with `mixtral_8x7b:data=PATH`."""
+"""Mixtral 8x7B, a mixture of experts, for a v5p-128 or an h100-64. Name the text with `mixtral_8x7b:data=PATH`."""
 
 from ml_collections import ConfigDict
 
