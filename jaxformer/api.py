@@ -19,7 +19,6 @@ from jaxformer.errors import UserError, from_extra
 from jaxformer.evaluation import command
 from jaxformer.evaluation.folder import RESULT
 from jaxformer.parallel import hosts
-from jaxformer.parallel.runtime import core_count
 from jaxformer.rag import store
 from jaxformer.reporting.card import card_text
 from jaxformer.reporting.formats import arm_records, trial_records
@@ -253,7 +252,7 @@ def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: in
         raise UserError(f"workers must be at least 1, not {workers}.")
     typed = validated(config, overrides)
     downloaded = fetch_missing(typed)
-    corpus = prepare(typed, workers or core_count())
+    corpus = prepare(typed, workers)
     return (
         corpus.counts
         | {"downloaded": downloaded}

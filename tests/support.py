@@ -87,12 +87,18 @@ def all_rows(packed):
     return gather([(packed, row) for row in range(packed.count)], packed.count, packed.size, packed.isolated)
 
 
+def content(config, workers=None):
+    """All that a run takes from its data."""
+    corpus = prepare(config, workers)
+    sides = [*corpus.train, corpus.held_out["eval"]]
+    rows = [side.batch([(side, row) for row in range(side.count)], side.count, side.isolated) for side in sides]
+    return corpus.hashes, corpus.counts, corpus.tokenizer_model, rows
+
+
 def documents(packed, tokenizer):
     """The texts in a stream, decoded from its tokens."""
-    from jaxformer.data.tokens import Maps
-
-    tokens, starts = packed.stream.read(0, packed.stream.tokens, Maps())
-    return [tokenizer.decode(part) for part in np.split(tokens, starts[1:])]
+    (tokens,), (opens,) = packed.stream.read(np.array([[0, packed.stream.tokens]]), packed.stream.tokens)
+    return [tokenizer.decode(part) for part in np.split(tokens, np.flatnonzero(opens)[1:])]
 
 
 def sides(fields):

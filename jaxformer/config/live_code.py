@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
-def describe_live(cls: type) -> str:
+def describe_live(cls: type, leave_out: Iterable[str] = ()) -> str:
     """Text that changes with the methods, their module's functions that they call, and the data that either reads."""
-    lines: dict[str, str] = {}
+    lines = dict.fromkeys(leave_out, "")  # Members, each as Class.name.
 
     def visit(name: str, value: Any) -> None:
         value = inspect.unwrap(getattr(value, "fget", value))

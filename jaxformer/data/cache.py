@@ -24,11 +24,15 @@ logger = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
 ENTRY = "entry.json"
+# The code that is part of a key, so that an edited reader or tokenizer is never served what the old one made.
+# Token shards take hours to build, so they depend on no more than what writes them.
+_CODE = ("data/*.py", "tokenization/*.py")
+_CODE_OF = {"tokens": ("data/text.py", "data/tokens.py", "tokenization/*.py")}
 REMEDY = "Choose another with --config.cache_dir or JAXFORMER_CACHE."
 
 
 def entry_path(root: Path, kind: str, *inputs: Any) -> Path:
-    return root / kind / digest([_pipeline_code(), *inputs])[:32]
+    return root / kind / digest([_code_hash(_CODE_OF.get(kind, _CODE)), *inputs])[:32]
 
 
 def facts_of(folder: Path) -> Facts | None:
@@ -44,16 +48,16 @@ def facts_of(folder: Path) -> Facts | None:
     return entry["facts"]
 
 
-def ensure(folder: Path, build: Callable[[Path], Facts]) -> Facts:
+def ensure(folder: Path, build: Callable[[Path], Facts], wait: bool = True) -> Facts:
     """An entry's facts, after building it if need be. Of several processes on a disk, one builds and the rest wait."""
     if (facts := facts_of(folder)) is not None:
         return facts
     if storage.in_bucket(folder):
-        facts = ensure(storage.on_disk(folder), build)
+        facts = ensure(storage.on_disk(folder), build, wait)
         _upload(storage.on_disk(folder), folder)
         return facts
     storage.make_folder(folder.parent, REMEDY)
-    with storage.writing(folder, REMEDY), filelock.FileLock(folder.with_suffix(".lock")):
+    with storage.writing(folder, REMEDY), filelock.FileLock(folder.with_suffix(".lock"), blocking=wait):
         if (facts := facts_of(folder)) is not None:
             return facts
         if folder.exists():
@@ -69,6 +73,14 @@ def ensure(folder: Path, build: Callable[[Path], Facts]) -> Facts:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return facts
+
+
+def ensure_unless_busy(folder: Path, build: Callable[[Path], Facts]) -> Facts | None:
+    """Like `ensure`, but None if another process is building the entry."""
+    try:
+        return ensure(folder, build, wait=False)
+    except filelock.Timeout:
+        return None
 
 
 def _seal(folder: Path, facts: Facts) -> None:
@@ -108,9 +120,6 @@ def _upload(local: Path, folder: Path) -> None:
 
 
 @cache
-def _pipeline_code() -> str:
-    """Part of every key, so that an edited reader or tokenizer is never served what the old one made."""
-    files = sorted(
-        file for package in ("data", "tokenization", "objectives") for file in PACKAGE.glob(f"{package}/*.py")
-    )
+def _code_hash(patterns: tuple[str, ...]) -> str:
+    files = sorted(file for pattern in patterns for file in PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

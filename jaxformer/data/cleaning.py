@@ -18,12 +18,12 @@ REASONS = ("too_short", "too_long", "matching_pattern", "duplicates")
 
 def clean(config: Config, sources: list[list[TextShard]]) -> tuple[list[list[TextShard]], dict[str, int]]:
     """The training sources without what the config leaves out, and how many records went for each reason."""
-    data = config.data
+    data, objective = config.data, config.objective.name
     settings = data.min_chars, data.max_chars, data.drop_pattern, data.deduplicate
     if not any(settings):
         return sources, {}
     digests = [[shard.digest for shard in shards] for shards in sources]
-    folder = cache.entry_path(config.cache, "cleaned", digests, settings, config.objective.name.keys)
+    folder = cache.entry_path(config.cache, "cleaned", digests, settings, objective.keys, objective.roles)
     facts = cache.ensure(folder, partial(_write, config, sources))
     for name, shard in zip(data.train, facts["shards"], strict=True):
         if not shard["size"]:

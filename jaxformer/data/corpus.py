@@ -8,35 +8,31 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxformer.config import user_code
 from jaxformer.config.record import digest
 from jaxformer.config.schema import Config
 from jaxformer.data import cache as entries
 from jaxformer.data import replay, tokens
 from jaxformer.data.batches import Dataset
 from jaxformer.data.cleaning import clean
-from jaxformer.data.examples import Examples, count_labels, records_of
+from jaxformer.data.encoding import Encoded
+from jaxformer.data.examples import count_labels, records_of
 from jaxformer.data.records import Document, Keyed, Record
-from jaxformer.data.rows import Packed
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import Split, choose_split, count_among, overlap
 from jaxformer.data.task import Task, choose_labels
 from jaxformer.data.text import TextShard, hash_of, write_text
-from jaxformer.data.tokens import Stream, TokenShard
 from jaxformer.data.vocabulary import learn_tokenizer, ready_tokenizer, tokenizer_of
 from jaxformer.data.workers import Job, build_all
 from jaxformer.errors import UserError, warn_once
-from jaxformer.tokenization import Tokenizer, TokenizerKind, load_tokenizer
+from jaxformer.tokenization import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 PARTS = ("train", "eval", "test")
-Texts = dict[str, list[TextShard]]  # By source.
 
 
 @dataclass(frozen=True)
@@ -90,12 +86,16 @@ class Corpus:
         return self.task.tokenizer
 
 
-def prepare(config: Config, workers: int = 1, tokenizer_model: bytes | None = None) -> Corpus:
-    """Reads, cleans, splits, tokenises and packs. Given `tokenizer_model`, it uses that instead of training one."""
+def prepare(config: Config, workers: int | None = None, tokenizer_model: bytes | None = None) -> Corpus:
+    """Reads, cleans, splits, tokenises and packs. Given `tokenizer_model`, it uses that instead of training one.
+
+    `workers` is the most processes to use. None: one for each core.
+    """
     data, objective = config.data, config.objective.name
     if not data.train:
         raise UserError("data.train is empty. Name a file, a folder or a glob with --config.data.train=PATH.")
-    texts = {part: [read(name, config, workers) for name in getattr(data, part)] for part in PARTS}
+    by_name = read_all([name for part in PARTS for name in getattr(data, part)], config, workers)
+    texts = {part: [by_name[name] for name in getattr(data, part)] for part in PARTS}
     empty = sum(shard.empty for sources in texts.values() for shards in sources for shard in shards)
     texts = {part: [[shard for shard in shards if shard.size] for shards in sources] for part, sources in texts.items()}
     texts["train"], removed = clean(config, texts["train"])
@@ -107,7 +107,9 @@ def prepare(config: Config, workers: int = 1, tokenizer_model: bytes | None = No
     model = tokenizer_model or ready_tokenizer(config) or learn_tokenizer(config, training, split)
     seen = count_labels(config, training, split) if objective.has_labels else Counter()
     task = Task(config, tokenizer_of(config, model), choose_labels(config, seen) if seen else objective.labels)
-    make = partial(_examples, task, model) if objective.keys else partial(_rows, task, model, workers)
+    replayed = read_all(config.retain.replayed, replay.reading(config), workers) if config.retain.replayed else {}
+    named = [source for part in PARTS for source in zip(getattr(data, part), texts[part], strict=True)]
+    make = Encoded(task, model, [*named, *replayed.items()], workers).side
     each = [{name: shards} for name, shards in zip(data.train, texts["train"], strict=True)]
     train = [_filled(make(source, split, False), config, min(source)) for source in each]
     # Each held-out part: its sources, their split, and the side of it.
@@ -123,7 +125,6 @@ def prepare(config: Config, workers: int = 1, tokenizer_model: bytes | None = No
 
     counts: dict[str, Any] = {"vocab_size": task.tokenizer.vocab_size, "train": _counts(train)}
     counts |= {"empty_records": empty, "removed": removed, "labels": list(task.labels)}
-    replayed = {name: read(name, replay.reading(config), workers) for name in config.retain.replayed}
     old = [_filled(make({name: shards}, Split(), False), config, name) for name, shards in replayed.items()]
     counts |= {"replay": _counts(old)} if old else {}
     label_counts = {"train": seen}
@@ -152,16 +153,26 @@ def prepare(config: Config, workers: int = 1, tokenizer_model: bytes | None = No
     )
 
 
-def read(name: str, config: Config, workers: int = 1) -> list[TextShard]:
-    parts = parts_of(name, config)
-    jobs = [Job(entries.entry_path(config.cache, "text", part.key), partial(write_text, part.read)) for part in parts]
-    built = build_all(jobs, workers, config, f"Reading {name}")
-    shards = [TextShard(job.folder, **facts) for job, facts in zip(jobs, built, strict=True)]
-    if not any(shard.size for shard in shards):
-        raise UserError(f"The data source {name} is empty: it holds no text.")
-    if empty := sum(shard.empty for shard in shards):
-        warn_once(logger, f"{name}: empty files or records left out: {empty:,}.")
-    return shards
+def read(name: str, config: Config) -> list[TextShard]:
+    return read_all([name], config)[name]
+
+
+def read_all(names: Sequence[str], config: Config, workers: int | None = None) -> dict[str, list[TextShard]]:
+    """Each source's text. All are read at once, so that many small sources keep the cores busy too."""
+    parts = [(name, part) for name in dict.fromkeys(names) for part in parts_of(name, config)]
+    jobs = [
+        Job(entries.entry_path(config.cache, "text", part.key), partial(write_text, part.read), part.size)
+        for _, part in parts
+    ]
+    sources: dict[str, list[TextShard]] = {name: [] for name in names}
+    for (name, _), job, facts in zip(parts, jobs, build_all(jobs, workers, config, "Reading"), strict=True):
+        sources[name].append(TextShard(job.folder, **facts))
+    for name, shards in sources.items():
+        if not any(shard.size for shard in shards):
+            raise UserError(f"The data source {name} is empty: it holds no text.")
+        if empty := sum(shard.empty for shard in shards):
+            warn_once(logger, f"{name}: empty files or records left out: {empty:,}.")
+    return sources
 
 
 def _split(config: Config, sources: list[list[TextShard]], content: Any) -> Split:
@@ -169,38 +180,6 @@ def _split(config: Config, sources: list[list[TextShard]], content: Any) -> Spli
     settings = data.holdout, data.holdout_max_bytes, data.split_seed, config.tokenizer.kind.reads_text
     folder = entries.entry_path(config.cache, "splits", content, settings, config.objective.name.keys)
     return Split(**entries.ensure(folder, lambda _: dataclasses.asdict(choose_split(sources, config))))
-
-
-def _examples(task: Task, model: bytes, sources: Texts, split: Split, held_out: bool) -> Dataset:
-    return Examples(task, _tokenizer_key(task.config, model), sources, split, held_out)
-
-
-def _rows(task: Task, model: bytes, workers: int, sources: Texts, split: Split, held_out: bool) -> Dataset:
-    config, side = task.config, tokens.SIDES[held_out]
-    key, shards = digest([_tokenizer_key(config, model), dataclasses.astuple(split)]), []
-    for name, texts in sources.items():
-        jobs = [
-            Job(
-                entries.entry_path(config.cache, "tokens", key, text.digest, start),
-                partial(_write_tokens, config.tokenizer.kind, model, text, start, split, name),
-            )
-            for text in texts
-            for start in range(0, text.size, tokens.SHARD_BYTES)
-        ]
-        built = build_all(jobs, workers, config, f"Tokenising {name}")
-        shards += [TokenShard(job.folder / side, **facts[side]) for job, facts in zip(jobs, built, strict=True)]
-    return Packed(Stream(shards), config, task.tokenizer.lossless)
-
-
-def _tokenizer_key(config: Config, model: bytes) -> str:
-    kind = config.tokenizer.kind
-    return digest([repr(kind), user_code.source_of(type(kind)), hashlib.sha256(model).hexdigest()])
-
-
-def _write_tokens(
-    kind: TokenizerKind, model: bytes, text: TextShard, start: int, split: Split, name: str, folder: Path
-) -> entries.Facts:
-    return tokens.write_tokens(text, start, split, load_tokenizer(kind, model), name, folder)
 
 
 def _filled(data: Dataset, config: Config, name: str) -> Dataset:

@@ -11,19 +11,20 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.config import user_code
-from jaxformer.config.record import digest, to_flat
+from jaxformer import storage
 from jaxformer.config.schema import Config
-from jaxformer.data import cache, media
+from jaxformer.data import cache, fingerprint, media
+from jaxformer.data.maps import Maps
 from jaxformer.data.records import Record
 from jaxformer.data.rows import TRAINING, share_rows
 from jaxformer.data.split import Split
 from jaxformer.data.task import Task
 from jaxformer.data.text import TextShard
-from jaxformer.data.tokens import Maps
 from jaxformer.errors import UserError
 
 PACKED_AT_A_TIME = 1000
+SHARD_RECORDS = 2**12  # A shard is the unit of parallel work.
+EXAMPLES = "examples.bin"
 
 
 class Example(NamedTuple):
@@ -32,6 +33,15 @@ class Example(NamedTuple):
     arrays: dict[str, Any]  # Empty if it is left out, with all its tokens cut.
     length: int  # Tokens before any were cut.
     cut: int = 0
+
+
+class ExampleShard(NamedTuple):
+    """The examples of some of a text's records, whichever of them are held out."""
+
+    folder: Path
+    source: str
+    text: TextShard
+    records: range
 
 
 class Batch(NamedTuple):
@@ -72,7 +82,8 @@ def count_labels(config: Config, shards: Sequence[TextShard], split: Split, held
         return Counter(label for each in records_of(shards, split, held_out) for label in objective.labels_of(each))
 
     objective = config.objective.name
-    key = [shard.digest for shard in shards], repr(split), held_out, user_code.source_of(type(objective))
+    code, settings = fingerprint.of_objective(config, "labels_of")
+    key = [shard.digest for shard in shards], repr(split), held_out, objective.keys, code, settings
     return Counter(cache.ensure(cache.entry_path(config.cache, "labels", key), count))
 
 
@@ -82,28 +93,11 @@ class Examples:
     isolated = False
     text_bytes = None
 
-    def __init__(
-        self, task: Task, tokenizer_hash: str, sources: dict[str, list[TextShard]], split: Split, held_out: bool
-    ) -> None:
-        config = task.config
-        self.seed = config.data.split_seed
-        content = [[shard.digest for shard in shards] for shards in sources.values()], repr(split), held_out
-        prefix = f"objective.{config.objective.name.option_name}."
-        settings = {path: value for path, value in to_flat(config).items() if path.startswith((prefix, "tokenizer."))}
-        making = (
-            prefix,
-            settings,
-            tokenizer_hash,
-            task.labels,
-            config.model.labels,
-            task.seq_len,
-            config.objective.name.chats and (task.tokenizer.chat_template, config.model.family.has_source),
-            config.objective.name.packed_size(config),
-            config.objective.name.making(task),
-            user_code.source_of(type(config.objective.name)),
-        )
-        self._folder = cache.entry_path(config.cache, "examples", digest([content, making]))
-        facts = cache.ensure(self._folder, partial(_write, task, sources, split, held_out))
+    def __init__(self, config: Config, sources: Sequence[Sequence[ExampleShard]], split: Split, held_out: bool) -> None:
+        self.seed, objective = config.data.split_seed, config.objective.name
+        names, size = [[shard.folder.name for shard in shards] for shards in sources], objective.packed_size(config)
+        self._folder = cache.entry_path(config.cache, "sides", names, objective.keys, repr(split), held_out, size)
+        facts = cache.ensure(self._folder, partial(_write_side, sources, split, held_out, size))
         self._dtypes, self.counts, self.count = facts["dtypes"], facts["counts"], facts["counts"]["rows"]
         self._lengths, self._coupled = facts["lengths"], config.objective.name.couples_examples
 
@@ -130,27 +124,63 @@ class Examples:
         return {name: read(name, dtype) for name, dtype in self._dtypes.items()}
 
 
-def _write(task: Task, sources: dict[str, list[TextShard]], split: Split, held_out: bool, folder: Path) -> cache.Facts:
+def records_in(text: TextShard) -> list[range]:
+    """For each example shard, the numbers of its records."""
+    return [range(text.documents)[start : start + SHARD_RECORDS] for start in range(0, text.documents, SHARD_RECORDS)]
+
+
+def write_examples(task: Task, text: TextShard, records: range, source: str, folder: Path) -> cache.Facts:
+    """For each record a line of JSON that describes its examples, and then their arrays."""
+    with (folder / EXAMPLES).open("wb") as file:
+        for document, _ in text.whole_documents(records):
+            described, content = [], []
+            for arrays, length, cut in _examples_of(record := json.loads(document), task, source):
+                stored = {name: _stored(value) for name, value in arrays.items()}
+                described.append([{name: (x.dtype.str, x.size) for name, x in stored.items()}, int(length), int(cut)])
+                content += [x.tobytes() for x in stored.values()]
+            file.write(json.dumps(["pair" in record, described]).encode() + b"\n" + b"".join(content))
+    return {}
+
+
+def _stored(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype("<f4" if array.dtype.kind == "f" else "<i4")
+
+
+def _read_examples(shard: ExampleShard, split: Split, held_out: bool) -> Iterator[tuple[bool, list[Example]]]:
+    """For each record on this side of the split, whether it is a pair, and its examples."""
+    with storage.fetched(shard.folder / EXAMPLES).open("rb") as file:
+        for hash_ in (each for _, _, hashes in shard.text.table(shard.records) for each in hashes.tolist()):
+            is_pair, described = json.loads(file.readline())
+            examples = [
+                Example({name: np.frombuffer(file.read(4 * n), dtype) for name, (dtype, n) in arrays.items()}, *rest)
+                for arrays, *rest in described
+            ]
+            if split.holds(hash_) == held_out:
+                yield is_pair, examples
+
+
+def _write_side(
+    sources: Sequence[Sequence[ExampleShard]], split: Split, held_out: bool, size: int | None, folder: Path
+) -> cache.Facts:
     counts = dict.fromkeys(("documents", "pairs", "tokens", "rows", "truncated", "tokens_cut", "dropped"), 0)
     dtypes: dict[str, str] = {}
     files: dict[str, tuple[IO[bytes], IO[bytes]]] = {}
     lengths: Counter[int] = Counter()
 
-    def counted(source: str) -> Iterator[Example]:
-        for record in records_of(sources[source], split, held_out):
-            examples = _examples_of(record, task, source)
+    def counted(shards: Sequence[ExampleShard]) -> Iterator[Example]:
+        for is_pair, examples in (each for shard in shards for each in _read_examples(shard, split, held_out)):
             length, cut = sum(example.length for example in examples), sum(example.cut for example in examples)
             lengths[length] += 1
             kept = [example for example in examples if example.arrays]
-            more = {"documents": 1, "pairs": "pair" in record, "tokens": length - cut, "dropped": not kept}
+            more = {"documents": 1, "pairs": is_pair, "tokens": length - cut, "dropped": not kept}
             for key, count in (more | ({"truncated": cut > 0, "tokens_cut": cut} if kept else {})).items():
                 counts[key] += count
             yield from kept
 
     with contextlib.ExitStack() as opened:
 
-        def append(name: str, value: Any) -> None:
-            array = np.atleast_1d(value)
+        def append(name: str, array: np.ndarray) -> None:
             if name not in files:
                 dtypes[name] = "<f4" if array.dtype.kind == "f" and len(array) else "<i4"
                 files[name] = tuple(
@@ -161,10 +191,10 @@ def _write(task: Task, sources: dict[str, list[TextShard]], split: Split, held_o
             values.write(array.astype(dtypes[name]).tobytes())
             ends.write((values.tell() // 4).to_bytes(8, "little"))
 
-        for source in sources:
-            for arrays in _rows(counted(source), task.config.objective.name.packed_size(task.config)):
+        for shards in sources:
+            for arrays in _rows(counted(shards), size):
                 if files and files.keys() != arrays.keys():
-                    differing = ", ".join(sorted(files.keys() ^ arrays.keys()))
+                    source, differing = shards[0].source, ", ".join(sorted(files.keys() ^ arrays.keys()))
                     raise UserError(f"{source}: some records have {differing} and some do not. Give it to all or none.")
                 for name, value in arrays.items():
                     append(name, value)

@@ -13,6 +13,8 @@ from jaxformer.config.record import digest
 from jaxformer.data.cache import REMEDY
 from jaxformer.errors import UserError
 
+THREADED_BYTES = 2**26  # More than this is hashed in threads, which hashlib lets run on all cores.
+
 
 class File(NamedTuple):
     path: Path
@@ -51,7 +53,8 @@ def identify(stamps: dict[Path, storage.Stamp], cache_root: Path) -> list[File]:
     with contextlib.suppress(OSError, ValueError):
         memo = json.loads(storage.read_bytes(memo_path))
     if changed := [path for path, name in names.items() if name not in memo or memo[name][0] != stamps[path]]:
-        hashes = storage.each(lambda path: _hash(path, stamps[path]), changed, remote)
+        is_large = sum(stamps[path][0] for path in changed) > THREADED_BYTES
+        hashes = storage.each(lambda path: _hash(path, stamps[path]), changed, remote or is_large)
         memo |= {names[path]: (stamps[path], sha256) for path, sha256 in zip(changed, hashes, strict=True)}
         storage.make_folder(memo_path.parent, REMEDY)
         storage.write_json(memo_path, memo)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer import storage
 from jaxformer.config.schema import Config
 from jaxformer.data import cache
-from jaxformer.data.tokens import Maps, Stream
+from jaxformer.data.maps import Maps
+from jaxformer.data.stream import Stream
 
 TRAINING, EVALUATION = range(2)  # Independent streams of the rows' randomness.
 
@@ -54,8 +54,7 @@ class Packed:
         self.index: Path | None = None
         self.count = max(-(-(stream.tokens - lookahead) // self.stride), 0)
         if packing != "concat":
-            shards = [shard.stem.parts[-2:] for shard in stream.shards]
-            entry = cache.entry_path(config.cache, "rows", shards, self.size, self.stride, packing)
+            entry = cache.entry_path(config.cache, "rows", stream.folder.name, self.size, self.stride, packing)
             self.count = cache.ensure(entry, partial(self._write_index, packing == "whole"))["rows"]
             self.index = entry / "spans.bin"
 
@@ -74,11 +73,11 @@ class Packed:
     def held_out_row(self, number: int) -> int:
         return number
 
-    def span(self, row: int, maps: Maps) -> tuple[int, int]:
+    def spans(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's start and stop in the stream."""
         if self.index is None:
-            return row * self.stride, min(row * self.stride + self.size, self.stream.tokens)
-        start, stop = maps.array(self.index, "<i8")[2 * row : 2 * row + 2].tolist()
-        return start, stop
+            return np.stack([rows * self.stride, np.minimum(rows * self.stride + self.size, self.stream.tokens)], 1)
+        return Maps().array(self.index, "<i8").reshape(-1, 2)[rows]
 
     def _write_index(self, share_rows: bool, folder: Path) -> cache.Facts:
         count = 0
@@ -119,13 +118,15 @@ def share_rows(sizes: Sequence[int], room: Callable[[int], int]) -> Iterator[lis
 def gather(picks: Sequence[tuple[Packed, int]], batch_size: int, size: int, isolated: bool) -> Rows:
     """The picked rows, then rows of padding up to `batch_size`."""
     tokens = np.zeros((batch_size, size), np.int32)
-    opens, real = np.zeros((2, batch_size, size), bool)
-    maps = Maps()
-    remote = any(packed.stream.remote for packed, _ in picks)
-    read = storage.each(lambda pick: pick[0].stream.read(*pick[0].span(pick[1], maps), maps), picks, remote)
-    for place, (ids, starts) in enumerate(read):
-        tokens[place, : len(ids)] = ids
-        real[place, : len(ids)] = True
-        opens[place, starts] = True
+    opens, lengths = np.zeros((batch_size, size), bool), np.zeros((batch_size, 1), np.int32)
+    by_source: dict[Packed, list[tuple[int, int]]] = {}
+    for place, (packed, row) in enumerate(picks):
+        by_source.setdefault(packed, []).append((place, row))
+    for packed, own in by_source.items():
+        places, rows = np.array(own).T
+        spans = packed.spans(rows)
+        tokens[places], opens[places] = packed.stream.read(spans, size)
+        lengths[places] = np.diff(spans)
+    real = np.arange(size, dtype=np.int32) < lengths
     opens[:, 0] = True
     return Rows.of(tokens, opens.cumsum(axis=1, dtype=np.int32) * real, isolated)

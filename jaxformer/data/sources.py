@@ -33,6 +33,7 @@ class Part:
 
     key: Any  # Anything that JSON can hold. It must change whenever the documents do.
     read: Callable[[], Iterator[Any]]  # Gives texts, or records as dicts.
+    size: int = 2**20  # About how many bytes it reads. It decides whether more processes are worth starting.
 
 
 class Source(Option):
@@ -55,7 +56,7 @@ def parts_of(spec: str, config: Config) -> list[Part]:
         key, read = part.key, partial(_documents, part.read, reading, spec)
         if reading.medium:
             key, read = with_hashes([key, how], read, reading, config)  # type: ignore[assignment]
-        parts.append(Part([key, *how], read))
+        parts.append(Part([key, *how], read, part.size))
     return parts
 
 
@@ -112,6 +113,7 @@ class Parallel(Source):
             Part(
                 [(file.sha256, file.path.suffix.lower()) for file in pair],
                 partial(read_parallel, [f.path for f in pair], reading),
+                sum(file.size for file in pair),
             )
             for pair in zip(*sides, strict=True)
         ]
@@ -159,7 +161,7 @@ def _file_parts(found: list[files.File], reading: Reading) -> list[Part]:
         places = [(str(file.path), str(storage.absolute(file.path))) for file in group if reading.medium]
         return [(file.sha256, format_of(file.path), file.path.suffix.lower()) for file in group] + places
 
-    return [Part(key(group), partial(_read_files, group, reading)) for group in groups]
+    return [Part(key(group), partial(_read_files, group, reading), sum(f.size for f in group)) for group in groups]
 
 
 def _read_files(group: list[files.File], reading: Reading) -> Iterator[Document]:
@@ -189,7 +191,10 @@ class Tfds(Source):
         content = [file.sha256 for file in files.identify(files.expand(str(builder.data_dir)), config.cache)]
         spans = [range(start, min(start + PART_RECORDS, count)) for start in range(0, count, PART_RECORDS)]
         read = partial(_read_tfds, Path(builder.data_dir), split, Reading.of(config))
-        return [Part((content, split, span.start), partial(read, span)) for span in spans]
+        return [
+            Part((content, split, span.start), partial(read, span), PART_BYTES * len(span) // PART_RECORDS)
+            for span in spans
+        ]
 
 
 def _import_tfds() -> Any:

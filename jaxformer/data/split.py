@@ -44,8 +44,21 @@ class Split:
     def _held(self) -> frozenset[int]:
         return frozenset(self.buckets)
 
+    @cached_property
+    def _is_held(self) -> np.ndarray:
+        return np.isin(np.arange(BUCKETS), self.buckets)
+
+    def sides(self, hashes: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For stretches of documents, in bytes: whether each is held out, and whether a cut touches it."""
+        held, touched = self._is_held[bucket_of(hashes, self.seed)], np.zeros(len(hashes), bool)
+        for hash_, cut in self.cuts:
+            own = hashes == np.uint64(hash_)
+            held[own] = offsets[own] >= cut
+            touched |= own & (offsets <= cut) & (cut <= offsets + sizes)
+        return held, touched
+
     def pieces(self, window: Window) -> Iterator[Piece]:
-        held = np.isin(bucket_of(window.hashes, self.seed), self.buckets).tolist()
+        held = self._is_held[bucket_of(window.hashes, self.seed)].tolist()
         cuts = dict(self.cuts)
         stop = window.start + len(window.text)
         columns = window.starts.tolist(), window.ends.tolist(), window.hashes.tolist(), held

@@ -72,18 +72,22 @@ class TextShard:
     digest: str
     prefix: str  # Of its files' names.
 
-    def table(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def table(self, numbers: range | None = None) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each document's start, end and hash, a chunk of documents at a time."""
-        previous = 0
+        first, stop = (0, self.documents) if numbers is None else (numbers.start, numbers.stop)
         with self._file("documents.bin").open("rb") as file:
-            while len(chunk := np.fromfile(file, DOCUMENT, _TABLE_CHUNK)):
+            file.seek(max(first - 1, 0) * DOCUMENT.itemsize)
+            previous = np.fromfile(file, DOCUMENT, 1)["end"][0] if first else 0
+            for start in range(first, stop, _TABLE_CHUNK):
+                chunk = np.fromfile(file, DOCUMENT, min(_TABLE_CHUNK, stop - start))
                 yield np.append(previous, chunk["end"][:-1]), chunk["end"], chunk["hash"]
                 previous = chunk["end"][-1]
 
-    def whole_documents(self) -> Iterator[tuple[str, int]]:
-        """Each document's text and hash."""
+    def whole_documents(self, numbers: range | None = None) -> Iterator[tuple[str, int]]:
+        """The text and hash of each document, or of those with these consecutive numbers."""
         with self._file("text.bin").open("rb") as file:
-            for starts, ends, hashes in self.table():
+            for starts, ends, hashes in self.table(numbers):
+                file.seek(starts[0])
                 for size, hash_ in zip((ends - starts).tolist(), hashes.tolist(), strict=True):
                     yield file.read(size).decode(), hash_
 
@@ -99,7 +103,10 @@ class TextShard:
 
     def window(self, start: int, stop: int) -> Window:
         """The text between the boundaries at `start` and at `stop`. Windows that meet tile the text exactly."""
-        start, stop = self.boundary(start), self.boundary(stop)
+        return self.between(self.boundary(start), self.boundary(stop))
+
+    def between(self, start: int, stop: int) -> Window:
+        """Exactly these bytes of the text."""
         table = self._documents()
         first = _bisect(table["end"], start)
         chosen = np.array(table[first : _bisect(table["end"], stop - 1) + 1 if stop > start else first])

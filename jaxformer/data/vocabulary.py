@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.config import user_code
 from jaxformer.config.record import to_flat
 from jaxformer.config.schema import Config
-from jaxformer.data import cache
+from jaxformer.data import cache, fingerprint
 from jaxformer.data.examples import records_of
 from jaxformer.data.records import texts_of
 from jaxformer.data.split import Split
@@ -76,8 +75,8 @@ def learn_tokenizer(config: Config, shards: list[TextShard], split: Split) -> by
 
     settings = {path: value for path, value in to_flat(config).items() if path.startswith("tokenizer.")}
     learnt_from = [shard.digest for shard in shards], dataclasses.astuple(split), config.data.split_seed
-    folder = cache.entry_path(
-        config.cache, "tokenizers", learnt_from, settings, user_code.source_of(type(config.tokenizer.kind))
-    )
+    reading = objective.keys and (objective.keys, objective.roles)
+    code = fingerprint.of_class(type(config.tokenizer.kind))
+    folder = cache.entry_path(config.cache, "tokenizers", learnt_from, reading, settings, code)
     cache.ensure(folder, build)
     return storage.read_bytes(folder / "tokenizer.model")

@@ -1,60 +1,114 @@
-"""Building the cache entries that are missing, in this process or in several."""
+"""Building the cache entries that are missing, in this process and, if there is enough work, in others beside it."""
 
+import contextlib
 import logging
-import multiprocessing
-import os
-import threading
+import math
+import queue
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxformer import storage
-from jaxformer.config import user_code
 from jaxformer.config.schema import Config
-from jaxformer.data import cache
+from jaxformer.data import cache, worker
+from jaxformer.errors import in_brief, warn_once
+from jaxformer.parallel.runtime import core_count
 
 logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0
+BYTES_A_WORKER = 2**21  # Less text than this is tokenised in about the time that a process takes to start.
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Job(NamedTuple):
     folder: Path
     build: Callable[[Path], cache.Facts]
+    size: int  # About how many bytes it reads.
 
 
-def build_all(jobs: Sequence[Job], workers: int, config: Config, doing: str) -> list[cache.Facts]:
-    """Each job's facts. A finished entry is kept whatever happens to the rest, so a second call goes on from there."""
-    known = storage.each(cache.facts_of, [job.folder for job in jobs], storage.in_bucket(config.cache))
-    missing = [job for job, facts in zip(jobs, known, strict=True) if facts is None]
-    built, said = [], time.monotonic()
-    for facts in _run(missing, min(workers, len(missing)), config):
-        built.append(facts)
-        if time.monotonic() - said > QUIET_SECONDS:
-            logger.info("%s: %d of %d shards.", doing, len(jobs) - len(missing) + len(built), len(jobs))
-            said = time.monotonic()
-    new = iter(built)
-    return [next(new) if facts is None else facts for facts in known]
+def usable_cores() -> int:
+    """Those of the CPU affinity, or fewer in a container that sees all of a machine's cores and may use only some."""
+    with contextlib.suppress(OSError, ValueError):  # With no limit, the quota is "max".
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        return min(core_count(), math.ceil(quota / period))
+    return core_count()
 
 
-def _run(jobs: Sequence[Job], workers: int, config: Config) -> Iterator[cache.Facts]:
-    if workers <= 1:
-        yield from (cache.ensure(*job) for job in jobs)
-        return
-    # A forked child would inherit JAX's locks without its threads.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (config.imports,))
+def build_all(jobs: Sequence[Job], workers: int | None, config: Config, doing: str) -> list[cache.Facts]:
+    """Each job's facts. A finished entry is kept whatever happens to the rest, so a second call goes on from there.
+
+    `workers` is the most processes to use, with this one. None: one for each core.
+    """
+    worker.refuse_in_worker()
+    distinct = {job.folder: job for job in reversed(jobs)}
+    folders = list(dict.fromkeys(job.folder for job in jobs))
+    known = dict(zip(folders, storage.each(cache.facts_of, folders, storage.in_bucket(config.cache)), strict=True))
+    if missing := [distinct[folder] for folder in folders if known[folder] is None]:
+        sizes, said = sorted(job.size for job in missing), time.monotonic()
+        others = min((workers or usable_cores()) - 1, len(missing) - 1, sum(sizes[:-1]) // BYTES_A_WORKER)
+        with contextlib.closing(_run(missing, others, config.imports)) as built:  # type: ignore[type-var]
+            for count, (job, facts) in enumerate(built, len(folders) - len(missing) + 1):
+                known[job.folder] = facts
+                if time.monotonic() - said > QUIET_SECONDS:
+                    logger.info("%s: %d of %d shards.", doing, count, len(folders))
+                    said = time.monotonic()
+    return [known[job.folder] or {} for job in jobs]
+
+
+def _run(jobs: Sequence[Job], others: int, imports: Sequence[str]) -> Iterator[tuple[Job, cache.Facts]]:
+    """This process takes jobs like any worker, so it never waits for one to start.
+
+    It also does again what a worker could not, so an error is raised here, just as it is with no workers.
+    """
+    waiting, elsewhere = deque(jobs), list[Job]()
+    answers: queue.SimpleQueue[tuple[Job, cache.Facts | Exception | None]] = queue.SimpleQueue()
+
+    def feed(process: worker.Worker) -> None:
+        job = None
+        try:
+            process.load(jobs[-1].build)
+            while job := _take(waiting):
+                answers.put((job, process.build(job.folder, job.build)))
+        except Exception as error:
+            if job:
+                answers.put((job, error))
+            elif waiting:  # Otherwise it was killed for being late.
+                _warn(error)
+        process.kill()
+
+    with ThreadPoolExecutor(max(others, 1)) as threads, contextlib.ExitStack() as running:
+        for _ in range(others):
+            threads.submit(feed, running.enter_context(worker.Worker(imports)))
+        try:
+            for _ in jobs:
+                if answers.empty() and (job := _take(waiting)):
+                    answer: cache.Facts | Exception | None = cache.ensure_unless_busy(job.folder, job.build)
+                else:
+                    job, answer = answers.get()
+                if isinstance(error := answer, Exception):
+                    answer = cache.ensure(job.folder, job.build)
+                    _warn(error)
+                if answer is None:
+                    elsewhere.append(job)
+                else:
+                    yield job, answer  # type: ignore[misc]
+        finally:
+            waiting.clear()
+    # Hosts and trials that share a cache share the work in this way, where they would otherwise queue at each entry.
+    yield from ((job, cache.ensure(job.folder, job.build)) for job in elsewhere)
+
+
+def _take(waiting: deque[Job]) -> Job | None:
     try:
-        yield from pool.map(cache.ensure, *zip(*jobs, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
+        return waiting.popleft()
+    except IndexError:
+        return None
 
 
-def _start_worker(imports: Sequence[str]) -> None:
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    user_code.run_imports(imports)
+def _warn(error: Exception) -> None:
+    cause = str(error) if isinstance(error, worker.CannotWork) else in_brief(error)
+    warn_once(logger, f"The data is being prepared on fewer cores, with the same result: {cause}.")

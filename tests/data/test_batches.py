@@ -1,4 +1,6 @@
 import itertools
+import os
+import resource
 from collections import Counter
 from pathlib import Path
 
@@ -8,11 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import all_rows, prose, typed
 
-from jaxformer.data import tokens
+from jaxformer import UserError
+from jaxformer.data import stream, tokens
 from jaxformer.data.batches import TrainingBatches
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import Rows, whole_document_spans
+from jaxformer.data.split import Split
+from jaxformer.data.text import hash_of
 from jaxformer.objectives.causal_lm import CausalLm
+from jaxformer.tokenization.simple import ByteTokenizer
 
 
 def sources(files, **fields):
@@ -36,6 +42,58 @@ def test_every_token_is_a_target_once_and_never_across_documents(packing, monkey
     for documents, positions in zip(rows.documents, rows.positions, strict=True):
         for document in set(documents) - {0}:
             assert positions[documents == document].tolist() == list(range((documents == document).sum()))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_span_of_either_side_holds_the_tokens_of_its_documents(seed, monkeypatch):
+    """The cut of a lone document falls within a window, or at its edge."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(tokens, "SHARD_BYTES", 300)
+    monkeypatch.setattr(tokens, "WINDOW_BYTES", 100)
+    monkeypatch.setattr(stream, "BLOCK", 1 + seed)
+    lines, lone = [f"{line} " * rng.integers(1, 9) for line in prose(40, seed)], "é23456789" * 100
+    lone = lone.replace("é", " 1") if seed % 2 else lone
+    Path("a.txt").write_text("\n".join(lines))
+    Path("b.txt").write_text(f"{lone}\n{lone}")
+    data = {"train": ["a.txt", "b.txt"], "text_unit": "line", "holdout": (0.3, 0.333)[seed % 3 == 0]}
+    corpus = prepare(typed({"data": data | {"split_seed": seed}, "cache_dir": "cache"}))
+    ((_, cut),) = corpus.split.cuts
+    held = [line.encode() for line in lines if corpus.split.holds(hash_of(line))]
+    kept = [line.encode() for line in lines if line.encode() not in held]
+    expected = kept, [lone.encode()[:cut]] * 2, held + [lone.encode()[cut:]] * 2
+    for packed, texts in zip([*corpus.train, corpus.held_out["eval"]], expected, strict=True):
+        ids = [id_ for text in texts for id_ in (256, *text, 256)]
+        opens = [place == 0 for text in texts for place in range(len(text) + 2)]
+        assert packed.counts | {"rows": 0} == {
+            "documents": len(texts),
+            "bytes": sum(map(len, texts)),
+            "tokens": len(ids),
+            "rows": 0,
+        }
+        spans = np.array([(0, len(ids)), *(np.sort(rng.choice(len(ids) + 1, 2, replace=False)) for _ in range(50))])
+        for (start, stop), *rows in zip(spans, *packed.stream.read(spans, len(ids)), strict=True):
+            for row, whole in zip(rows, (ids, opens), strict=True):
+                assert row.tolist() == whole[start:stop] + [0] * (len(ids) - stop + start)
+
+
+def test_a_batch_from_more_shards_than_a_process_may_open_leaves_none_open(monkeypatch):
+    monkeypatch.setattr(tokens, "SHARD_BYTES", 32)
+    monkeypatch.setattr(tokens, "WINDOW_BYTES", 32)
+    (packed,) = sources({"a.txt": prose(40)})
+    assert len(packed.stream.shards) > 30
+    expected, limits = all_rows(packed), resource.getrlimit(resource.RLIMIT_NOFILE)
+    free = [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
+    for descriptor in free:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(free) + 1, limits[1]))
+    try:
+        found = [all_rows(packed) for _ in range(5)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    np.testing.assert_equal(found[-1], expected)
+    os.truncate(packed.stream.shards[3] / tokens.TOKENS, 2)
+    with pytest.raises(UserError, match="cut short while in use"):
+        all_rows(packed)
 
 
 @given(lengths=st.lists(st.integers(1, 30), min_size=1), size=st.integers(2, 12))
@@ -73,10 +131,12 @@ def test_a_mixture_follows_its_weights_beyond_the_end_of_a_small_source():
 
 
 def test_offsets_beyond_32_bits(tmp_path):
-    with open(tmp_path / "big.tokens", "wb") as file:  # Sparse, so it takes no space.
+    with open(tmp_path / tokens.TOKENS, "wb") as file:  # Sparse, so it takes no space.
         file.seek(2 * 2**32)
         file.write(np.arange(1, 9, dtype="<u2").tobytes())
-    np.array([0, 2**32 + 3], "<i8").tofile(tmp_path / "big.starts")
-    stream = tokens.Stream([tokens.TokenShard(tmp_path / "big", "<u2", 2**32 + 8, 2, 0, 0)])
-    ids, starts = stream.read(2**32 + 1, 2**32 + 6, tokens.Maps())
-    assert (ids.tolist(), starts.tolist()) == ([2, 3, 4, 5, 6], [2])
+    pieces = [(0, 0, 2**31, 1, 0), (0, 1, 2**31 + 3, 1, 0), (0, 0, 5, 1, 0)]
+    np.array(pieces, tokens.PIECE).tofile(tmp_path / tokens.PIECES)
+    (index := tmp_path / "index").mkdir()
+    facts = stream.write_index([stream.TokenShard(tmp_path, "big", None, 0)], Split(), False, ByteTokenizer(), index)
+    ids, opens = stream.Stream(index, [tmp_path], facts).read(np.array([[2**32 + 1, 2**32 + 6]]), 6)
+    assert (ids.tolist(), np.flatnonzero(opens).tolist()) == ([[2, 3, 4, 5, 6, 0]], [2])

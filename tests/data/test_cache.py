@@ -7,20 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DAMAGE, all_rows, typed
+from support import DAMAGE, all_rows, content, typed
 from tasks import records, write
 
 from jaxformer import UserError
 from jaxformer.data import tokens
 from jaxformer.data.corpus import prepare
 from jaxformer.storage import checksums
-
-
-def content(config):
-    corpus = prepare(config)
-    sides = [*corpus.train, corpus.held_out["eval"]]
-    rows = [side.batch([(side, row) for row in range(side.count)], side.count, side.isolated) for side in sides]
-    return corpus.hashes, corpus.counts, corpus.tokenizer_model, rows
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -42,7 +35,7 @@ def test_damage_to_any_file_changes_no_row(tiny, objective, damage):
 def test_every_digit_of_an_entrys_facts_is_checked(tiny, caplog):
     config = typed(tiny | {"cache_dir": "cache"})
     expected = content(config)
-    (entry,) = Path("cache/tokens").glob("*/entry.json")
+    entry = min(Path("cache/streams").glob("*/entry.json"))
     entry.write_text(entry.read_text().replace('"bytes": ', '"bytes": 1'))
     np.testing.assert_equal(content(config), expected)
     assert f"{entry.parent} is damaged" in caplog.text
@@ -57,16 +50,16 @@ def test_a_sound_cache_is_not_read_and_a_copied_one_is_read_once(tiny, monkeypat
     shutil.copytree("cache", "copy")
     for _ in range(2):
         np.testing.assert_equal(all_rows(prepare(typed(tiny | {"cache_dir": "copy"})).train[0]), expected)
-    assert [file.name for file in read].count("kept.tokens") == 1
+    assert [file.name for file in read].count("pieces.bin") == 1
 
 
 @pytest.mark.parametrize(("number", "remedy"), [(errno.ENOSPC, "Free some space"), (errno.EROFS, "cache_dir")])
 def test_a_cache_that_cannot_be_written_says_so_and_keeps_no_half_entry(tiny, monkeypatch, number, remedy):
     def refused(*arguments):
-        (arguments[-1] / "kept.tokens").write_bytes(b"half")
+        (arguments[-1] / "ids.tokens").write_bytes(b"half")
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(tokens, "write_tokens", refused)
     with pytest.raises(UserError, match=f"cache/tokens/.* cannot be written: {os.strerror(number)}.*{remedy}"):
         prepare(typed(tiny | {"cache_dir": "cache"}))
-    assert not list(Path("cache").rglob("kept.tokens"))
+    assert not list(Path("cache").rglob("ids.tokens"))

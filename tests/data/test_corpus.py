@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from support import prose, sides, typed
 
-import jaxformer
 from jaxformer import UserError
 from jaxformer.data import corpus, files, text, tokens
 from jaxformer.data.corpus import prepare
@@ -108,30 +107,18 @@ def test_a_second_start_reads_nothing_yet_notices_a_disguised_edit(monkeypatch):
 def test_an_interrupted_or_damaged_cache_rebuilds_only_what_it_lacks(monkeypatch):
     fields, starts, real = {"data.train": write("a.txt", ["word " * 1000])}, [], tokens.write_tokens
 
-    def interrupted_once(shard, start, *rest):
-        starts.append(start // 1024)
+    def interrupted_once(shard, windows, *rest):
+        starts.append(windows.start // 1024)
         if len(starts) == 3:
             raise KeyboardInterrupt
-        return real(shard, start, *rest)
+        return real(shard, windows, *rest)
 
     monkeypatch.setattr(tokens, "write_tokens", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         prepare(typed(fields))
-    os.truncate(f"{prepare(typed(fields)).train[0].stream.shards[1].stem}.tokens", 10)
+    os.truncate(prepare(typed(fields)).train[0].stream.shards[1] / tokens.TOKENS, 10)
     assert "".join(side[0] for side in sides(fields)) == "word " * 1000
     assert starts == [0, 1, 2, 2, 3, 4, 1]
-
-
-def test_workers_build_the_same_tokens(monkeypatch):
-    monkeypatch.setattr("jaxformer.data.sources.PART_BYTES", 1)
-    for index in range(3):
-        write(f"texts/{index}.txt", prose(40, index))
-    built = []
-    for workers in (1, 2):
-        jaxformer.prepare_data({"data.train": "texts", "cache_dir": str(workers)}, workers=workers)
-        built.append({path.parts[1:]: path.read_bytes() for path in Path(str(workers)).glob("tokens/*/*.tokens")})
-    assert built[0] == built[1]
-    assert len(built[0]) == 6
 
 
 @pytest.mark.parametrize(

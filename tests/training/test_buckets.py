@@ -64,20 +64,20 @@ def test_a_new_host_fetches_only_what_it_reads_yet_notices_an_edit(s3, monkeypat
     (packed,) = prepare(config).train
     assert len(packed.stream.shards) > 4
     assert {method for method, _ in emulator.requests} <= {"GET", "HEAD"}
-    assert not emulator.read((".txt", ".gz", "text.bin", "documents.bin", ".tokens", ".starts"))
+    assert not emulator.read((".txt", ".gz", "text.bin", "documents.bin", ".tokens", "pieces.bin", "index.bin"))
     for _ in range(2):
         np.testing.assert_array_equal(gather([(packed, 0)], 1, packed.size, True).tokens[0], expected.tokens[0])
     assert len(emulator.read(".tokens")) == 1
 
     with monkeypatch.context() as patch:
-        patch.setattr(tokens, "COPIED_TOKENS", 0)
+        patch.setattr("jaxformer.data.stream.COPIED_TOKENS", 0)
         np.testing.assert_equal(all_rows(packed), expected)
     (copy,) = Path("cache").rglob("*.tokens")
     copy.write_bytes(b"cut")
     np.testing.assert_equal(all_rows(prepare(config).train[0]), expected)
     flip(copy)
     np.testing.assert_equal(all_rows(prepare(config).train[0]), expected)
-    storage.write_atomically(packed.stream.shards[0].token_file, bytes(copy.stat().st_size))
+    storage.write_atomically(packed.stream.shards[0] / tokens.TOKENS, bytes(copy.stat().st_size))
     shutil.rmtree("cache")
     np.testing.assert_equal(all_rows(prepare(config).train[0]), expected)
 
@@ -89,8 +89,9 @@ def test_a_new_host_fetches_only_what_it_reads_yet_notices_an_edit(s3, monkeypat
 def test_an_upload_that_was_cut_short_is_made_again_also_by_workers(s3, monkeypatch):
     emulator, bucket = s3
     monkeypatch.setattr("jaxformer.data.sources.PART_BYTES", 1)
+    monkeypatch.setattr("jaxformer.data.workers.BYTES_A_WORKER", 1)
     fields = {"data.train": f"{bucket}/texts", "data.text_unit": "line", "cache_dir": f"{bucket}/cache"}
-    emulator.refuses = lambda method, path: method == "PUT" and path.endswith("kept.tokens")
+    emulator.refuses = lambda method, path: method == "PUT" and path.endswith(tokens.TOKENS)
     with pytest.raises(UserError, match="cannot be written"):
         jaxformer.prepare_data(fields, workers=1)
     emulator.refuses = lambda method, path: False
