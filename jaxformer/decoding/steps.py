@@ -1,5 +1,6 @@
 """A model as a source of next-token logits: over a cache, or by reading the whole row again for each token."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer import registry
 from jaxformer.config.model import ModelConfig
+from jaxformer.kernels.few_rows import FEW_ROWS
 from jaxformer.layers.cache import PAST, SOURCE
 from jaxformer.layers.linear import TRANSPOSED
+from jaxformer.layers.precast import PRECAST
 from jaxformer.models import Network, Output
 from jaxformer.models.weights import Tree, count
 from jaxformer.objectives.objective import ARGUMENTS, Features
@@ -43,6 +46,23 @@ def _transposed(config: ModelConfig, kernels: Tree) -> Tree:
     return jax.tree.map(jnp.transpose, kernels)
 
 
+def with_precast(model: Loaded, variables: Tree, memory: Memory, capacity: int, cached: bool) -> Tree:
+    """The variables with a copy of each weight that `read_token` would cast. The model keeps it for later calls."""
+    if model.config.dtype == "float32":
+        return variables
+    rows = len(jax.tree.leaves(memory)[0])
+    reads_transposed = TRANSPOSED in variables and rows * (1 if cached else capacity) <= FEW_ROWS
+    if (key := f"{PRECAST} {reads_transposed}") not in model.derived:
+        model.derived[key] = model.call(_precast, (capacity, cached), variables, memory)
+    return variables | {PRECAST: model.derived[key]}
+
+
+def _precast(config: ModelConfig, capacity: int, cached: bool, variables: Tree, memory: Memory) -> Tree:
+    """The compiler drops the step itself, and keeps only the casts."""
+    zeros = jnp.zeros(len(jax.tree.leaves(memory)[0]), jnp.int32)
+    return read_token(config, variables, memory, zeros, zeros, capacity, cached, (PRECAST,))[1].get(PRECAST, {})
+
+
 def read_prompts(
     config: ModelConfig, variables: Tree, features: Features, capacity: int, cached: bool
 ) -> tuple[Logits, Memory]:
@@ -72,12 +92,15 @@ def read_token(
     positions: Int[Array, "rows"],
     capacity: int,
     cached: bool,
+    filling: tuple[str, ...] = (),
 ) -> tuple[Logits, Memory]:
-    network: Any = Network(config)
+    """The memory that it returns also has the collections that it is `filling`."""
+    network: Any = Network(dataclasses.replace(config, scan_layers=False))  # A scan would stack the weights each time.
     if not cached:
         inputs = memory[PAST].at[jnp.arange(len(tokens)), positions].set(tokens)
         arguments = memory[SOURCE] | {"real": jnp.arange(capacity) <= positions[:, None]}
-        return _logits(network.apply(variables, inputs, **arguments), positions), memory | {PAST: inputs}
+        output, kept = network.apply(variables, inputs, **arguments, mutable=filling)
+        return _logits(output, positions), memory | kept | {PAST: inputs}
     output, kept = network.apply(
         variables | memory,
         tokens[:, None],
@@ -85,7 +108,7 @@ def read_token(
         real=jnp.ones((len(tokens), 1), bool),
         capacity=capacity,
         stepping=True,
-        mutable=[PAST],
+        mutable=[PAST, *filling],
     )
     return _logits(output, jnp.zeros_like(positions)), memory | kept
 

@@ -19,7 +19,7 @@ from jaxformer.decoding.outputs import Output
 from jaxformer.decoding.prompts import continues
 from jaxformer.decoding.scoring import rows_of
 from jaxformer.decoding.search import Given
-from jaxformer.decoding.steps import can_cache, variables_of
+from jaxformer.decoding.steps import can_cache, variables_of, with_precast
 from jaxformer.errors import UserError
 from jaxformer.models import Lengths
 from jaxformer.objectives.objective import Features
@@ -161,6 +161,7 @@ def _run(
     started = meter.clock()
     state = model.call(loop.begin, layout, variables, features, given, allowed())
     meter.waits.append(meter.clock() - started)
+    variables = with_precast(model, variables, state.memory, capacity, layout[0].cached)
     for until in range(2, capacity + 2) if watched else [capacity]:
         if watched:
             look()

@@ -18,6 +18,7 @@ from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
+from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
 from jaxformer.parallel.mesh import constrain
 from jaxformer.registry import Option, register
@@ -179,7 +180,7 @@ class Attention(nn.Module):
 
         def joined(name: str, x: Heads) -> Heads:
             own = weight(self, name, (count, x.shape[2] * x.shape[3]), (None, "heads"), std=PREFIX_STD)
-            own = own.astype(x.dtype).reshape(count, *x.shape[2:])
+            own = precast(self, name, own, x.dtype).astype(x.dtype).reshape(count, *x.shape[2:])
             return jnp.concatenate([jnp.broadcast_to(own, (len(x), *own.shape)), x], axis=1)
 
         if isinstance(bias, DistanceBias):

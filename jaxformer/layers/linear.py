@@ -11,6 +11,7 @@ from jaxformer.config.model import ModelConfig
 from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
 from jaxformer.kernels.quantization import Quantized, times_quantized
 from jaxformer.layers.init import Role
+from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.parallel.mesh import flat_tokens
 
@@ -70,30 +71,35 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         own, experts = self.projection(), self.experts
 
+        def cast(name: str, weights: Array) -> Array:
+            return precast(self, name, weights, x.dtype).astype(x.dtype)
+
         def product(x: Array, matrix: Array) -> Array:
             if experts:
-                return jnp.einsum("e...i,eio->e...o", x, matrix.astype(x.dtype))
-            return (flat_tokens(x) @ matrix.astype(x.dtype)).reshape(*x.shape[:-1], -1)
+                return jnp.einsum("e...i,eio->e...o", x, matrix)
+            return (flat_tokens(x) @ matrix).reshape(*x.shape[:-1], -1)
 
         def base(x: Array) -> Array:
             if isinstance(own.kernel, Quantized):
                 return times_quantized(product, x, own.kernel)
             if self.has_variable(TRANSPOSED, "kernel") and x.size <= FEW_ROWS * self.inputs:
-                return times_few_rows(self.get_variable(TRANSPOSED, "kernel"), x, x.dtype)
-            return product(x, own.kernel)
+                return times_few_rows(cast("rows", self.get_variable(TRANSPOSED, "kernel")), x, x.dtype)
+            return product(x, cast("kernel", own.kernel))
 
-        def by_output(vector: Array) -> Array:
-            return (jnp.expand_dims(vector, tuple(range(1, x.ndim - 1))) if experts else vector).astype(x.dtype)
+        def by_output(name: str, vector: Array) -> Array:
+            return jnp.expand_dims(cast(name, vector), tuple(range(1, x.ndim - 1))) if experts else cast(name, vector)
 
         y = base(x)
         if own.lora_a is not None:
             seen = self._dropped(x)
-            update = product(product(seen, own.lora_a) * jnp.asarray(own.lora_scale, x.dtype), own.lora_b)
+            narrow = product(seen, cast("lora_a", own.lora_a)) * jnp.asarray(own.lora_scale, x.dtype)
+            update = product(narrow, cast("lora_b", own.lora_b))
             if own.lora_magnitude is not None:
                 gain = own.gain()
-                update = by_output(gain) * update + by_output(gain - 1) * (y if seen is x else base(seen))
+                update = by_output("gain", gain) * update
+                update += by_output("excess", gain - 1) * (y if seen is x else base(seen))
             y += update
-        return y if self.bias is None else y + by_output(jnp.asarray(self.bias))
+        return y if self.bias is None else y + by_output("bias", jnp.asarray(self.bias))
 
     def _dropped(self, x: Array) -> Array:
         dropout: Any = self.get_variable(NOISE, "dropout")

@@ -12,6 +12,7 @@ from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
+from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
 
 PARTS = {
@@ -72,7 +73,7 @@ def _vocabulary(module: nn.Module, config: ModelConfig, hidden: Array, table: Ar
         hidden /= config.widening
     if not config.tie_embeddings:
         table = Linear(config, config.width, len(table), ("width", "vocab"), "readout", name="readout").rows()
-    return hidden, Readout(table, config.logit_softcap, bias)
+    return hidden, Readout(precast(module, "readout_table", table, hidden.dtype), config.logit_softcap, bias)
 
 
 def pool(

@@ -12,6 +12,7 @@ from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.feed_forward import Bottleneck
 from jaxformer.layers.linear import Linear, weight
+from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
 from jaxformer.models.family import Family, Lengths, Network, Source, States
 from jaxformer.parallel.mesh import constrain
@@ -41,6 +42,7 @@ class Cell(nn.Module):
         width = self.config.width
         driven = Linear(self.config, width, 4 * width, ("width", None), biased=True, name="input")(x)
         recurrent = Linear(self.config, width, 4 * width, ("width", None), biased=False, name="recurrent").matrix()
+        recurrent = precast(self, "recurrent_matrix", recurrent, x.dtype)
         recurrent = constrain(recurrent.astype(x.dtype), None, None)  # Gathered once, not for each token.
         # All that a prefix of any length could leave here is a state, so that is what is trained.
         first = weight(self, "prefix_state", (2, width)) if self.config.prefix_tokens else jnp.zeros((2, width))

@@ -48,6 +48,9 @@ class Loaded:
     programs: dict[Any, Any] = field(default_factory=dict)  # Compiled. A copy with other weights may share them.
     _derived: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", resolved(self.config, target_of(self.mesh)))
+
     @property
     def derived(self) -> dict[str, Any]:
         """What has been made from these weights. It is forgotten once they are replaced, here or in a copy."""
@@ -93,7 +96,7 @@ class Loaded:
 
     def tracing(self) -> AbstractContextManager[None]:
         """For its mesh, at its matmul precision."""
-        return tracing_on(self.mesh, resolved(self.config, target_of(self.mesh)).matmul_precision)
+        return tracing_on(self.mesh, self.config.matmul_precision)
 
     def metered(self) -> "Loaded":
         """The same model, with a meter that starts now."""

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from lowered import PLAIN_GPU, pretending
 from support import logged, snapshot
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
 from jaxformer.runs import manifest
+from jaxformer.sweeps.plan import make_plan
 
 ARCHIVES = sorted(Path(__file__).resolve().parent.glob("*.tar.xz"))
 ROUNDING = 1e-4  # Another processor or JAX rounds otherwise.
@@ -71,6 +73,42 @@ def test_a_sweep_reports_and_resumes_only_what_it_lacks(expected):
     check(summary, 100 * ROUNDING)
     assert [trial["workdir"] for trial in summary["trials"]] == [*kept, lost]
     assert list(map(snapshot, kept)) == before
+
+
+def as_first_asked(folder):
+    """A stored config as its user wrote it, with no word of precision."""
+    fields = json.loads(Path(folder, "config.json").read_text())
+    fields["model"] = {name: x for name, x in fields["model"].items() if name not in ("dtype", "matmul_precision")}
+    return fields
+
+
+@pytest.mark.parametrize(
+    ("kind", "matmuls"), [pytest.param("cpu", "highest", marks=pytest.mark.slow), ("A100", "default")]
+)
+def test_on_a_gpu_a_run_and_a_sweep_go_on_in_the_precision_that_they_had(expected, kind, matmuls):
+    for file in Path().rglob("manifest.json"):
+        stored = json.loads(file.read_text())
+        file.write_text(json.dumps(stored | {"devices": stored["devices"] | {"kind": kind}}))
+    *kept, lost = (trial["workdir"] for trial in expected["sweep"]["trials"])
+    fields, before = as_first_asked(lost), list(map(snapshot, kept))
+    shutil.rmtree(lost)
+    with pretending(PLAIN_GPU):
+        model = jaxformer.load("run").config
+        result = jaxformer.train(as_first_asked("run"), "run")
+        swept = jaxformer.sweep(Experiment(fields, grid({"optim.lr": [0.02, 0.005]}), seeds=[0, 1]), "sweep")
+    assert (model.dtype, model.matmul_precision) == ("float32", matmuls)
+    assert result["metrics"]["eval/loss"] == pytest.approx(expected["run"]["metrics"]["eval/loss"], rel=ROUNDING)
+    assert [trial["workdir"] for trial in swept["trials"]] == [*kept, lost]
+    assert list(map(snapshot, kept)) == before
+    for folder in ("run", lost):
+        precision = json.loads(Path(folder, "manifest.json").read_text())["precision"]
+        assert (precision["dtype"], precision["matmul_precision"]) == ("float32", matmuls)
+
+
+def test_trials_that_name_their_dtype_keep_the_names_that_the_first_release_gave_them(expected):
+    fields = as_first_asked(expected["sweep"]["trials"][0]["workdir"])
+    experiment = Experiment(fields, grid({"model.dtype": ["float32", "bfloat16"]}), seeds=[0])
+    assert list(make_plan(experiment, {"train.steps": 1}).by_name) == ["857e924cba6f", "1615bceac024"]
 
 
 def test_an_index_answers_keeps_its_log_and_needs_no_indexing(expected):

@@ -15,6 +15,7 @@ from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs, 
 from jaxformer.layers.cache import Past
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.norms import Normalize
+from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.layers.scores import Scores
 from jaxformer.registry import register
@@ -87,8 +88,12 @@ class Latent(AttentionKind):
         if not _folds(config):
             return module.recall(q, past, inputs)
         rank, shared = self._sizes(config)
+
+        def cast(name: str, array: Array) -> Array:
+            return precast(module, name, array, q.dtype).astype(q.dtype)
+
         to_key, to_value = (
-            Projection.of(weights[name]).merged().astype(q.dtype).reshape(rank, config.kv_heads, -1)
+            cast(f"to_{name}", Projection.of(weights[name]).merged()).reshape(rank, config.kv_heads, -1)
             for name in ("key", "value")
         )
         grouped = q.reshape(len(q), config.kv_heads, -1, config.head_size)
@@ -100,7 +105,7 @@ class Latent(AttentionKind):
         latents, scores = module.recall(wide, past._replace(keys=keys), inputs)
         mixed = jnp.einsum("bhgr,rhd->bhgd", latents.reshape(*grouped.shape[:3], rank), to_value)
         if "bias" in weights["value"]:
-            mixed += weights["value"]["bias"].astype(q.dtype).reshape(config.kv_heads, 1, -1)
+            mixed += cast("value_bias", weights["value"]["bias"]).reshape(config.kv_heads, 1, -1)
         return mixed.reshape(q.shape), scores
 
     def products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
