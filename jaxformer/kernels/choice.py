@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import jax
-
 from jaxformer.errors import UserError
 from jaxformer.kernels import blockwise, cudnn, hopper, results, splash, tokamax, tpu
 from jaxformer.kernels.backend import Backend
@@ -22,7 +20,7 @@ BACKENDS: dict[str, Backend] = {
     "blockwise": blockwise.BACKEND,
     "reference": blockwise.REFERENCE,
 }
-# Their makers run these on that hardware. Our own kernels must first pass `jaxformer bench attention` there.
+# Their makers run these on that hardware. Our own kernels must first pass a check there (see `tuning`).
 PROVEN = {"gpu": "cudnn", "tpu": "splash"}
 FALLBACK = "blockwise"  # It serves every call.
 
@@ -84,6 +82,7 @@ def ranking(call: AttentionCall, device: Target) -> list[Choice]:
         defaults.append("flash_gpu")
     if device.platform == "gpu" and tokamax.is_installed():
         defaults.append("tokamax")
+    defaults = [name for name in defaults if name not in result.crashed]
     ranked = [*result.ranking, *(Choice(name) for name in [*defaults, FALLBACK] if name not in result.wrong)]
     packed = call.mask.query_segments is not None
     return [choice for choice in ranked if BACKENDS[choice.backend].skips_documents or not packed]
@@ -106,6 +105,5 @@ def _results(device: Target) -> dict[str, Result]:
             backend and backend.platform in (None, device.platform) and choice.blocks in (None, *backend.block_sizes)
         )
 
-    # Hosts that chose differently would run different programs, so none of several reads its own results here.
-    stored = results.load(device.kind) if jax.process_count() == 1 else results.shared.get(device.kind, {})
+    stored = results.in_force(device.kind)
     return {kind: result._replace(ranking=tuple(filter(possible, result.ranking))) for kind, result in stored.items()}

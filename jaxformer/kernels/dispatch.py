@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,16 @@ from jaxformer.parallel.target import target
 
 Choices = dict[str, Choice]  # By kind of call.
 
+
+class Request(NamedTuple):
+    """What a choice of backend was made from."""
+
+    call: AttentionCall  # With shapes in place of its arrays.
+    backend: str
+    ring: bool
+
+
+_requests: ContextVar[dict[str, Request] | None] = ContextVar("requests", default=None)
 _recording: ContextVar[tuple[Mapping[str, Choice], Choices] | None] = ContextVar("recording", default=None)
 _skipped: ContextVar[list[AttentionCall] | None] = ContextVar("skipped", default=None)
 
@@ -81,6 +92,9 @@ def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads 
     earlier, chosen = _recording.get() or ({}, {})
     kind = kind_of(call)
     choice = chosen[kind] = choose(call, backend, target(), sharded.wants_ring(call), earlier.get(kind))
+    if (requests := _requests.get()) is not None:
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
+        requests[kind] = Request(shapes, backend, sharded.wants_ring(call))
     if (calls := _skipped.get()) is not None:
         calls.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call))
         return jnp.zeros((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
@@ -99,6 +113,17 @@ def recording_choices(earlier: Mapping[str, Choice] | None = None) -> Iterator[C
         yield chosen
     finally:
         _recording.reset(token)
+
+
+@contextlib.contextmanager
+def recording_requests() -> Iterator[dict[str, Request]]:
+    """Collects a call of each kind that is traced in this context."""
+    requests: dict[str, Request] = {}
+    token = _requests.set(requests)
+    try:
+        yield requests
+    finally:
+        _requests.reset(token)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
-"""What `jaxformer bench attention` has found, kept for each kind of device."""
+"""What checking and timing the attention backends has found, kept for each kind of device."""
 
 import contextlib
 import hashlib
 import logging
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import jax
 
 from jaxformer import storage
 from jaxformer.config.schema import Config
@@ -16,12 +20,19 @@ from jaxformer.parallel import hosts
 logger = logging.getLogger(__name__)
 
 REMEDY = "Choose another with JAXFORMER_CACHE."
-_LIBRARIES = ("jax", "jaxlib", "libtpu", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+SECONDS_FOR_LOCK = 600  # Longer than a run's check takes. Whoever holds it still has been suspended.
+_LIBRARIES = ("jax", "jaxlib", "tokamax", "libtpu", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 class Choice(NamedTuple):
     backend: str
     blocks: tuple[int, int] | None = None
+
+    @classmethod
+    def parsed(cls, stored: Any) -> "Choice":
+        """From the lists that JSON makes of one."""
+        name, blocks = stored
+        return cls(str(name), blocks and tuple(blocks))
 
 
 class Result(NamedTuple):
@@ -29,23 +40,50 @@ class Result(NamedTuple):
 
     ranking: tuple[Choice, ...] = ()  # The backends that passed, fastest first.
     wrong: tuple[str, ...] = ()  # Those that gave a wrong answer.
+    crashed: tuple[str, ...] = ()  # Those that crashed or hung, and have not passed since.
+
+    @property
+    def barred(self) -> tuple[str, ...]:
+        return self.wrong + self.crashed
+
+
+Results = Mapping[str, Result]  # By kind of call.
+
+_shared: dict[str, Results] = {}  # The first host's, by kind of device.
+_fixed: ContextVar[tuple[str, Results] | None] = ContextVar("fixed", default=None)
 
 
 def path_for(device_kind: str) -> Path:
     key = hashlib.sha256(f"{device_kind} {fingerprint()}".encode()).hexdigest()
-    return Config().cache / "attention" / f"{key[:32]}.json"
+    return Config().cache / "attention" / key[:32] / "results.json"
 
 
-shared: dict[str, dict[str, Result]] = {}  # The first host's, by kind of device.
+def in_force(device_kind: str) -> Results:
+    """Those that `auto` follows."""
+    if (held := _fixed.get()) and held[0] == device_kind:
+        return held[1]
+    # Hosts that chose differently would run different programs, so none of several reads its own results here.
+    return load(device_kind) if jax.process_count() == 1 else _shared.get(device_kind, {})
 
 
-def share(device_kind: str) -> None:
-    """All hosts call it together."""
-    shared[device_kind] = _parsed(hosts.lead(load, device_kind))
+@contextlib.contextmanager
+def fixed(device_kind: str, results: Results) -> Iterator[None]:
+    """Puts these in force, in place of what is stored."""
+    token = _fixed.set((device_kind, results))
+    try:
+        yield
+    finally:
+        _fixed.reset(token)
+
+
+def share(device_kind: str) -> dict[str, Result]:
+    """Gives every host what the first has stored. All call it together."""
+    _shared[device_kind] = results = _parsed(hosts.lead(load, device_kind))
+    return results
 
 
 def load(device_kind: str) -> dict[str, Result]:
-    """By kind of call. A damaged file counts as none, since the defaults are always sound."""
+    """A damaged file counts as none, since the defaults are always sound."""
     path = path_for(device_kind)
     try:
         return _parsed((storage.read_json(path) or {"kinds": {}})["kinds"])
@@ -54,21 +92,35 @@ def load(device_kind: str) -> dict[str, Result]:
         return {}
 
 
-def save(device_kind: str, results: dict[str, Result]) -> Path:
-    """Keeps what is known of other kinds of call. A wrong answer stays on record, as it may show only at one length."""
-    path, kinds = path_for(device_kind), load(device_kind)
-    for kind, result in results.items():
-        wrong = tuple(dict.fromkeys(kinds.get(kind, Result()).wrong + result.wrong))
-        kinds[kind] = Result(tuple(choice for choice in result.ranking if choice.backend not in wrong), wrong)
+def locked(device_kind: str) -> contextlib.AbstractContextManager[None]:
+    """Around `save`, and around measuring what another process might be measuring too."""
+    storage.make_folder(folder := path_for(device_kind).parent, REMEDY)
+    return storage.owning_when_free(folder, seconds=SECONDS_FOR_LOCK)
+
+
+def save(device_kind: str, results: Results) -> Path:
+    path = path_for(device_kind)
     storage.make_folder(path.parent, REMEDY)
-    storage.write_json(path, {"device": device_kind, "kinds": kinds})
+    storage.write_json(path, {"device": device_kind, "kinds": merged(load(device_kind), results)})
     return path
+
+
+def merged(earlier: Results, later: Results) -> dict[str, Result]:
+    """A wrong answer stays on record, as it may show only at one length. A crash stays until the backend passes."""
+    kinds = dict(earlier)
+    for kind, new in later.items():
+        old, passed = kinds.get(kind, Result()), {choice.backend for choice in new.ranking}
+        wrong = tuple(dict.fromkeys(old.wrong + new.wrong))
+        crashed = tuple(name for name in dict.fromkeys(old.crashed + new.crashed) if name not in passed)
+        ranking = tuple(choice for choice in new.ranking or old.ranking if choice.backend not in wrong + crashed)
+        kinds[kind] = Result(ranking, wrong, crashed)
+    return kinds
 
 
 def _parsed(kinds: dict[str, Any]) -> dict[str, Result]:
     return {
-        kind: Result(tuple(Choice(str(name), blocks and tuple(blocks)) for name, blocks in ranking), tuple(wrong))
-        for kind, (ranking, wrong) in kinds.items()
+        kind: Result(tuple(map(Choice.parsed, ranking)), tuple(wrong), tuple(crashed))
+        for kind, (ranking, wrong, crashed) in kinds.items()
     }
 
 

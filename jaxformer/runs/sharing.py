@@ -1,7 +1,6 @@
 """A work folder that several hosts use: the first owns it, and all must see it."""
 
 import contextlib
-import random
 import threading
 import time
 import uuid
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxformer import storage
-from jaxformer.errors import InUse, UserError
+from jaxformer.errors import UserError
 from jaxformer.parallel import hosts
 
 _owned: set[tuple[int, Path]] = set()  # With the thread.
@@ -31,17 +30,9 @@ def owning(folder: Path) -> Iterator[None]:
             yield
 
 
-@contextlib.contextmanager
-def owning_when_free(folder: Path) -> Iterator[None]:
+def owning_when_free(folder: Path) -> contextlib.AbstractContextManager[None]:
     """For a folder that no process holds for long."""
-    with contextlib.ExitStack() as held:
-        while True:
-            try:
-                held.enter_context(owning(folder))
-                break
-            except InUse:
-                time.sleep(random.uniform(0.1, 1))  # In a bucket, two that come at once may both give way.
-        yield
+    return storage.owning_when_free(folder, owning)
 
 
 def _check_shared(folder: Path) -> None:

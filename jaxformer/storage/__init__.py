@@ -12,7 +12,7 @@ from jaxformer.storage.files import (
     write_json,
     writing,
 )
-from jaxformer.storage.folders import appendable, fetched, make_folder, move, owning, remove
+from jaxformer.storage.folders import appendable, fetched, make_folder, move, owning, owning_when_free, remove
 from jaxformer.storage.lease import check_owned, patience
 from jaxformer.storage.listing import Stamp, children, files_of, stamp_of, stamps_in
 from jaxformer.storage.paths import DEFAULT_CACHE, absolute, each, in_bucket, on_disk, path
@@ -32,6 +32,7 @@ __all__ = [
     "move",
     "on_disk",
     "owning",
+    "owning_when_free",
     "path",
     "patience",
     "read_bytes",

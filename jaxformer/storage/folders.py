@@ -1,13 +1,17 @@
 """Folders: making, owning, moving and removing them, and this host's copies of a bucket's."""
 
 import contextlib
+import math
 import os
+import random
 import shutil
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -49,6 +53,22 @@ def owning(folder: Path) -> Iterator[None]:
                     held.enter_context(filelock.FileLock(folder / ".lock").acquire(blocking=False))
         except filelock.Timeout:
             raise InUse(f"{folder} is in use by a live run. Wait for it, or choose another --workdir.") from None
+        yield
+
+
+@contextlib.contextmanager
+def owning_when_free(folder: Path, own: Callable[[Path], Any] = owning, seconds: float = math.inf) -> Iterator[None]:
+    """Waits until `own` has the folder, which no process may hold for long. After `seconds` it raises InUse."""
+    deadline = time.monotonic() + seconds
+    with contextlib.ExitStack() as held:
+        while True:
+            try:
+                held.enter_context(own(folder))
+                break
+            except InUse:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(random.uniform(0.1, 1))  # In a bucket, two that come at once may both give way.
         yield
 
 

@@ -1,16 +1,21 @@
 """A sweep's work as jobs: which are due, as its folders say, and doing one. Executors only decide where and when."""
 
+import dataclasses
 import logging
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxformer.config.schema import Config
 from jaxformer.errors import LESS_MEMORY, UserError
 from jaxformer.parallel import hosts
+from jaxformer.parallel.target import target
 from jaxformer.runs import sharing
 from jaxformer.runs.folder import RunFolder
-from jaxformer.sweeps import benchmarks, notes, watch
+from jaxformer.sweeps import attention, benchmarks, notes, watch
 from jaxformer.sweeps.outcomes import FINISHED
+from jaxformer.sweeps.pacing import with_copies
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.precision import decide_precision, stored_precision, with_precision
 from jaxformer.sweeps.results import read_sweep
@@ -18,8 +23,10 @@ from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
 from jaxformer.sweeps.tuned import groups_of, race_of
 from jaxformer.training import run
+from jaxformer.training.attention import keeping_choices, settled_setup
 from jaxformer.training.programs import Programs
 from jaxformer.training.resume import OnChange
+from jaxformer.training.setup import Inputs, Setup
 from jaxformer.training.signals import StopRequest
 from jaxformer.training.stepping import Seat
 
@@ -49,6 +56,7 @@ class Sweep:
         self.on_change: OnChange = "keep" if on_change == "keep" else None  # The launcher has done the setting aside.
         self._complete: set[Job] = set()
         self._counted = Programs.compilations
+        self._rank = partial(attention.rankings, workdir)
 
     def settle_precision(self) -> None:
         """Call it on the devices that will train, before the first job."""
@@ -96,9 +104,17 @@ class Sweep:
     def _is_scored(self, trial: Trial, result: dict[str, Any]) -> bool:
         return bool(self.benchmarks) and result["status"] == "done" and not (trial.tunes or trial.stage)
 
-    def do(self, job: Job, stop: StopRequest, seat: Seat | None = None) -> None:
-        """Raises InUse if another launcher is at it. A trial's own failure is recorded, and not raised."""
+    def set_up(self, config: Config) -> Setup:
+        """With the step that the trials of this config will take."""
+        return settled_setup(Inputs.of(config), rank=self._rank)
+
+    def do(self, job: Job, stop: StopRequest, seat: Seat | None = None, copies: int | None = None) -> None:
+        """Raises InUse if another launcher is at it. A trial's own failure is recorded, and not raised.
+
+        `copies` takes the place of mesh.data=-1.
+        """
         trial, folder = self.plan.by_name[job.name], self.workdir / job.name
+        trial = dataclasses.replace(trial, config=with_copies(trial.config, copies))
         with sharing.owning(folder):
             if not hosts.lead(self.needs, job):
                 return
@@ -107,7 +123,7 @@ class Sweep:
                 return
             hosts.lead(lambda: notes.update(folder, error=None))
             try:
-                with hosts.together("a trial"), watch.working_on(job.task):
+                with hosts.together("a trial"), watch.working_on(job.task), keeping_choices(target().kind, {}):
                     facts = self._work(job, trial, stop, seat)
             except UserError:
                 raise
@@ -141,7 +157,9 @@ class Sweep:
         pause = f", up to step {job.until}" if job.until else ""
         logger.info("%s: %s, seed %d%s", role.capitalize(), self.plan.labels[trial.arm], trial.config.seed, pause)
         config, folder = within(trial.config, self.workdir), self.workdir / job.name
-        result = run.train(config, folder, on_change=self.on_change, stop=stop, until=job.until, seat=seat)
+        result = run.train(
+            config, folder, on_change=self.on_change, stop=stop, until=job.until, seat=seat, rank=self._rank
+        )
         if result["status"] == "diverged":
             logger.warning("The trial in %s diverged. %s", folder, result["reason"])
         if self._is_scored(trial, result):

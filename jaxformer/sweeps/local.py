@@ -1,23 +1,25 @@
 """The local executor. Jobs run in this process, so that they share executables and frozen weights."""
 
 import contextlib
+import gc
 import logging
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
+
+import jax
 
 from jaxformer.errors import InUse, UserError
 from jaxformer.parallel import hosts, lanes
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.runs import frozen
 from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import read_metrics
 from jaxformer.sweeps import pacing, watch
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.pacing import Pace
 from jaxformer.sweeps.stages import within
 from jaxformer.training.signals import StopRequest, catching_signals
-from jaxformer.training.stepping import Seat, Stack
+from jaxformer.training.stepping import Seat, Stack, StackFailed, has_stepped
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ class Local:
         if max(parallel or 1, stack or 1) > 1 and hosts.count() > 1:
             raise UserError("Several hosts run one trial at a time. Leave out --parallel and --stack.")
         self._parallel, self._stack = parallel, stack
-        self._paces: dict[str, Pace] = {}
+        self._paces: dict[tuple[str, int | None], Pace] = {}
         self._stop = StopRequest()
 
     @contextlib.contextmanager
@@ -52,17 +54,38 @@ class Local:
     def run(self, sweep: Sweep, jobs: list[Job]) -> list[Job]:
         """Returns those that it tried, and so not those that another launcher holds."""
         tried: list[Job] = []
-        kinds = defaultdict(list)
+        groups = defaultdict(list)
         for job in jobs:
             is_apart = job.base or watch.is_suspect(job.task) or watch.crash_of(job.task)
-            kinds[job if is_apart else sweep.plan.by_name[job.name].kind].append(job)
+            groups[job if is_apart else sweep.plan.by_name[job.name].kind, _copies_so_far(sweep, job)].append(job)
+        for (_, so_far), own in groups.items():
+            if self.has_stopped():
+                break
+            tried += self._run_alike(sweep, own, so_far)
+        return tried
+
+    def _run_alike(self, sweep: Sweep, jobs: list[Job], so_far: int | None) -> list[Job]:
+        """For jobs that can share a step."""
+        config = sweep.plan.by_name[jobs[0].name].config
+        pace = self._pace(sweep, jobs, so_far)
+        copies = pace.copies or (None if so_far == -1 else so_far)
+        if pace.copies:
+            logger.info(
+                "Each trial takes mesh.data=%d and not every device, which changes only its rounding."
+                " --parallel=1 runs one at a time on all devices.",
+                copies,
+            )
+        tried: list[Job] = []
+        unseated: dict[Job, str] = {}
 
         def attempt(job: Job, seat: Seat | None = None) -> None:
             try:
-                sweep.do(job, self._stop, seat)
+                sweep.do(job, self._stop, seat, copies)
                 tried.append(job)
             except InUse:
                 pass
+            except StackFailed as error:
+                unseated[job] = str(error)
             finally:
                 if seat:
                     seat.stack.leave(seat.slot)
@@ -71,40 +94,50 @@ class Local:
             while queue and not self.has_stopped():
                 attempt(queue.popleft())
 
-        for own in kinds.values():
-            if self.has_stopped():
-                break
-            pace = self._pace(sweep, own)
-            stacks, rest = _stacks(sweep, own, pace)
-            for seats in (seats for seats in stacks if not self._stop):
-                lanes.run([partial(attempt, *each) for each in seats], on_error=self._stop.make)
-            count = 1 if pace.stacked else min(pace.lanes, len(rest))
-            lanes.run([partial(drain, deque(rest))] * max(count, 1), pace.devices_each, self._stop.make)
+        stacks, rest = _stacks(sweep, jobs, pace)
+        while stacks and not (self._stop or unseated):
+            lanes.run([partial(attempt, *each) for each in stacks.pop(0)], on_error=self._stop.make)
+            gc.collect()  # The stack's arrays must be gone before the next trials make theirs.
+        if unseated:
+            rest = [*unseated, *(job for seats in stacks for job, _ in seats), *rest]
+        if pace.stacked:
+            pace = pacing.unstacked(config, len(rest), copies)
+        if unseated:
+            logger.warning("%s The trials run unstacked, %s.", next(iter(unseated.values())), pace)
+        count = max(min(pace.lanes, len(rest)), 1)
+        lanes.run([partial(drain, deque(rest))] * count, pace.devices_each, self._stop.make)
         return tried
 
-    def _pace(self, sweep: Sweep, jobs: list[Job]) -> Pace:
+    def _pace(self, sweep: Sweep, jobs: list[Job], so_far: int | None) -> Pace:
         trial = sweep.plan.by_name[jobs[0].name]
         if len(jobs) == 1 or hosts.count() > 1:
             return Pace()
-        size = make_mesh(trial.config).size
+        config = within(trial.config, sweep.workdir)
+        if so_far:
+            config = pacing.with_copies(config, make_mesh(config).shape["data"] if so_far == -1 else so_far)
         if (self._stack or 1) > 1:
-            if size > 1:
-                raise UserError(f"--stack needs trials on one device, and these take {size}. Set mesh.data=1.")
-            return Pace(self._stack or 1, stacked=True)
+            copies = pacing.copies_for(config, jax.device_count())
+            if (size := make_mesh(pacing.with_copies(config, copies)).size) == 1:
+                return Pace(self._stack or 1, stacked=True, copies=copies)
+            if so_far:
+                return Pace()
+            raise UserError(f"--stack needs trials on one device, and their mesh takes {size}. Set its sizes to 1.")
         if self._parallel:
-            return pacing.side_by_side(self._parallel, size)
-        if trial.kind not in self._paces and len(jobs) * trial.config.train.steps >= pacing.FEWEST_STEPS:
-            self._paces[trial.kind], task = Pace(), f"measuring {trial.name}"
-            if not watch.crash_of(task):
-                try:
-                    with watch.working_on(task):
-                        may_stack = self._stack is None and not sweep.plan.experiment.halving
-                        self._paces[trial.kind] = pacing.fastest(
-                            within(trial.config, sweep.workdir), len(jobs), may_stack
-                        )
-                except Exception as error:  # If the trials have the same fault, each will say so.
-                    logger.info("These trials run one at a time, since measuring met %r.", error)
-        return self._paces.get(trial.kind, Pace())
+            count = min(self._parallel, len(jobs))
+            return pacing.side_by_side(config, count, pacing.copies_for(config, count))
+        if (key := (trial.kind, so_far)) not in self._paces and len(jobs) * config.train.steps >= pacing.FEWEST_STEPS:
+            may_stack = self._stack is None and not sweep.plan.experiment.halving
+            self._paces[key] = pacing.fastest(config, len(jobs), may_stack, sweep.set_up, trial.name)
+        return self._paces.get(key, Pace())
+
+
+def _copies_so_far(sweep: Sweep, job: Job) -> int | None:
+    """Under mesh.data=-1, the mesh.data that a trial has taken its steps with. It keeps that, and so its rounding."""
+    config, folder = sweep.plan.by_name[job.name].config, RunFolder(sweep.workdir / job.name)
+    if config.mesh.data != -1 or job.base or hosts.count() > 1 or jax.device_count() == 1 or not has_stepped(folder):
+        return None
+    had = (folder.config() or {}).get("mesh.data", -1)
+    return had if make_mesh(config).shape["data"] % had == 0 else -1
 
 
 def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[Job, Seat]]], list[Job]]:
@@ -113,9 +146,7 @@ def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[
     fresh, rest = list[Job](), list[Job]()
     for job in jobs:
         folder = RunFolder(sweep.workdir / job.name)
-        manifest = folder.manifest() if len(jobs) > 1 and hosts.count() == 1 else None
-        if manifest and pace.stacked and manifest.get("stack") and not any(read_metrics(folder.metrics)):
-            manifest = None  # Its stack was killed as it formed, and those who had no folder yet need their places too.
+        manifest = folder.manifest() if len(jobs) > 1 and hosts.count() == 1 and has_stepped(folder) else None
         if manifest and manifest.get("stack"):
             size, slot = manifest["stack"]
             if not (room := next((own for n, own in stacks if n == size and slot not in own), {})):

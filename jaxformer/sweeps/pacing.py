@@ -1,20 +1,28 @@
 """Measuring whether trials of one kind go faster one by one, side by side, or stacked."""
 
+import dataclasses
+import gc
 import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from jaxformer.config.schema import Config
+from jaxformer.errors import in_brief
 from jaxformer.parallel import lanes
+from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import core_count, memory_of
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.sweeps import watch
+from jaxformer.training.setup import Setup
 from jaxformer.training.stepping import Seat, Stack, Stepper, stepper
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+SetUp = Callable[[Config], Setup]
 
 FEWEST_STEPS = 400  # Of all the trials together. With fewer, measuring costs more than it can save.
 SECONDS = 0.25  # Of each measurement.
@@ -27,46 +35,96 @@ class Pace(NamedTuple):
     lanes: int = 1
     devices_each: int | None = None  # None: the lanes share their devices.
     stacked: bool = False
+    copies: int | None = None  # What takes the place of mesh.data=-1, so that a trial leaves devices to the others.
 
     def __str__(self) -> str:
         how = "stacked" if self.stacked else "on devices of their own" if self.devices_each else "side by side"
-        return f"{self.lanes} {how}" if self.lanes > 1 else "one at a time"
+        narrowed = f" (mesh.data={self.copies})" if self.copies else ""
+        return f"{self.lanes} {how}{narrowed}" if self.lanes > 1 else "one at a time"
 
 
-def side_by_side(count: int, mesh_size: int) -> Pace:
-    """On devices of their own if there are enough. Programs that span devices could deadlock if they shared them."""
-    if count > 1 and count * mesh_size <= jax.device_count():
-        return Pace(count, mesh_size)
-    return Pace(count) if mesh_size == 1 else Pace(min(count, jax.device_count() // mesh_size), mesh_size)
+def with_copies(config: Config, copies: int | None) -> Config:
+    return dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, data=copies)) if copies else config
 
 
-def fastest(config: Config, trials: int, may_stack: bool) -> Pace:
-    """Only a stack changes a result's last bits. On a CPU it gains less than lanes do, so it is not tried there."""
-    setup = Setup(Inputs.of(config))
-    size, device = setup.mesh.size, setup.mesh.devices.flat[0]
-    is_cpu, alone = device.platform == "cpu", _seconds(setup, Pace(), 2)
-    has_idle_devices = not is_cpu and 2 * size <= jax.device_count()
-    options = [side_by_side(min(trials, jax.device_count() // size), size)] * has_idle_devices
-    if size == 1 and alone < FILLS_DEVICE:
-        most = min(trials, MOST_AT_ONCE, memory_of(device) // (3 * setup.programs.step_bytes))
-        # One more than the cores, since a lane that is setting up or saving leaves its core idle.
-        options += [Pace(min(most, core_count() + 1))] * (is_cpu and core_count() > 1)
-        options += [Pace(most, stacked=True)] * (may_stack and not is_cpu and not config.train.deterministic)
+def copies_for(config: Config, trials: int) -> int | None:
+    """The largest mesh.data that leaves so many trials devices of their own, or else 1. None if it need not change."""
+    mesh = make_mesh(config)
+    if config.mesh.data != -1 or trials == 1 or (now := mesh.shape["data"]) == 1:
+        return None
+    # A divisor of the present size divides the batch too.
+    return max((n for n in range(1, now) if now % n == 0 and n * trials <= now), default=1)
+
+
+def side_by_side(config: Config, count: int, copies: int | None = None) -> Pace:
+    """On devices of their own, as far as those go. Programs that span devices could deadlock if they shared them."""
+    size = make_mesh(with_copies(config, copies)).size
+    if (room := jax.device_count() // size) > 1 and count > 1:
+        return Pace(min(count, room), size, copies=copies)
+    return Pace(count) if size == 1 else Pace()
+
+
+def unstacked(config: Config, count: int, copies: int | None) -> Pace:
+    """For the trials that no stack takes: one on each device."""
+    lanes = min(count, jax.device_count()) if _on_accelerator() else 1
+    return side_by_side(config, lanes, copies)._replace(copies=copies)
+
+
+def fastest(config: Config, trials: int, may_stack: bool, set_up: SetUp, name: str) -> Pace:
+    """The best of the ways that work. `name` tells these trials from others, should a measurement kill the process."""
+    narrow = None if config.train.deterministic else copies_for(config, trials)
+    spread = side_by_side(config, trials, narrow) if _on_accelerator() else Pace()
+
+    def measured(what: object, measure: Callable[[], T]) -> T | None:
+        task = f"measuring {name}, {what}"
+        if not (cause := watch.crash_of(task)):
+            try:
+                with watch.working_on(task):
+                    return measure()
+            except Exception as error:  # If the trials have the same fault, each will say so.
+                cause = f"{in_brief(error)}."
+            gc.collect()  # The error's frames held arrays.
+        logger.info("Measuring trials %s failed, so that way is left out. %s", what, cause)
+        return None
+
+    def seconds(pace: Pace, steps: int) -> float | None:
+        return measured(pace, lambda: _seconds(with_copies(config, pace.copies), pace, steps, set_up))
+
+    if (alone := seconds(Pace(), 2)) is None:
+        return spread if spread.devices_each and not narrow else Pace()
+    options = [spread] if spread.devices_each else []
+    single = copies_for(config, jax.device_count()) if narrow and _on_accelerator() else None
+    if alone < FILLS_DEVICE and (mesh := make_mesh(with_copies(config, single))).size == 1:
+        needed = measured("on one device", lambda: set_up(with_copies(config, single)).programs.step_bytes)
+        most = min(trials, MOST_AT_ONCE, memory_of(mesh.devices.flat[0]) // (3 * needed)) if needed else 1
+        if not _on_accelerator():  # There a stack gains less than lanes do.
+            # One more than the cores, since a lane that is setting up or saving leaves its core idle.
+            options.append(Pace(min(most, core_count() + 1) if core_count() > 1 else 1))
+        elif may_stack and not config.train.deterministic:
+            options.append(Pace(most, stacked=True, copies=single))
     if not (options := [pace for pace in options if pace.lanes > 1]):
         return Pace()
     steps = min(max(round(SECONDS / alone), 2), 200)
-    alone = _seconds(setup, Pace(), steps)
-    gain, best = max(((alone / _seconds(setup, pace, steps), pace) for pace in options), key=lambda pair: pair[0])
-    logger.info("With %s, steps ran %.2f times as fast as one at a time.", best, gain)
-    return best if gain > GAIN else Pace()
+    alone = seconds(Pace(), steps) or alone
+    if not (gains := {pace: alone / taken for pace in options if (taken := seconds(pace, steps))}):
+        return Pace()
+    best = max(gains, key=gains.__getitem__)
+    logger.info("With %s, steps ran %.2f times as fast as one at a time.", best, gains[best])
+    return best if gains[best] > GAIN else Pace()
 
 
-def _seconds(setup: Setup, pace: Pace, steps: int) -> float:
+def _on_accelerator() -> bool:
+    """A CPU's devices are simulated, and share its cores."""
+    return jax.default_backend() != "cpu"
+
+
+def _seconds(config: Config, pace: Pace, steps: int, set_up: SetUp) -> float:
     """For each step of each trial. The weights are scratch ones, and the rate is 0."""
+    shared = None if pace.devices_each else set_up(config)
     stack, ready = Stack(pace.lanes, range(pace.lanes)), dict[int, tuple[Stepper, Any]]()
 
     def prepare(lane: int) -> None:
-        own = Setup(Inputs.of(setup.config)) if pace.devices_each else setup
+        own = shared or set_up(config)
         ready[lane] = stepper(own, own.initial_state(), Seat(stack, lane) if pace.stacked else None), own.batch(0)
 
     def take(count: int, lane: int) -> None:

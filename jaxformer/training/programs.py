@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxformer.adaptation.arrays import Declared, as_stored, declared_by
 from jaxformer.adaptation.layout import Layout
 from jaxformer.kernels.choice import Choice
-from jaxformer.kernels.dispatch import recording_choices
+from jaxformer.kernels.dispatch import recording_choices, recording_requests
 from jaxformer.models.weights import Tree, by_path, check_patterns, map_by_path, nested
 from jaxformer.objectives import Term
 from jaxformer.objectives.objective import Features
@@ -61,7 +61,11 @@ class Programs:
             lambda x: x.sharding, frozen
         )
         self._numbers |= frozen
-        with tracing_on(mesh, structure.model.matmul_precision), recording_choices(dict(choices)) as chosen:
+        with (
+            tracing_on(mesh, structure.model.matmul_precision),
+            recording_choices(dict(choices)) as chosen,
+            recording_requests() as requests,
+        ):
             params = nested(_placed(layout.stored(False), mesh))
             state = jax.eval_shape(partial(initial_state, structure), params, self._numbers)
             self._shardings = state_shardings(state, layout, mesh)
@@ -74,7 +78,7 @@ class Programs:
                 out_shardings=(self._shardings, self.replicated),
                 donate_argnums=0,
             ).trace(self.abstract_state, self._features, self._numbers, jax.ShapeDtypeStruct((), jnp.float32))
-        self.attention_choices = chosen
+        self.attention_choices, self.attention_requests = chosen, requests
         self.attention_backends = sorted({choice.backend for choice in chosen.values()})
 
     @property

@@ -18,12 +18,13 @@ from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.manifest import environment_changes
 from jaxformer.runs.metrics import seconds_of_steps
 from jaxformer.training import branch, resume
+from jaxformer.training.attention import Ranker, keeping_choices, settled_setup
 from jaxformer.training.loop import Loop
 from jaxformer.training.resume import Decision, OnChange
 from jaxformer.training.setup import Inputs, Setup
 from jaxformer.training.signals import StopRequest, catching_signals
 from jaxformer.training.step import State
-from jaxformer.training.stepping import Seat, lone_seat, stepper
+from jaxformer.training.stepping import Seat, StackFailed, has_stepped, lone_seat, stepper
 
 logger = logging.getLogger(__name__)
 
@@ -40,20 +41,29 @@ def train(
     until: int | None = None,
     seat: Seat | None = None,
     attention_choices: dict[str, Any] | None = None,
+    rank: Ranker | None = None,
 ) -> dict[str, Any]:
     """Starts, resumes or answers. Whatever can be refused is refused before the folder changes.
 
     Of several hosts, only the first reads and writes the folder's own files. The others touch only checkpoints.
-    `until` pauses the run at that step of its whole schedule, and `seat` is its place in a stack.
+    `until` pauses the run at that step of its whole schedule. `seat` is its place in a stack, and whoever gives one
+    decides what follows a StackFailed. `rank` orders the attention backends for runs that must choose alike.
     """
     try:
         with hosts.together("a run"):
-            return _train(config, workdir, start_from, on_change, stop, until, seat, attention_choices)
+            return _train(config, workdir, start_from, on_change, stop, until, seat, attention_choices, rank)
+    except StackFailed as error:
+        if seat:
+            raise
+        logger.warning("%s The run in %s goes on unstacked.", error, workdir)
     except Exception as error:
         if isinstance(error, UserError) or not remedy_for(error):
             raise
         # Before the first step, as while weights are read. The folder may hold a good result, so it is not recorded.
         return failure(error, _saved_step(RunFolder(workdir))) | {"workdir": str(workdir)}
+    return train(
+        config, workdir, start_from, on_change, stop, until=until, attention_choices=attention_choices, rank=rank
+    )
 
 
 def _train(
@@ -65,6 +75,7 @@ def _train(
     until: int | None,
     seat: Seat | None,
     attention_choices: dict[str, Any] | None,
+    rank: Ranker | None,
 ) -> dict[str, Any]:
     folder = RunFolder(workdir)
     hosts.lead(resume.check_config, folder, config)
@@ -85,10 +96,11 @@ def _train(
         manifest["warnings"] = [*manifest["warnings"], UNCHECKED_PARENT]
         logger.warning(UNCHECKED_PARENT)
     resuming = decision.action == "resume"
-    setup = Setup(inputs, hosts.lead(_recorded_choices, folder, config, manifest) if resuming else attention_choices)
+    earlier = hosts.lead(_recorded_choices, folder, config, manifest) if resuming else attention_choices
+    setup = settled_setup(inputs, earlier, rank)
     manifest["attention_backends"] = setup.programs.attention_backends
     manifest["attention_choices"] = setup.programs.attention_choices
-    seat = _seat(seat, hosts.lead(folder.manifest) if resuming else None, setup)
+    seat = _seat(seat, hosts.lead(folder.manifest) if resuming and hosts.lead(has_stepped, folder) else None, setup)
     manifest["stack"] = seat and seat.place
     manifest["parameters"] = setup.layout.count()
     manifest["trainable_parameters"] = setup.layout.count(trained_only=True)
@@ -108,7 +120,8 @@ def _train(
     with sharing.owning(workdir), catching_signals(stop):
         if resume.decide(folder, config, manifest, on_change).action != decision.action:
             raise InUse(f"Another run wrote to {workdir} while this one was starting. Run the command again.")
-        return _run(setup, folder, manifest, decision, inherited, stop, until, seat)
+        with keeping_choices(manifest["devices"]["kind"], setup.programs.attention_choices):
+            return _run(setup, folder, manifest, decision, inherited, stop, until, seat)
 
 
 def _seat(offered: Seat | None, stored: dict[str, Any] | None, setup: Setup) -> Seat | None:
@@ -120,6 +133,12 @@ def _seat(offered: Seat | None, stored: dict[str, Any] | None, setup: Setup) -> 
     if offered:
         offered.stack.leave(offered.slot)
     return lone_seat(place)
+
+
+def _unstacked(manifest: dict[str, Any], step: int) -> dict[str, Any]:
+    """The history keeps the place in which the steps so far were taken."""
+    entry = {"step": step, "changes": {"devices.stack": [manifest["stack"], None]}, "kept_despite": []}
+    return manifest | {"stack": None, "history": [*manifest["history"], entry] if step else manifest["history"]}
 
 
 def _inherit(source: Path, setup: Setup, workdir: Path) -> State:
@@ -178,6 +197,9 @@ def _run(
     except UserError:
         raise
     except Exception as error:
+        if seat and seat.stack.is_to_blame(error) and step < config.train.steps:
+            folder.write(config, _unstacked(manifest, step), setup.corpus.tokenizer_model)
+            raise StackFailed(f"A stack of {seat.stack.size} trials could not start: {in_brief(error)}.") from None
         logger.error("The run in %s failed.", folder.path, exc_info=not remedy_for(error))
         with contextlib.suppress(Exception):
             saved.wait()

@@ -8,14 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxformer.errors import LESS_MEMORY, UserError, remedy_for
 from jaxformer.objectives.objective import Features
 from jaxformer.parallel import lanes
+from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.runs.folder import RunFolder
+from jaxformer.runs.metrics import read_metrics
 from jaxformer.training.programs import Programs, bytes_of
 from jaxformer.training.setup import Setup
 from jaxformer.training.step import State
 from jaxformer.training.structure import Numbers
 
 _SHARED = ("base", "frozen")  # Of the numbers. A stack holds these once.
+
+
+class StackFailed(UserError):
+    """A stack could not take its first step. The run that raises this is no worse for it, and can go on alone."""
 
 
 class Alone:
@@ -46,6 +54,7 @@ class Stack:
         self._asked: dict[int, tuple[Features, float]] = {}
         self._state: State | None = None
         self._taken = 0
+        self._has_started = False  # Whether a step has run to its end.
         self._outcome: list[jax.Array] | Exception = []
         self.seconds_to_start = 0.0  # Of its first step, those that went into compiling.
 
@@ -60,6 +69,10 @@ class Stack:
     def leave(self, slot: int) -> None:
         self._present.discard(slot)
         self._step_if_all_ask()
+
+    def is_to_blame(self, error: Exception) -> bool:
+        """Whether a run that met this error might do without it alone. Memory can run out as the stack fills."""
+        return not self._has_started and (error is self._outcome or remedy_for(error) == LESS_MEMORY)
 
     def state_of(self, slot: int) -> State:
         return self.seated[slot][1] if self._state is None else _one_of(self._state, np.int32(slot))
@@ -79,6 +92,9 @@ class Stack:
                 self._start(features)
                 self.seconds_to_start = lanes.clock() - started
             self._state, self._outcome = self._step(self._state, features, *self._numbers, np.array(rates, np.float32))
+            if not self._has_started:
+                jax.block_until_ready(self._outcome)  # A device may say only now that the step does not fit.
+                self._has_started = True
         except Exception as error:
             self._outcome = error
         self._asked.clear()
@@ -137,6 +153,11 @@ def stepper(setup: Setup, state: State, seat: Seat | None) -> Stepper:
 def lone_seat(place: list[int] | None) -> Seat | None:
     """For a run that repeats its place in a stack, without its neighbours."""
     return Seat(Stack(place[0], place[1:]), place[1]) if place else None
+
+
+def has_stepped(folder: RunFolder) -> bool:
+    """Until it has, a run is not bound to the place or the devices that it was given."""
+    return any(read_metrics(folder.metrics)) or any(saved_steps(folder.checkpoints))
 
 
 @jax.jit

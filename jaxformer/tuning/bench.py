@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,10 @@ from jaxformer import storage
 from jaxformer.errors import UserError, suggestion
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import BACKENDS, FALLBACK, PROVEN, kind_of
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Result
 from jaxformer.parallel.target import Target, target
-from jaxformer.tuning.cases import FEATURES, Case
-from jaxformer.tuning.measure import Record, measure
+from jaxformer.tuning.cases import FEATURES, MIN_LENGTH, Case
+from jaxformer.tuning.measure import Record, measure, measure_in, result_of
 from jaxformer.tuning.reference import TOLERANCE
 from jaxformer.tuning.worker import Lost, Worker
 
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 MASKS = ("causal", "causal+window", "causal+packed", "causal+window+packed")
 ON_CPU = {"lengths": (256,), "dtype": "float32", "heads": 4, "kv_heads": 2, "window": 64}
 ON_ACCELERATOR = {"lengths": (4096, 8192, 16384), "dtype": "bfloat16", "heads": 16, "kv_heads": 4, "window": 1024}
-MIN_LENGTH = 32
 
 
 def bench_attention(
@@ -55,12 +54,8 @@ def bench_attention(
     if not (budget > 0 and (timeout is None or timeout > 0)):
         raise UserError("budget and timeout are numbers of seconds above 0.")
     with contextlib.closing(Worker()) as worker:
-
-        def on_device(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-            return function(*arguments) if timeout is None else worker.call(seconds, function, *arguments)
-
         try:
-            device: Target = on_device(300, target)
+            device: Target = target() if timeout is None else worker.call(300, target)
         except Lost as error:
             raise UserError(f"JAX did not start: {error}. See that no other process holds the device.") from None
         given = {"lengths": lengths, "dtype": dtype, "heads": heads, "kv_heads": kv_heads, "window": window}
@@ -74,13 +69,12 @@ def bench_attention(
         for name, (kind, cases) in itertools.product(dict.fromkeys(names), kinds.items()):
             left = budget - (time.monotonic() - started)
             record: Record = {"status": "skipped", "reason": "the time budget was spent", "timings": []}
-            try:
-                record = on_device(min(timeout or 0, left), measure, name, cases) if left > 0 else record
-            except Lost as error:
-                if time.monotonic() - started < budget:
-                    record |= {"status": "crashed", "reason": str(error)}
-            if record["status"] == "crashed" or any("reason" in size for size in record.get("tuning", ())):
-                worker.close()  # After some errors a GPU refuses all further work from that process.
+            if left > 0 and timeout is None:
+                record = measure(name, cases)
+            elif left > 0:
+                outcome = measure_in(worker, min(timeout or 0, left), measure, name, cases)
+                is_cut_short = outcome["status"] == "crashed" and time.monotonic() - started >= budget
+                record = record if is_cut_short else outcome
             logger.info("%s, %s: %s.", name, kind, record["reason"] or record["status"])
             case = {"backend": name, "kind": kind, "mask": cases[0].mask, "head_size": cases[0].dim}
             records.append(case | {"blocks": None, "error": None, "tuning": []} | record)
@@ -88,7 +82,10 @@ def bench_attention(
     if backends and (unable := [record for record in records if record["status"] == "unable"]) == records:
         raise UserError(f"The {unable[0]['backend']} backend cannot be checked: {unable[0]['reason']}.")
     found = {} if backends else _rank(records, device)
-    path = results.save(device.kind, found) if found else None
+    path = None
+    if found:
+        with results.locked(device.kind):
+            path = results.save(device.kind, found)
     kept = {kind: result.ranking for kind, result in results.load(device.kind).items() if kind in found}
     return {
         "device": device.kind,
@@ -101,17 +98,14 @@ def bench_attention(
 
 
 def _rank(records: Sequence[Record], device: Target) -> dict[str, Result]:
-    """By the geometric mean of the speed over the lengths. The reference backend only serves as a yardstick."""
+    """The reference backend only serves as a yardstick."""
     found = {}
     for kind in dict.fromkeys(record["kind"] for record in records):
         own = {r["backend"]: r for r in records if r["kind"] == kind and r["backend"] != "reference"}
         default = own.get(PROVEN.get(device.platform, FALLBACK), own[FALLBACK])
         if (own[FALLBACK] if default["status"] == "unable" else default)["status"] == "skipped":
             continue  # Nothing may take the default's place without having raced it.
-        passed = [record for record in own.values() if record["status"] == "ok"]
-        passed.sort(key=lambda record: math.prod(timing["seconds"] for timing in record["timings"]))
-        wrong = tuple(name for name, record in own.items() if record["status"] == "wrong")
-        found[kind] = Result(tuple(Choice(record["backend"], record["blocks"]) for record in passed), wrong)
+        found[kind] = result_of(own)
     return found
 
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformer.kernels.call import AttentionCall, Mask
+from jaxformer.kernels.choice import kind_of
 
 FEATURES = ("full", "causal", "window", "packed", "prefix", "cross", "alibi", "softcap")
+MIN_LENGTH, MAX_LENGTH, MOST_TOKENS = 32, 8192, 16384  # The last two bound the time and memory of a run's own case.
 
 
 class Case(NamedTuple):
@@ -20,6 +22,17 @@ class Case(NamedTuple):
     heads: int
     kv_heads: int
     window: int  # Also the mean length of a packed document.
+
+    @classmethod
+    def like(cls, call: AttentionCall) -> "Case":
+        """With the call's mask, type and heads, and about its size."""
+        (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+        named = [feature for feature in kind_of(call).split() if feature in FEATURES]
+        length = min(max(queries, keys) + -max(queries, keys) % MIN_LENGTH, MAX_LENGTH)
+        # With a window of 1, or documents of one token, the gradient of the queries would be zero and check nothing.
+        window = min(max(call.mask.window or min(length // 2, 1024), 8), length)
+        batch = min(batch, MOST_TOKENS // length)
+        return cls("+".join(named) or "full", dim, str(call.q.dtype), length, batch, heads, kv_heads, window)
 
     def has(self, feature: str) -> bool:
         return feature in self.mask.split("+")

@@ -1,9 +1,11 @@
 """One backend on one kind of call: its answers checked, its block sizes tuned, and its speed."""
 
 import dataclasses
+import math
+import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -13,14 +15,17 @@ import numpy as np
 
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.choice import BACKENDS
+from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.parallel.target import target
 from jaxformer.tuning import reference
 from jaxformer.tuning.cases import Case
+from jaxformer.tuning.worker import Killed, Lost, Worker
 
 Blocks = tuple[int, int] | None
 Record = dict[str, Any]
 
+VERDICTS = ("ok", "unable", "wrong", "crashed")  # Any other status is an obstacle that may pass.
 ROUNDS, ROUND_SECONDS = 5, 0.03
 SAMPLE_EVERY = 64  # Of the queries of a timed call, so that every block of every kernel has some that are checked.
 
@@ -45,6 +50,27 @@ def measure(name: str, cases: Sequence[Case]) -> Record:
     except Exception as error:
         record["status"], record["reason"] = _diagnose(error)
     return record
+
+
+def measure_in(worker: Worker, seconds: float, how: Callable[..., Record], *arguments: Any) -> Record:
+    """A measurement in another process. To hang or to kill it counts as a crash."""
+    try:
+        record = worker.call(seconds, how, *arguments)
+    except Lost as error:
+        return {"status": "killed" if isinstance(error, Killed) else "crashed", "reason": str(error), "timings": []}
+    if record["status"] not in ("ok", "unable") or any("reason" in size for size in record["tuning"]):
+        worker.close()  # After some errors a GPU refuses all further work from that process.
+    return record
+
+
+def result_of(records: Mapping[str, Record]) -> Result:
+    """Of one kind of call, from each backend's record. The speed that counts is its geometric mean over the lengths."""
+
+    def having(status: str) -> tuple[str, ...]:
+        return tuple(name for name, record in records.items() if record["status"] == status)
+
+    passed = sorted(having("ok"), key=lambda name: math.prod(each["seconds"] for each in records[name]["timings"]))
+    return Result(tuple(Choice(name, records[name]["blocks"]) for name in passed), having("wrong"), having("crashed"))
 
 
 def _tune(name: str, case: Case, record: Record) -> None:
@@ -78,7 +104,9 @@ def _compile(name: str, wanted: Sequence[tuple[Case, Blocks]]) -> list[Callable[
             out, pull = jax.vjp(attend, call.q, call.k, call.v)
             return out, *pull(d_out)
 
-        program = jax.jit(both_passes).lower(case.call(), case.d_out()).compile()
+        # As in training: unless it is asked, a GPU or a TPU rounds float32 before it multiplies.
+        with jax.default_matmul_precision("highest" if case.dtype == "float32" else None):
+            program = jax.jit(both_passes).lower(case.call(), case.d_out()).compile()
         # A CPU would be killed for trying, and a GPU waits long before it gives up.
         needed, there = getattr(program.memory_analysis(), "temp_size_in_bytes", 0), memory_of(jax.local_devices()[0])
         if needed > there:
@@ -114,8 +142,7 @@ def _check(program: Any, case: Case, in_full: bool, record: Record) -> None:
     d_out[wanted] = case.d_out()[wanted]
     out, dq, dk, dv = jax.device_get(program(case.call(), d_out))
     found = {"output": out[wanted], "dq": dq[wanted], "dk": dk[of_keys], "dv": dv[of_keys]}
-    # By default a GPU or a TPU rounds float32 before it multiplies, in the benchmark as in training.
-    limit = reference.TOLERANCE[case.dtype if target().platform == "cpu" else "bfloat16"]
+    limit = reference.TOLERANCE[case.dtype]
     for (what, actual), right in zip(found.items(), expected, strict=True):
         error = float(np.linalg.norm(actual.astype(np.float64) - right) / np.linalg.norm(right))
         if not error <= limit:
@@ -152,5 +179,7 @@ def _expected(case: Case, in_full: bool) -> tuple[Any, ...]:
 def _diagnose(error: Exception) -> tuple[str, str]:
     if isinstance(error, Failure):
         return error.args
-    exhausted = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    # cuBLAS and cuDNN say only that they did not start, when they find no memory to start in.
+    signs = "RESOURCE_EXHAUSTED|OUT_OF_MEMORY|[Oo]ut of memory|ALLOC_FAILED|ALLOCATION_FAILED|initialization failed"
+    exhausted = isinstance(error, MemoryError) or re.search(signs, str(error))
     return "out of memory" if exhausted else "crashed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -16,7 +16,7 @@ from jaxformer.planning.topology import devices_of
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.slow]
 
-MASKS = {"causal": {"causal": True}, "window": {"window": 1024}, "packed": {"segments": "sorted"}}
+MASKS = {"causal": {"causal": True}, "window": {"window": 500}, "packed": {"segments": "sorted"}}
 JOINED = ["+".join(names) for count in (3, 2, 1) for names in itertools.combinations(MASKS, count)]
 NO_SPILLS = {"forward": 0, "dq": 0, "dkv": 0}
 
@@ -57,7 +57,9 @@ def masked(mask, length=4096, heads=(16, 4), **options):
 @pytest.mark.parametrize("mask", [*JOINED, "full"])
 @pytest.mark.parametrize("dim", [128, 64])
 def test_no_register_spills(spills, dim, mask, blocks):
-    assert spills(both_passes, masked(mask, dim=dim, blocks=blocks)) == NO_SPILLS
+    # Some block sizes share a kernel, and a process compiles a kernel only once. Another length makes it a new one.
+    length = 4096 >> hopper.BLOCK_SIZES.index(blocks)
+    assert spills(both_passes, masked(mask, length, dim=dim, blocks=blocks)) == NO_SPILLS
 
 
 @pytest.mark.sampled(12)

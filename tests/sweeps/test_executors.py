@@ -15,6 +15,7 @@ from jaxformer import Experiment, UserError, grid
 from jaxformer.parallel import lanes
 from jaxformer.sweeps import pacing
 from jaxformer.training import loop
+from jaxformer.training.setup import Inputs, Setup
 
 
 @pytest.mark.parametrize("pace", [pacing.Pace(3), pytest.param(pacing.Pace(2, 1), marks=pytest.mark.results)], ids=str)
@@ -27,7 +28,7 @@ def test_trials_side_by_side_keep_their_bits(tiny, monkeypatch, pace):
         return real(optim, steps, step)
 
     monkeypatch.setattr(loop, "learning_rate", rate)
-    monkeypatch.setattr(pacing, "side_by_side", lambda count, size: pace)
+    monkeypatch.setattr(pacing, "side_by_side", lambda *_: pace)
     together = jaxformer.sweep(experiment, "together", parallel=pace.lanes)
     assert (hashes(together), together["arms"]) == (hashes(alone), alone["arms"])
     assert devices == ({(True, 0), (True, 1)} if pace.devices_each else {(True, 0)})
@@ -36,13 +37,15 @@ def test_trials_side_by_side_keep_their_bits(tiny, monkeypatch, pace):
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(0.005, 3), (0.0099, 1)])
 def test_lanes_are_taken_only_if_they_are_measured_to_gain(tiny, monkeypatch, seconds, chosen):
-    def measured(setup, pace, steps, real=pacing._seconds):
-        assert real(setup, pace, 2) > 0
+    def measured(config, pace, steps, set_up, real=pacing._seconds):
+        assert real(config, pace, 2, set_up) > 0
         return seconds if pace.lanes > 1 else 0.01
 
     monkeypatch.setattr(pacing, "_seconds", measured)
     monkeypatch.setattr(pacing, "core_count", lambda: 2)
-    assert pacing.fastest(jaxformer.api.validated(tiny, {}), 12, True) == pacing.Pace(chosen)
+    assert pacing.fastest(
+        jaxformer.api.validated(tiny, {}), 12, True, lambda own: Setup(Inputs.of(own)), "trial"
+    ) == pacing.Pace(chosen)
 
 
 @pytest.mark.slow

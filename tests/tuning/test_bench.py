@@ -72,7 +72,7 @@ def test_results_end_with_what_they_were_measured_on(monkeypatch, tmp_path, chan
 
 @pytest.mark.parametrize(
     "kinds",
-    [None, {KIND: 3}, {KIND: [[["gone", None], ["cudnn", None], ["flash_tpu", [7, 7]]], []]}],
+    [None, {KIND: 3}, {KIND: [[["gone", None], ["cudnn", None], ["flash_tpu", [7, 7]]], [], []]}],
 )
 def test_a_damaged_store_leaves_the_defaults(kinds):
     results.save(TPU.kind, {}).write_text(json.dumps({"kinds": kinds}) if kinds else "{")
@@ -81,8 +81,8 @@ def test_a_damaged_store_leaves_the_defaults(kinds):
 
 def test_one_of_several_hosts_follows_only_what_the_first_has_shared(monkeypatch):
     results.save(TPU.kind, {KIND: Result((Choice("flash_tpu", (256, 256)),), ("splash",))})
-    monkeypatch.setattr(choice.jax, "process_count", lambda: 2)
-    monkeypatch.setattr(results, "shared", {})
+    monkeypatch.setattr(results.jax, "process_count", lambda: 2)
+    monkeypatch.setattr(results, "_shared", {})
     assert order(TPU) == ["splash", "blockwise"]
     results.share(TPU.kind)
     assert order(TPU) == ["flash_tpu", "blockwise"]
@@ -122,7 +122,9 @@ def test_a_race(monkeypatch, capsys):
     statuses = {record["backend"]: record["status"] for record in result["results"]}
     assert statuses == {"blockwise": "ok", "crashing": "crashed", "wrong": "wrong", "unable": "unable", "tunable": "ok"}
     best = Choice("tunable", (2, 2))
-    assert results.load("cpu") == {"float32 dim=8 causal": Result((best, Choice("blockwise")), ("wrong",))}
+    assert results.load("cpu") == {
+        "float32 dim=8 causal": Result((best, Choice("blockwise")), ("wrong",), ("crashing",))
+    }
     with recording_choices() as chosen:
         jax.eval_shape(lambda x: attention(x, x, x, causal=True), jnp.zeros((1, 5, 1, 8)))
     assert list(chosen.values()) == [best]

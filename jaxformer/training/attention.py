@@ -1,0 +1,52 @@
+"""Which attention backend a run takes for each kind of call. That is settled before its first step, and then stays."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxformer.errors import warn_once
+from jaxformer.kernels import results
+from jaxformer.kernels.choice import choose
+from jaxformer.kernels.dispatch import Request
+from jaxformer.kernels.results import Choice, Result
+from jaxformer.parallel import hosts
+from jaxformer.parallel.target import Target
+from jaxformer.training.setup import Inputs, Setup
+from jaxformer.tuning import first_use
+from jaxformer.tuning.first_use import Rankings
+
+logger = logging.getLogger(__name__)
+
+# Ranks the backends for calls, by kind, on a device. Only the first host is asked.
+Ranker = Callable[[Mapping[str, Request], Any], Rankings]
+
+
+def settled_setup(inputs: Inputs, recorded: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> Setup:
+    """Tracing shows which calls the step makes. It is traced again only if the ranking changes a choice.
+
+    `recorded` are a manifest's choices, which the run repeats.
+    """
+    earlier = {kind: Choice.parsed(choice) for kind, choice in (recorded or {}).items()}
+    setup, device = Setup(inputs, earlier), inputs.mesh.local_devices[0]
+    requests, target = setup.programs.attention_requests, Target.of(device)
+    undecided = {kind: request for kind, request in requests.items() if kind not in earlier}
+    ranked = hosts.lead(rank or first_use.rankings, undecided, device)
+    known = results.share(target.kind)
+    with results.fixed(target.kind, known | {kind: Result(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}):
+        choices = {kind: choose(x.call, x.backend, target, x.ring, earlier.get(kind)) for kind, x in requests.items()}
+        setup = setup if choices == setup.programs.attention_choices else Setup(inputs, choices)
+    for kind, choice in choices.items():
+        if choice.backend in known.get(kind, Result()).wrong:
+            warn_once(
+                logger,
+                f"This run takes the {choice.backend} attention backend for {kind}, where a check has found it wrong."
+                " Start again in another --workdir, with model.attention_backend=auto.",
+            )
+    return setup
+
+
+def keeping_choices(device_kind: str, choices: Mapping[str, Choice]) -> contextlib.AbstractContextManager[None]:
+    """What is traced meanwhile takes these, and for other kinds of call the default, whatever a benchmark has timed."""
+    defaults = {kind: result._replace(ranking=()) for kind, result in results.share(device_kind).items()}
+    return results.fixed(device_kind, defaults | {kind: Result((choice,)) for kind, choice in choices.items()})
