@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformer.kernels.few_rows import times_few_rows
 from jaxformer.parallel.mesh import constrain, flat_tokens, mesh_axes, per_shard, shards
+from jaxformer.parallel.precision import precision_for
 from jaxformer.parallel.target import target
 
 # Logits that one device holds at a time. A CPU wants them in cache; an accelerator wants large matmuls.
@@ -46,16 +47,20 @@ class Readout:
         return jax.tree.map(lambda x: x[:size], self)
 
 
+def _into_float32(equation: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(equation, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+
 def _product(hidden: Float[Array, "... width"], table: Float[Array, "vocab width"]) -> Float[Array, "... vocab"]:
-    products = jnp.einsum("...w,vw->...v", flat_tokens(hidden), table, preferred_element_type=jnp.float32)
+    products = _into_float32("...w,vw->...v", flat_tokens(hidden), table)
     return products.reshape(*hidden.shape[:-1], -1)
 
 
 def _product_gradients(hidden: Array, table: Array, d_products: Array) -> tuple[Array, Float[Array, "vocab width"]]:
     """The table's is in float32. Left to JAX, both matmuls would take float32 operands, as the logits are float32."""
     rounded = flat_tokens(d_products.astype(hidden.dtype))
-    d_table = jnp.einsum("...v,...w->vw", rounded, flat_tokens(hidden), preferred_element_type=jnp.float32)
-    return (rounded @ table).reshape(hidden.shape), d_table
+    d_table = _into_float32("...v,...w->vw", rounded, flat_tokens(hidden))
+    return jnp.matmul(rounded, table, precision=precision_for(rounded.dtype)).reshape(hidden.shape), d_table
 
 
 @jax.custom_vjp

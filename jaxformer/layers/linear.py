@@ -14,6 +14,7 @@ from jaxformer.layers.init import Role
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.parallel.mesh import flat_tokens
+from jaxformer.parallel.precision import precision_for
 
 TRANSPOSED = "transposed"  # A collection with copies of the kernels, which a CPU generates faster from.
 NOISE = "noise"  # A collection with the `Dropout` of each low-rank update, in training.
@@ -75,9 +76,10 @@ class Linear(nn.Module):
             return precast(self, name, weights, x.dtype).astype(x.dtype)
 
         def product(x: Array, matrix: Array) -> Array:
+            precision = precision_for(x.dtype)
             if experts:
-                return jnp.einsum("e...i,eio->e...o", x, matrix)
-            return (flat_tokens(x) @ matrix).reshape(*x.shape[:-1], -1)
+                return jnp.einsum("e...i,eio->e...o", x, matrix, precision=precision)
+            return jnp.matmul(flat_tokens(x), matrix, precision=precision).reshape(*x.shape[:-1], -1)
 
         def base(x: Array) -> Array:
             if isinstance(own.kernel, Quantized):

@@ -24,6 +24,11 @@ def resolved(model: ModelConfig, device: Target | None = None) -> ModelConfig:
     return filled(model, precision_on(device or target())) if "auto" in Precision.of(model) else model
 
 
+def precision_for(dtype: DTypeLike) -> str | None:
+    """Of a large matmul. The program's own precision is for float32, and must not slow any other type."""
+    return None if jnp.dtype(dtype) == jnp.float32 else "default"
+
+
 def computing_in(dtype: DTypeLike, function: Callable[..., Any]) -> Callable[..., Any]:
     """The function with the device's fastest matmuls, forward and backward, unless `dtype` is float32.
 

@@ -75,7 +75,7 @@ def test_tf32_can_be_asked_for_and_a_cpu_needs_no_setting(device, asked, expecte
 def test_in_bfloat16_only_the_router_pays_for_float32(backend):
     fields = MIXTURE | {"optim.name": "muon", "model.attention_backend": backend, "model.remat": "full"}
     found = matmuls(programs_on(H100, fields).traced_step)
-    exact = [each for each in found if "float32" in each.operands and each.precision != "DEFAULT"]
+    exact = [each for each in found if each.precision != "DEFAULT"]
     of_router = [each for each in found if any(len(shape) == 2 and EXPERTS in shape for shape in each.shapes)]
     assert len(of_router) == 4  # Forward twice, and two gradients.
     assert exact == of_router
