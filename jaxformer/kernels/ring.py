@@ -52,8 +52,9 @@ def _unfold(x: Array, size: int) -> Array:
 
 
 def _forward(flash: Flash, size: int, call: AttentionCall) -> tuple[Output, PerQuery]:
-    out, log_sum = jnp.zeros(call.q.shape), jnp.full(call.q.swapaxes(1, 2).shape[:3], MASKED)
-    nothing = jnp.zeros_like(call.q), log_sum
+    out = jnp.zeros((*call.q.shape[:3], call.v.shape[3]))
+    log_sum = jnp.full(call.q.swapaxes(1, 2).shape[:3], MASKED)
+    nothing = out.astype(call.q.dtype), log_sum
     for _, visit in _visits(call, size):
         part, part_log_sum = visit(flash.forward, nothing)
         both = jnp.logaddexp(log_sum, part_log_sum)

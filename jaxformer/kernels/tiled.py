@@ -112,6 +112,9 @@ def tile_shape(call: AttentionCall) -> tuple[int, int, int]:
 def _over_tiles(call: AttentionCall, visit: Callable[[Tile, Any], Any], start: Any) -> Any:
     """A tile is visited if any of its rows needs it. For its other rows the visit changes nothing, not even a bit."""
     rows, query_block, key_block = tile_shape(call)
+    if (rows, query_block, key_block) == (*call.q.shape[:2], call.k.shape[1]):  # One tile needs no loop.
+        whole = Span(0, rows), Span(0, query_block), Span(0, key_block)
+        return visit(Tile(*whole, jnp.ones((query_block, key_block), bool)), start)
     needed = block_table(call, query_block, key_block)[0]
     needed = jnp.broadcast_to(needed, (len(call.q), *needed.shape[1:]))
     # With a list for each trial of a stack, every turn of the loop would copy all of the sums.

@@ -151,6 +151,11 @@ def test_random_calls_match_float64(seed):
     assert_matches_float64(random_call(seed))
 
 
+def test_a_call_of_one_tile(monkeypatch):
+    monkeypatch.setattr(tiled, "CPU_TILE", (64, 2**20))
+    assert_matches_float64(random_call(1, "causal packed distance dropout"))
+
+
 def test_a_bias_by_distance_on_a_short_row(monkeypatch):
     monkeypatch.setattr(blockwise, "SHORT_ROW", 100)
     monkeypatch.setattr(blockwise, "QUERY_BLOCK", 16)
@@ -210,3 +215,11 @@ def test_training_on_a_mesh_in_micro_batches_gives_the_curve_of_one_device(tiny)
     fields |= {"data.seq_len": 28, "model.num_layers": 2, "optim.name": "sgd", "log.attention_logits": True}
     split = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.microbatches": 2, "model.scan_layers": True}
     np.testing.assert_allclose(curve(fields | split), curve(fields), rtol=2e-5, atol=1e-6)
+
+
+def test_a_ring_of_loops_matches_float64():
+    call = random_call(1, "causal packed")
+    call = jax.tree.map(lambda x: x[:, :24], call)
+
+    with jax.set_mesh(make_mesh(typed({"mesh.data": 1, "mesh.context": 2}))):
+        assert_matches_float64(call, lambda call: dispatch.run(call, "blockwise"))
