@@ -55,7 +55,7 @@ def train(machine: Machine, name: str) -> Figures:
         for figure in ("tokens_per_second", "utilisation")
     )
     figures = {
-        "tokens_per_second_per_device": rate / machine.count,
+        "tokens_per_second_per_device": rate / machine.devices,
         "utilisation": utilisation,
         "peak_bytes": peak_memory(jax.local_devices()),
         "attention_backends": manifest["attention_backends"],
@@ -72,7 +72,7 @@ def plan(machine: Machine, name: str) -> Figures:
     kind = "H100" if machine.device.platform == "cpu" else machine.device.kind
     if not (known := [family for family, chip in CHIPS.items() if chip.capability and chip.kind in kind]):
         return {"status": "skipped", "reason": f"It compares the plans for some NVIDIA GPUs, and {kind} is not one."}
-    planned = jaxformer.plan(name, f"{known[0]}-{machine.count}", overrides=machine.recipe(name))
+    planned = jaxformer.plan(name, f"{known[0]}-{machine.devices}", overrides=machine.recipe(name))
     return {key: planned[key] for key in ("topology", "bytes_per_device", "bytes_available", "attention_backends")}
 
 
@@ -119,7 +119,7 @@ def generate(machine: Machine) -> Figures:
     written = jaxformer.generate(model, PROMPTS, max_new_tokens=16 if machine.tiny else 128)
     pairs = [(prompt_ids(model, text), own["tokens"]) for text, own in zip(PROMPTS, written["outputs"], strict=True)]
     gaps = [
-        abs(own["score"] - again.total) / len(own["tokens"])
+        abs(own["score"] - again.log_probabilities.mean())
         for own, again in zip(written["outputs"], likelihoods(model, pairs, len(pairs)), strict=True)
     ]
     figures = {"new_tokens_per_second": written["cost"]["new_tokens_per_second"], "nats_per_token_apart": max(gaps)}

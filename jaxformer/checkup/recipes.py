@@ -27,7 +27,7 @@ _TINY = {
 
 class Machine(NamedTuple):
     device: Target
-    count: int
+    devices: int
     scratch: Path
     tiny: bool  # Sizes that a CPU gets through in a minute.
 
@@ -45,8 +45,8 @@ class Machine(NamedTuple):
             "cache_dir": str(self.scratch / "cache"),
         }
         if name == "llama_1b":
-            fields["train.microbatches"] = max(8 // self.count, 1)
-        return fields | (_TINY | {"train.batch_size": 8 * self.count} if self.tiny else {})
+            fields["train.microbatches"] = max(8 // self.devices, 1)
+        return fields | (_TINY | {"train.batch_size": 8 * self.devices} if self.tiny else {})
 
     def small(self) -> dict[str, Any]:
         """What is changed of lm_tiny: packed paragraphs on one device, with heads that a GPU's kernels serve."""

@@ -68,10 +68,12 @@ def _half_precision_product(hidden: Array, table: Array) -> Array:
     return _product(hidden, table)
 
 
-_half_precision_product.defvjp(
-    lambda *operands: (_product(*operands), operands),
-    lambda operands, d_products: tuple(x.astype(operands[0].dtype) for x in _product_gradients(*operands, d_products)),
-)
+def _half_precision_gradients(operands: tuple[Array, Array], d_products: Array) -> tuple[Array, Array]:
+    d_hidden, d_table = _product_gradients(*operands, d_products)
+    return d_hidden, d_table.astype(d_hidden.dtype)
+
+
+_half_precision_product.defvjp(lambda *operands: (_product(*operands), operands), _half_precision_gradients)
 
 
 class Sums(NamedTuple):

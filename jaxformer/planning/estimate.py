@@ -99,7 +99,7 @@ class Estimator:
         in_blocks = [(weight, count) for weight, count in weights.items() if weight.in_block]
         copies = sum(weight.held * count for weight, count in in_blocks)
         gathered = sum(weight.used * count for weight, count in in_blocks if weight.used > weight.held)
-        gathered *= 3 / self._model.num_layers if self._scanned else 1
+        gathered = 3 * gathered // self._model.num_layers if self._scanned else gathered
         table = max(weight.used for weight in weights if not weight.in_block)
         return gradients * (1 + (parts > 1)) + self._itemsize * (copies + gathered + table) + 4 * table
 

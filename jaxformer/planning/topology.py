@@ -72,9 +72,9 @@ def topology_named(name: str) -> Topology:
     if CHIPS[family].capability:
         if "x" in (size or ""):
             raise UserError(f"{name} must end in a number of GPUs, as in {family}-8.")
-        if int(size or 1) > GPUS_PER_HOST and int(size) % GPUS_PER_HOST:
+        if (count := int(size or 1)) > GPUS_PER_HOST and count % GPUS_PER_HOST:
             raise UserError(f"There is no {name}: beyond one host, GPUs come in hosts of {GPUS_PER_HOST}.")
-        return Topology(f"{family}-{size or 1}", family, (int(size or 1),))
+        return Topology(f"{family}-{count}", family, (count,))
     shapes, cores = _slices(family), 2 if family in _POD_CHIPS else 1
     # Of the shapes with as many chips, the number names the one that is nearest a cube.
     by_number = {cores * math.prod(shape): shape for shape in sorted(shapes, key=sum, reverse=True)}

@@ -48,7 +48,7 @@ class Worker:
         if self._running is not None:
             (process, connection), self._running = self._running, None
             connection.close()
-            _wait(process, 2)  # An idle one ends by itself, and cleans up.
+            _wait(process, 2)  # An idle one ends by itself.
             process.kill()
             _wait(process, 30)  # One that is stuck in the driver may never end.
 
@@ -89,6 +89,8 @@ def serve(descriptor: int, parent: int) -> None:
         while True:
             function, arguments = connection.recv()
             connection.send(function(*arguments))
+    sys.stdout.flush()
+    os._exit(0)  # Python's own shutdown would pull the ground from under a thread that a call has left running.
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:

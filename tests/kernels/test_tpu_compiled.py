@@ -73,7 +73,7 @@ def test_memory_grows_linearly():
     ("fields", "backend", "kernel"),
     [
         ({"mesh.context": 2, "model.attention_backend": "flash_tpu"}, "flash_tpu", "flash_backward_kv"),
-        ({"mesh.data": 2}, "splash", "splash_mha_dkv"),
+        ({"mesh.data": 2, "data.mask_documents": False}, "splash", "splash_mha_dkv"),
     ],
 )
 def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):

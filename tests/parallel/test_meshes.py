@@ -20,7 +20,7 @@ slow = pytest.mark.slow
 _on_one_device = {}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _loss_in_chunks(monkeypatch):
     """As it is for a real vocabulary."""
     monkeypatch.setattr(cross_entropy, "CPU_CHUNK", 2**11)
@@ -65,6 +65,7 @@ def curve(fields):
     ids=lambda fields: ",".join(f"{path.split('.')[-1]}={value}" for path, value in fields.items()) or "dense",
 )
 @pytest.mark.sampled(4)
+@pytest.mark.usefixtures("_loss_in_chunks")
 def test_a_mesh_gives_the_curve_of_one_device(tiny, model, execution):
     fields = tiny | MODEL | model
     if str(model) not in _on_one_device:

@@ -35,7 +35,7 @@ SMALL |= {"data.seq_len": 512, "data.mask_documents": False, "train.batch_size":
 def test_a_shipped_config_has_its_published_size_and_fits(config, topology, devices, parameters):
     plan = jaxformer.plan(config, topology)
     assert (plan["devices"], plan["parameters"], plan["fits"], plan["estimated"]) == (devices, parameters, True, [])
-    assert plan["attention_backends"] == ["splash"]
+    assert plan["attention_backends"] == ["blockwise"]  # splash would compute the blocks between documents.
     assert config != "mixtral_8x7b" or (round(plan["active_parameters"], -8), "all-to-all") in {
         (12.9e9, kind) for kind in plan["collectives"]
     }
