@@ -225,7 +225,8 @@ print(stand_ins.traced)
 @pytest.mark.slow
 def test_two_hosts_that_run_a_script_with_no_main_guard_check_once_and_agree(tiny):
     Path("script.py").write_text(SCRIPT.format(fields=tiny | {"mesh.data": -1}))
-    with started([sys.executable, "../script.py"]) as hosts:
+    # By one path on both, since CPU hosts deadlock if their programs differ even in the names of source files.
+    with started([sys.executable, Path("script.py").resolve()]) as hosts:
         assert finish(hosts) == [0, 0], output(0) + output(1)
     for host in (0, 1):
         assert [line for line in output(host, "out").splitlines() if "Gloo" not in line] == [
