@@ -1,6 +1,7 @@
 """Process-wide settings that make steps fast, and what the hardware can do at best."""
 
 import ctypes
+import glob
 import os
 import platform
 import time
@@ -17,6 +18,7 @@ from jaxformer import storage
 from jaxformer.parallel import hosts
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
 
 GIB = 2**30
 
@@ -62,7 +64,9 @@ def _will_use_cpu() -> bool:
     """Asking for JAX's devices would start its threads, and the allocator's setting does not reach those that exist."""
     if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
         return platforms.partition(",")[0] == "cpu"
-    return not (metadata.entry_points(group="jax_plugins") or find_spec("libtpu"))
+    # A plugin alone says nothing, since `plan` needs one on a laptop.
+    has_plugin = metadata.entry_points(group="jax_plugins") or find_spec("libtpu")
+    return not (has_plugin and any(map(glob.glob, _ACCELERATOR_FILES)))
 
 
 def use_compilation_cache(cache: Path) -> None:

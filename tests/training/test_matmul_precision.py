@@ -101,15 +101,22 @@ def test_a_loaded_model_multiplies_float32_exactly(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("platforms", "plugins", "is_set"),
-    [("cpu", [1], True), ("cuda,cpu", [], False), (None, [1], False), (None, [], True)],
+    ("platforms", "plugins", "files", "is_set"),
+    [
+        ("cpu", [1], [1], True),
+        ("cuda,cpu", [], [], False),
+        (None, [1], [1], False),
+        (None, [1], [], True),
+        (None, [], [1], True),
+    ],
 )
-def test_the_allocator_is_set_only_for_a_cpu(monkeypatch, platforms, plugins, is_set):
+def test_the_allocator_is_set_only_for_a_cpu(monkeypatch, platforms, plugins, files, is_set):
     monkeypatch.delenv("JAXFORMER_MALLOPT", raising=False)
     with (
         mock.patch.object(runtime, "ctypes") as ctypes,
         mock.patch.object(runtime, "jax", config=mock.Mock(jax_platforms=platforms)),
         mock.patch.object(runtime, "metadata", entry_points=lambda group: plugins),
+        mock.patch.object(runtime, "glob", glob=lambda pattern: files),
         mock.patch.object(runtime, "find_spec", return_value=None),
         mock.patch.object(runtime.platform, "libc_ver", return_value=("glibc", "")),
     ):
