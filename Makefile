@@ -84,6 +84,7 @@ bench: $(VENV)/.dev $(TORCH_VENV)/.installed
 	$(BIN)/python benchmarks/adaptation.py speed --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/grounding.py speed
 	$(BIN)/python benchmarks/sweeping.py speed size --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/data_speed.py
 	$(BIN)/python benchmarks/hotspots.py
 
 bench-memory: install

@@ -78,10 +78,8 @@ def ranking(call: AttentionCall, device: Target) -> list[Choice]:
     """What `auto` may take, best first."""
     result = _results(device).get(kind_of(call), Result())
     defaults = [name for platform, name in PROVEN.items() if platform == device.platform]
-    if _expecting_checks.get() and device.capability == 9:
-        defaults.append("flash_gpu")
-    if device.platform == "gpu" and tokamax.is_installed():
-        defaults.append("tokamax")
+    if _expecting_checks.get() and device.platform == "gpu":  # Where they cannot serve, they object.
+        defaults += ["flash_gpu", "tokamax"]
     defaults = [name for name in defaults if name not in result.crashed]
     ranked = [*result.ranking, *(Choice(name) for name in [*defaults, FALLBACK] if name not in result.wrong)]
     packed = call.mask.query_segments is not None
@@ -90,7 +88,7 @@ def ranking(call: AttentionCall, device: Target) -> list[Choice]:
 
 @contextlib.contextmanager
 def expecting_checks() -> Iterator[None]:
-    """For an absent GPU: `auto` takes what it will most likely take there, once `flash_gpu` has passed its check."""
+    """For an absent GPU: `auto` takes what it will most likely take there, once the kernels have passed their check."""
     token = _expecting_checks.set(True)
     try:
         yield

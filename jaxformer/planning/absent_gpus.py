@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -50,7 +51,20 @@ def compile_without_gpu(traced: Any, options: dict[str, Any] | None = None, devi
     """Compiles what `jax.jit(...).trace` gave for absent GPUs. Mosaic kernels are for `device`, or else for Hopper."""
     with _cudnn_as_opaque_call(), jax.default_device(device):
         lowered = traced.lower()
-    return lowered.compile((options or {}) | COMPILER_OPTIONS)
+    # With no driver, Mosaic assembles any kernel for Hopper. For a newer one it prints errors that change no plan.
+    is_newer = device is not None and float(device.compute_capability) >= 10
+    with _without_native_messages() if is_newer else contextlib.nullcontext():
+        return lowered.compile((options or {}) | COMPILER_OPTIONS)
+
+
+@contextlib.contextmanager
+def _without_native_messages() -> Iterator[None]:
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 @contextlib.contextmanager

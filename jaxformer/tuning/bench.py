@@ -13,7 +13,7 @@ import jax
 from jaxformer import storage
 from jaxformer.errors import UserError, suggestion
 from jaxformer.kernels import results
-from jaxformer.kernels.choice import BACKENDS, FALLBACK, PROVEN, kind_of
+from jaxformer.kernels.choice import BACKENDS, FALLBACK, PROVEN, kind_of, ranking
 from jaxformer.kernels.results import Result
 from jaxformer.parallel.target import Target, target
 from jaxformer.tuning.cases import FEATURES, MIN_LENGTH, Case
@@ -86,13 +86,14 @@ def bench_attention(
     if found:
         with results.locked(device.kind):
             path = results.save(device.kind, found)
-    kept = {kind: result.ranking for kind, result in results.load(device.kind).items() if kind in found}
+    with results.fixed(device.kind, stored := results.load(device.kind)):
+        kept = {kind: ranking(kinds[kind][0].small().call(), device) for kind in found if stored[kind].ranking}
     return {
         "device": device.kind,
         "jax": jax.__version__,
         "settings": settings,
         "results": records,
-        "winners": {kind: ranking[0]._asdict() for kind, ranking in kept.items() if ranking},
+        "winners": {kind: choices[0]._asdict() for kind, choices in kept.items() if choices},
         "stored": path and str(path),
     }
 

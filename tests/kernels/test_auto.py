@@ -87,7 +87,7 @@ def taken(features, device, dtype="bfloat16", earlier=None):
 def test_the_defaults(monkeypatch, installed, otherwise):
     monkeypatch.setattr(tokamax, "is_installed", lambda: installed)
     for gpu in (A100, H100, B200):
-        assert [taken(kind, gpu) for kind in KINDS[:2]] == ["cudnn", otherwise]
+        assert [taken(kind, gpu) for kind in KINDS[:2]] == ["cudnn", "blockwise"]
         assert taken("causal", gpu, "float32") == "blockwise"
     assert [taken(kind, TPU) for kind in KINDS[:2]] == ["splash", "blockwise"]
     assert taken("causal", CPU) == "blockwise"
