@@ -14,6 +14,7 @@ from jaxformer.decoding.prompts import prompt_ids
 from jaxformer.decoding.scoring import likelihoods
 from jaxformer.parallel.runtime import CHIPS
 from jaxformer.parallel.target import Target, target
+from jaxformer.planning.absent_gpus import installed_plugins
 from jaxformer.runs.folder import RunFolder
 from jaxformer.runs.meter import peak_memory
 from jaxformer.runs.metrics import read_metrics
@@ -70,6 +71,8 @@ def train(machine: Machine, name: str) -> Figures:
 def plan(machine: Machine, name: str) -> Figures:
     """On a CPU it plans for one H100, which tries the compiler and leaves nothing to compare with."""
     kind = "H100" if machine.device.platform == "cpu" else machine.device.kind
+    if machine.device.platform == "cpu" and not installed_plugins():
+        return {"status": "skipped", "reason": 'It needs the GPU compiler: pip install ".[cuda]".'}
     if not (known := [family for family, chip in CHIPS.items() if chip.capability and chip.kind in kind]):
         return {"status": "skipped", "reason": f"It compares the plans for some NVIDIA GPUs, and {kind} is not one."}
     planned = jaxformer.plan(name, f"{known[0]}-{machine.devices}", overrides=machine.recipe(name))

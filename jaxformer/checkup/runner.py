@@ -19,12 +19,13 @@ from jaxformer.checkup.checks import Failed, Figures
 from jaxformer.checkup.recipes import RECIPES, Machine
 from jaxformer.errors import UserError, in_brief
 from jaxformer.tuning import bench_attention
+from jaxformer.tuning.first_use import SECONDS_EACH, SECONDS_TO_START
 from jaxformer.tuning.worker import Lost, Worker
 
 logger = logging.getLogger(__name__)
 
 MARK = "jaxformer bench machine"  # In the file of results, so that no other file is written over.
-ATTENTION = {"masks": ["causal", "causal+packed", "causal+window"], "lengths": [4096, 16384]}
+ATTENTION = {"masks": ["causal+packed", "causal", "causal+window"], "lengths": [4096, 16384]}
 TINY_ATTENTION = {"masks": ["causal+packed"], "lengths": [64], "head_sizes": [16], "heads": 2, "kv_heads": 1}
 
 
@@ -33,8 +34,8 @@ def bench_machine(
 ) -> dict[str, Any]:
     """Checks and times attention, two recipes, a stacked sweep, resuming, generating and `plan` on this machine.
 
-    It ends within `budget` seconds, and writes `output` anew after each check. A check that fails, crashes or runs out
-    of time does not stop the others. `tiny` takes sizes for a CPU. This process must not have used the device yet.
+    The checks share `budget` seconds, and `output` is written anew after each. One that fails, crashes or runs out of
+    time does not stop the others. `tiny` takes sizes for a CPU. This process must not have used the device yet.
     """
     started, file = time.monotonic(), storage.path(output)
     if not budget > 0:
@@ -44,11 +45,14 @@ def bench_machine(
     storage.make_folder(file.parent, "Choose another --output.")
     with contextlib.closing(Worker()) as worker:
         try:
-            device, count, version = worker.call(budget, checks.devices)
+            device, count, version = worker.call(SECONDS_TO_START, checks.devices)
         except Lost as error:
             raise UserError(f"JAX did not start: {error}. See that no other process holds the device.") from None
     if device.platform == "cpu" and not tiny:
-        raise UserError('JAX sees no accelerator. For NVIDIA GPUs run pip install ".[cuda]", or rehearse with --tiny.')
+        raise UserError(
+            'JAX sees no accelerator. NVIDIA GPUs need pip install ".[cuda]", a driver with which nvidia-smi lists'
+            " them, and no JAX_PLATFORMS=cpu. On a CPU, rehearse with --tiny."
+        )
     results: dict[str, Any] = {"made_by": MARK, "jaxformer": jaxformer.__version__, "jax": version}
     results |= {"device": device.kind, "devices": count, "tiny": tiny, "file": str(file), "checks": {}}
 
@@ -91,12 +95,14 @@ def _schedule(machine: Machine) -> dict[str, tuple[float, Callable[[float], Figu
 def _attention(machine: Machine, deadline: float) -> Figures:
     """Its results are stored for `auto`, so the later checks run on the fastest kernels that are right."""
     seconds = max(deadline - time.monotonic(), 1)
-    found = bench_attention(**TINY_ATTENTION if machine.tiny else ATTENTION, budget=seconds, timeout=seconds / 3)  # type: ignore[arg-type]
+    found = bench_attention(**TINY_ATTENTION if machine.tiny else ATTENTION, budget=seconds, timeout=SECONDS_EACH)  # type: ignore[arg-type]
     faults = [each for each in found["results"] if each["status"] in ("wrong", "crashed")]
     if faults:
         raise Failed(" ".join(f"{each['backend']}, {each['kind']}: {each['reason']}." for each in faults), found)
     if not found["winners"]:
-        raise Failed("The time was over before any kind of call had been timed on every backend.", found)
+        raise Failed(
+            "The time was over before any kind of call had been timed on every backend. Raise --budget.", found
+        )
     return found
 
 
@@ -124,7 +130,8 @@ def _outcome(check: Callable[..., Figures], *arguments: Any) -> Figures:
         reason, *figures = fault.args
         return {"status": "failed", "reason": reason} | dict(*figures)
     except Lost as error:
-        return {"status": "failed", "reason": f"The check was ended, as {error}."}
+        remedy = " If it was only slow, raise --budget." * ("no answer" in str(error))
+        return {"status": "failed", "reason": f"The check was ended, as {error}.{remedy}"}
     except UserError as error:
         return {"status": "failed", "reason": str(error)}
     except Exception as error:

@@ -49,7 +49,7 @@ def _show_one(plan: Result) -> None:
     print(f"A step: {plan['tokens_per_step']:,} tokens, {plan['flops_per_step']:.3g} FLOPs")
 
     memory = plan["memory"] | {"total": plan["bytes_per_device"], "available": plan["bytes_available"]}
-    section("Memory per device", "memory", {kind: _bytes(size) for kind, size in memory.items()})
+    section("Memory per device", "memory", {kind: _bytes(size) for kind, size in memory.items() if size})
     if plan["collectives"]:
         rows = {kind: f"{_bytes(of['bytes']):>12}  in {of['count']:,}" for kind, of in plan["collectives"].items()}
         section("Received by a device in a step", "work", rows)
@@ -64,7 +64,8 @@ def _show_one(plan: Result) -> None:
 
 
 def _show_search(search: Result) -> None:
-    print(f"\nOf {search['candidates']:,} settings, these were examined:")
+    print(f"\nOf {search['candidates']:,} settings, these were compiled:")
+    print(f"  {'a device':>12}{'rank':>11}")
     for tried in search["tried"]:
         outcome = f"{tried['score']:.3g} s" if tried["fits"] else "too large"
         settings = " ".join(f"{path.partition('.')[2]}={value}" for path, value in tried["overrides"].items())

@@ -141,7 +141,7 @@ class ModelConfig:
     scan_layers: bool = setting(False, "Compile the repeating group of layers once.", execution=True)
     remat: Literal["none", "matmuls", "full"] = setting(
         "none",
-        "What a block keeps for the backward pass: everything, its projections, or only its input.",
+        "What a block keeps for the backward pass: all that is costly to repeat, its projections, or only its input.",
         execution=True,
     )
     head: Head = derived("vocabulary")  # The objective's.

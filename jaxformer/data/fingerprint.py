@@ -7,13 +7,13 @@ their spelling, so a doubt keeps code in. Code that may reach a definition witho
 import ast
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from jaxformer.config import user_code
 from jaxformer.config.fields import fields_of
 from jaxformer.config.live_code import describe_live
-from jaxformer.config.record import digest
+from jaxformer.config.record import digest, to_flat
 from jaxformer.config.schema import Config
 from jaxformer.config.shipped import PACKAGE
 
@@ -27,11 +27,15 @@ HARMLESS = frozenset(
     """register dataclass setting field Role property cached_property staticmethod classmethod cache lru_cache partial
     jax jnp optax math""".split()  # noqa: SIM905
 )
+# Those names are believed only if a file has them from Python itself or from one of these.
+LIBRARIES = frozenset(["jaxformer", "dataclasses", "functools", "jax", "optax", "math"])
+_BUILT_IN = "jaxformer/objectives/"
 
 
 class _Fingerprint(NamedTuple):
     code: str
     attributes: frozenset[str] | None  # Those that the code may read. None: any.
+    users_attributes: frozenset[str]  # Those that the user's part of it names.
 
 
 class _Statement(NamedTuple):
@@ -48,11 +52,17 @@ def of_class(cls: type) -> str:
 
 
 def of_objective(config: Config, *methods: str) -> tuple[str, dict[str, Any]]:
-    """A hash of the code that these methods of the objective can run, and those of its settings that they can read."""
+    """A hash of the code that these methods of the objective can run, and the settings and fields that they read."""
     objective = config.objective.name
-    code, read = _of_methods(type(objective), methods)
+    code, read, named = _of_methods(type(objective), methods)
     names = [field.name for field in fields_of(type(objective)) if read is None or field.name in read]
-    return code, {name: getattr(objective, name) for name in names}
+    # A model has properties that are worked out from its fields, so to name it is to read them all.
+    fields = {
+        path: value
+        for path, value in to_flat(config).items()
+        if {path.partition(".")[0], "model" if path.startswith("model.") else path.rpartition(".")[2]} <= named
+    }
+    return code, {name: getattr(objective, name) for name in names} | fields
 
 
 def _of_methods(objective: type, methods: tuple[str, ...]) -> _Fingerprint:
@@ -62,7 +72,7 @@ def _of_methods(objective: type, methods: tuple[str, ...]) -> _Fingerprint:
         shown = source | ({live: _live(objective, used)} if live in source else {})
         found = _fingerprint(_objectives() + _items(shown), ancestry, ancestry, used)
         if found.attributes is None:
-            return _Fingerprint(digest([_objectives(), source]), None)
+            return found._replace(code=digest([_objectives(), source]))
         if live not in source or used == (used := used | {f".{name}" for name in found.attributes}):
             return found
 
@@ -84,7 +94,7 @@ def _items(source: user_code.Source) -> tuple[tuple[str, str], ...]:
 @cache
 def _objectives() -> tuple[tuple[str, str], ...]:
     files = PACKAGE.glob("objectives/*.py")
-    return _items({f"jaxformer/objectives/{file.name}": file.read_text("utf-8") for file in files})
+    return _items({f"{_BUILT_IN}{file.name}": file.read_text("utf-8") for file in files})
 
 
 @lru_cache(64)
@@ -99,10 +109,16 @@ def _fingerprint(
         if (more := set().union(*(each.uses for _, each in kept))) <= names:
             break
         names |= more
-    if {name.lstrip(".") for name in names - {".eval"}} & INDIRECT:  # That one is the config's section.
-        return _Fingerprint(digest(files), None)
-    attributes = frozenset(name[1:] for name in names if name.startswith("."))
-    return _Fingerprint(digest([(name, each.text) for name, each in kept]), attributes)
+    is_indirect = {name.lstrip(".") for name in names - {".eval"}} & INDIRECT  # That one is the config's section.
+    users = [each for name, each in (statements if is_indirect else kept) if not name.startswith(_BUILT_IN)]
+    named = _attributes(set().union(*(each.uses for each in users)))
+    if is_indirect:
+        return _Fingerprint(digest(files), None, named)
+    return _Fingerprint(digest([(name, each.text) for name, each in kept]), _attributes(names), named)
+
+
+def _attributes(names: set[str]) -> frozenset[str]:
+    return frozenset(name[1:] for name in names if name.startswith("."))
 
 
 def _statements(name: str, text: str, opened: frozenset[str]) -> list[_Statement]:
@@ -117,16 +133,17 @@ def _statements(name: str, text: str, opened: frozenset[str]) -> list[_Statement
 @lru_cache(256)
 def _of_file(text: str, opened: frozenset[str]) -> list[_Statement]:
     lines, found = text.split("\n"), list[_Statement]()
-    for node in filter(_has_effect, ast.parse(text).body):
+    harmless = _harmless_in(tree := ast.parse(text))
+    for node in filter(_has_effect, tree.body):
         if isinstance(node, ast.Import | ast.ImportFrom):
             found += _imported(node)
         elif isinstance(node, ast.ClassDef) and node.name in opened:
             header: list[ast.AST] = [*node.decorator_list, *node.bases, *node.keywords]
             uses = frozenset(name for part in header for name in _uses(part))
             found.append(_Statement(f"class {node.name}: {[ast.unparse(part) for part in header]}", frozenset(), uses))
-            found += [_statement(member, lines, node.name) for member in filter(_has_effect, node.body)]
+            found += [_statement(member, lines, harmless, node.name) for member in filter(_has_effect, node.body)]
         else:
-            found.append(_statement(node, lines))
+            found.append(_statement(node, lines, harmless))
     return found
 
 
@@ -138,8 +155,8 @@ def _imported(node: ast.Import | ast.ImportFrom) -> Iterator[_Statement]:
         yield _Statement(f"{origin} import {ast.unparse(alias)}", defines, frozenset([alias.name]))
 
 
-def _statement(node: ast.stmt, lines: list[str], owner: str = "") -> _Statement:
-    bound, uses = _bound(node), set(_uses(node))
+def _statement(node: ast.stmt, lines: list[str], harmless: frozenset[str], owner: str = "") -> _Statement:
+    bound, uses = _bound(node, harmless), set(_uses(node))
     if any(name.startswith("__") and name != "__call__" for name in bound):  # Python calls these unnamed.
         bound = []
     if not owner:
@@ -159,25 +176,44 @@ def _has_effect(node: ast.stmt) -> bool:
     return not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
 
 
-def _bound(node: ast.stmt) -> list[str]:
+def _harmless_in(tree: ast.Module) -> frozenset[str]:
+    """Without the names to which the file gives a meaning of its own, as with its own `register`."""
+    names = set(HARMLESS | LIBRARIES)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.discard(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.discard(node.id)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                origin = alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
+                if origin.partition(".")[0] not in LIBRARIES:
+                    names -= names if alias.name == "*" else {alias.asname or alias.name.partition(".")[0]}
+    return frozenset(names)
+
+
+def _bound(node: ast.stmt, harmless: frozenset[str]) -> list[str]:
     """The names that a statement defines, if that is all it does."""
+    is_harmless = partial(_is_harmless, harmless)
     if isinstance(node, ast.FunctionDef):
-        return [node.name] if all(map(_is_harmless, node.decorator_list)) else []
+        return [node.name] if all(map(is_harmless, node.decorator_list)) else []
     if isinstance(node, ast.ClassDef):
-        members = all(_bound(member) for member in filter(_has_effect, node.body))
-        return [node.name] if members and all(map(_is_harmless, node.decorator_list)) else []
+        members = all(_bound(member, harmless) for member in filter(_has_effect, node.body))
+        return [node.name] if members and all(map(is_harmless, node.decorator_list)) else []
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return []
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
     parts = [part for target in targets for part in (target.elts if isinstance(target, ast.Tuple) else [target])]
     names = [part.id for part in parts if isinstance(part, ast.Name)]
     effects = (each for each in ast.walk(node) if isinstance(each, ast.Call | ast.NamedExpr))
-    return names if len(names) == len(parts) and all(map(_is_harmless, effects)) else []
+    return names if len(names) == len(parts) and all(map(is_harmless, effects)) else []
 
 
-def _is_harmless(node: ast.expr) -> bool:
+def _is_harmless(harmless: frozenset[str], node: ast.expr) -> bool:
     path = ast.unparse(node.func if isinstance(node, ast.Call) else node)
-    return re.sub(r"^(jaxformer|dataclasses|functools)\.", "", path).partition(".")[0] in HARMLESS
+    name = re.sub(r"^(jaxformer|dataclasses|functools)\.", "", path).partition(".")[0]
+    wrapped = node.args[:1] if isinstance(node, ast.Call) and name == "partial" else []  # A decorator would call it.
+    return path.partition(".")[0] in harmless and name in HARMLESS and all(_is_harmless(harmless, x) for x in wrapped)
 
 
 def _uses(node: ast.AST) -> Iterator[str]:

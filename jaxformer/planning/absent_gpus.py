@@ -28,8 +28,7 @@ _GENERATIONS = {8: (164, 64, 40, 12), 9: (228, 128, 50, 18), 10: (228, 128, 126,
 
 
 def gpu_devices(chip: Chip, count: int) -> list[Any]:
-    plugins = [name for name in ("jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12") if _is_installed(name)]
-    if not plugins:
+    if not (plugins := installed_plugins()):
         raise UserError(
             f"Compiling for {chip.kind} GPUs needs XLA's GPU compiler, which runs on Linux and needs no GPU. In the"
             ' jaxformer folder, run: pip install ".[cuda]"'
@@ -76,8 +75,9 @@ def _cudnn_as_opaque_call() -> Iterator[None]:
         yield
 
 
-def _is_installed(plugin: str) -> bool:
-    return bool(importlib.util.find_spec("jax_plugins") and importlib.util.find_spec(plugin))
+def installed_plugins() -> list[str]:
+    names = ("jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12") if importlib.util.find_spec("jax_plugins") else ()
+    return [name for name in names if importlib.util.find_spec(name)]
 
 
 def _target(chip: Chip) -> str:

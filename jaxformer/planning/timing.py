@@ -8,6 +8,7 @@ from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Outcome
 
 GPU_NETWORK = 50e9  # Bytes a second from other hosts: one 400 Gbit/s card for each GPU.
+LATENCY = 20e-6  # About the seconds that a collective takes however small it is.
 
 
 def bounds(outcome: Outcome) -> dict[str, float]:
@@ -40,7 +41,7 @@ def score(outcome: Outcome) -> float:
     topology, chip, memory = outcome.topology, outcome.topology.chip, outcome.memory
     # Each micro-batch reads the weights twice, and reads and writes their gradients.
     traffic = 2 * (memory.weights + memory.optimizer) + 3 * outcome.config.train.microbatches * memory.weights
-    network = sum(each.received / _rate(topology, each) for each in outcome.collectives)
+    network = sum(each.received / _rate(topology, each) + each.times * LATENCY for each in outcome.collectives)
     return outcome.flops / chip.flops + traffic / chip.bandwidth + network
 
 

@@ -13,7 +13,7 @@ import jax
 from jaxformer import storage
 from jaxformer.errors import UserError, suggestion
 from jaxformer.kernels import results
-from jaxformer.kernels.choice import BACKENDS, FALLBACK, PROVEN, kind_of, ranking
+from jaxformer.kernels.choice import BACKENDS, kind_of, ranking
 from jaxformer.kernels.results import Result
 from jaxformer.parallel.target import Target, target
 from jaxformer.tuning.cases import FEATURES, MIN_LENGTH, Case
@@ -66,7 +66,9 @@ def bench_attention(
             storage.make_folder(results.path_for(device.kind).parent, results.REMEDY)
         names = backends or [name for name, backend in BACKENDS.items() if backend.platform in (None, device.platform)]
         records: list[Record] = []
-        for name, (kind, cases) in itertools.product(dict.fromkeys(names), kinds.items()):
+        # Kind by kind, so that a spent budget leaves whole races. The reference, which cannot win, comes last.
+        races = sorted(itertools.product(kinds.items(), dict.fromkeys(names)), key=lambda race: race[1] == "reference")
+        for (kind, cases), name in races:
             left = budget - (time.monotonic() - started)
             record: Record = {"status": "skipped", "reason": "the time budget was spent", "timings": []}
             if left > 0 and timeout is None:
@@ -81,7 +83,7 @@ def bench_attention(
 
     if backends and (unable := [record for record in records if record["status"] == "unable"]) == records:
         raise UserError(f"The {unable[0]['backend']} backend cannot be checked: {unable[0]['reason']}.")
-    found = {} if backends else _rank(records, device)
+    found = {} if backends else _rank(records)
     path = None
     if found:
         with results.locked(device.kind):
@@ -98,15 +100,15 @@ def bench_attention(
     }
 
 
-def _rank(records: Sequence[Record], device: Target) -> dict[str, Result]:
+def _rank(records: Sequence[Record]) -> dict[str, Result]:
     """The reference backend only serves as a yardstick."""
     found = {}
     for kind in dict.fromkeys(record["kind"] for record in records):
         own = {r["backend"]: r for r in records if r["kind"] == kind and r["backend"] != "reference"}
-        default = own.get(PROVEN.get(device.platform, FALLBACK), own[FALLBACK])
-        if (own[FALLBACK] if default["status"] == "unable" else default)["status"] == "skipped":
-            continue  # Nothing may take the default's place without having raced it.
-        found[kind] = result_of(own)
+        result = result_of(own)
+        if any(record["status"] == "skipped" for record in own.values()):  # Nothing may win half a race.
+            result = result._replace(ranking=())
+        found |= {kind: result} if any(result) else {}
     return found
 
 

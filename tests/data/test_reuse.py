@@ -213,6 +213,43 @@ def test_code_that_the_examples_reach_indirectly_counts(encoded, prompt):
 
 
 @pytest.mark.parametrize(
+    ("opening", "decorator"),
+    [
+        ("def register(rule):\n    RULES.append(rule)", "register"),
+        ("from helpers import cache, RULES", "cache"),
+        ("from helpers import *", "cache"),
+        ("field = RULES.append", "field"),
+        ("from functools import partial", "partial(list.append, RULES)"),
+    ],
+)
+def test_a_decorator_of_the_users_counts_whatever_its_name(encoded, opening, decorator):
+    code = MINE.replace("self.prefix + reworded(text) + self.suffix", "RULES[-1](text)")
+    code += f"RULES = []\n{opening}\n@{decorator}\ndef shorten(text):\n    return text[:9]\n"
+    Path("helpers.py").write_text("RULES = []\ncache = RULES.append\n")
+    fields, results = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}, []
+    for length in ("9", "5"):
+        Path("mine.py").write_text(code.replace("[:9]", f"[:{length}]"))
+        results.append(encoded(fields)[1])
+    assert results[0] != results[1]
+
+
+@pytest.mark.parametrize(
+    ("length", "change"),
+    [
+        ("task.config.model.width // 4", {"model.width": 32}),
+        ("task.model.head_size", {"model.num_heads": 4}),
+        ("task.config.train.steps", {"train.steps": 7}),
+        ("task.config.seed + 3", {"seed": 4}),
+    ],
+)
+def test_a_config_field_that_the_users_examples_read_counts(encoded, length, change):
+    Path("mine.py").write_text(MINE.replace('self.prompt(record["text"])', f'record["text"][: {length}]'))
+    fields = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}
+    assert encoded(fields)[1] != encoded(fields | change)[1]
+    assert encoded(fields | {"optim.lr": 0.5, "data.holdout": 0.3})[0] == 0
+
+
+@pytest.mark.parametrize(
     ("file", "old", "new", "encoded_again"),
     [
         ("objectives/causal_lm.py", "counts.astype(np.float32)", "2 * counts", set()),

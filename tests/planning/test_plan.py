@@ -67,7 +67,7 @@ def test_the_compiler_says_by_how_much_a_step_is_too_large(capsys):
 
 @pytest.mark.parametrize("flags", [[], ["--search"]])
 def test_without_the_gpu_compiler_the_install_command_is_named(flags, monkeypatch, capsys):
-    monkeypatch.setattr(absent_gpus, "_is_installed", lambda plugin: False)
+    monkeypatch.setattr(absent_gpus, "installed_plugins", list)
     assert main(["plan", "--config=llama_1b", "--topology=h200-4", *flags]) == 2
     assert 'pip install ".[cuda]"' in capsys.readouterr().err
 

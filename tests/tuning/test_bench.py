@@ -153,7 +153,7 @@ def test_nothing_wins_without_racing_the_default():
     assert bench_attention(**TINY, budget=1e-9)["stored"] is None
     statuses = {"cudnn": "unable", "flash_gpu": "ok", "blockwise": "skipped"}
     records = [{"kind": KIND, "backend": b, "status": s, "blocks": None, "timings": []} for b, s in statuses.items()]
-    assert bench._rank(records, GPU) == {}
+    assert bench._rank(records) == {}
 
 
 @pytest.mark.parametrize(
