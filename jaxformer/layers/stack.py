@@ -27,7 +27,8 @@ def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
     """Matmuls, and the results of attention and of other kernels, which unlike elementwise work come in several."""
     policies = jax.checkpoint_policies
     costly = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names(ATTENTION_RESULT))
-    return primitive.multiple_results or costly(primitive, *operands, **params)
+    is_kernel = primitive.multiple_results and primitive.name != "custom_jvp_call"  # That one is such as ReLU.
+    return is_kernel or costly(primitive, *operands, **params)
 
 
 _KEPT_FOR_BACKWARD = {

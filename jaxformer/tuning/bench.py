@@ -102,7 +102,7 @@ def bench_attention(
 
 def _rank(records: Sequence[Record]) -> dict[str, Result]:
     """The reference backend only serves as a yardstick."""
-    found = {}
+    found: dict[str, Result] = {}
     for kind in dict.fromkeys(record["kind"] for record in records):
         own = {r["backend"]: r for r in records if r["kind"] == kind and r["backend"] != "reference"}
         result = result_of(own)
