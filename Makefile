@@ -9,6 +9,7 @@ TORCH_VENV ?= .venv-torch
 GPU_VENV ?= .venv-gpu
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
 BENCH_VENVS ?= $(VENV)
+TEST_EXTRAS := dev,audio,constrained,eval,parquet,rag,tfds,s3
 PYTEST := $(BIN)/pytest -n 2
 
 .PHONY: quickstart install test test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-memory bench-gpu results pins
@@ -25,7 +26,7 @@ $(VENV)/.installed: setup.cfg constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev,audio,constrained,eval,parquet,rag,tfds,s3]'
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(TEST_EXTRAS)]'
 	touch $@
 
 $(VENV)/.harness: $(VENV)/.dev
@@ -39,7 +40,7 @@ $(VENV)/.tpu: $(VENV)/.dev
 
 $(GPU_VENV)/.installed: setup.cfg constraints.txt
 	test -x $(GPU_VENV)/bin/pip || $(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[cuda,tokamax]' hypothesis pytest pytest-xdist
+	$(GPU_VENV)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(TEST_EXTRAS),cuda,tokamax]'
 	touch $@
 
 $(TORCH_VENV)/.installed: Makefile

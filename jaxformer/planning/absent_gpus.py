@@ -3,13 +3,13 @@
 import contextlib
 import importlib
 import importlib.util
-import os
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 
 from jaxformer.errors import UserError
 from jaxformer.parallel.runtime import Chip
@@ -50,20 +50,18 @@ def compile_without_gpu(traced: Any, options: dict[str, Any] | None = None, devi
     """Compiles what `jax.jit(...).trace` gave for absent GPUs. Mosaic kernels are for `device`, or else for Hopper."""
     with _cudnn_as_opaque_call(), jax.default_device(device):
         lowered = traced.lower()
-    # With no driver, Mosaic assembles any kernel for Hopper. For a newer one it prints errors that change no plan.
-    is_newer = device is not None and float(device.compute_capability) >= 10
-    with _without_native_messages() if is_newer else contextlib.nullcontext():
-        return lowered.compile((options or {}) | COMPILER_OPTIONS)
+    if device is not None and float(device.compute_capability) != 9:
+        lowered.compiler_ir().operation.walk(_mosaic_as_opaque_call)
+    return lowered.compile((options or {}) | COMPILER_OPTIONS)
 
 
-@contextlib.contextmanager
-def _without_native_messages() -> Iterator[None]:
-    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
+def _mosaic_as_opaque_call(operation: Any) -> ir.WalkResult:
+    """With no driver, Mosaic assembles only for Hopper, and one try for another GPU spoils that for the process."""
+    if operation.name == "stablehlo.custom_call":
+        name = operation.attributes["call_target_name"].value
+        if name.startswith("mosaic_gpu"):
+            operation.attributes["call_target_name"] = ir.StringAttr.get(f"{name}_planned", operation.context)
+    return ir.WalkResult.ADVANCE
 
 
 @contextlib.contextmanager
