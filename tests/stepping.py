@@ -29,3 +29,13 @@ def trained(fields, steps=3):
         state, metrics = step(setup, state)
         losses.append([metrics["train/loss"], metrics["train/grad_norm"]])
     return state, np.array(losses)
+
+
+def curve(fields, steps=5):
+    """Every logged number of some steps, then every held-out one."""
+    setup, state = start(fields)
+    numbers = []
+    for _ in range(steps):
+        state, metrics = step(setup, state, lr=0.1)
+        numbers += metrics.values()
+    return [*numbers, *setup.evaluate(state.params, "eval").values()]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from stepping import start, step
+from stepping import curve
 from support import assert_trees_close, typed
 
 from jaxformer.kernels import blockwise, dispatch, tiled
@@ -203,18 +203,10 @@ def test_a_mesh_gives_what_one_device_does_with_no_collective_in_a_loop(features
 
 @pytest.mark.slow
 def test_training_on_a_mesh_in_micro_batches_gives_the_curve_of_one_device(tiny):
-    def curve(fields):
-        setup, state = start(fields)
-        numbers = []
-        for _ in range(3):
-            state, metrics = step(setup, state, lr=0.1)
-            numbers += metrics.values()
-        return numbers
-
     fields = tiny | {"model.position": "relative", "model.attention_dropout": 0.15, "data.mask_documents": True}
     fields |= {"data.seq_len": 28, "model.num_layers": 2, "optim.name": "sgd", "log.attention_logits": True}
     split = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.microbatches": 2, "model.scan_layers": True}
-    np.testing.assert_allclose(curve(fields | split), curve(fields), rtol=2e-5, atol=1e-6)
+    np.testing.assert_allclose(curve(fields | split, steps=3), curve(fields, steps=3), rtol=2e-5, atol=1e-6)
 
 
 def test_a_ring_of_loops_matches_float64():

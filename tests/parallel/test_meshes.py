@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from stepping import start, step
+from stepping import curve
 from support import typed
 
 from jaxformer import UserError
@@ -29,16 +29,6 @@ def _loss_in_chunks(monkeypatch):
 
 def on(**sizes):
     return {f"mesh.{axis}": size for axis, size in sizes.items()}
-
-
-def curve(fields):
-    """Every logged number of five steps, then every held-out one."""
-    setup, state = start(fields)
-    numbers = []
-    for _ in range(5):
-        state, metrics = step(setup, state, lr=0.1)
-        numbers += metrics.values()
-    return [*numbers, *setup.evaluate(state.params, "eval").values()]
 
 
 @pytest.mark.parametrize(
