@@ -74,7 +74,7 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/python -c 'from jaxformer.config.reference import as_markdown; print(as_markdown(), end="")' > docs/config.md
+	$(BIN)/python -c 'from jaxformer.cli.config_reference import as_markdown; print(as_markdown(), end="")' > docs/config.md
 	$(BIN)/python -c 'from jaxformer.cli.reference import as_markdown; print(as_markdown(), end="")' > docs/commands.md
 
 bench: $(VENV)/.dev $(TORCH_VENV)/.installed

@@ -12,10 +12,10 @@ from evaluations import DATA, Transformers
 from inference_speed import race
 
 import jaxformer
+from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.models.weights import by_path
 from jaxformer.reporting.evaluation import bracketed
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 from jaxformer.training.setup import Inputs, Setup
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -20,11 +20,11 @@ from unittest import mock
 import numpy as np
 
 from jaxformer import load_config
-from jaxformer.config.schema import Config
 from jaxformer.data import tokens
 from jaxformer.data.batches import TrainingBatches, prefetched
 from jaxformer.data.corpus import Corpus, prepare
-from jaxformer.runs.resolving import resolve
+from jaxformer.training.config import Config
+from jaxformer.training.resolve import resolve
 
 DATA = Path(os.environ.get("JAXFORMER_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
 SHARDS = (3, 2500)

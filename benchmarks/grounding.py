@@ -11,9 +11,9 @@ import numpy as np
 from evaluations import DATA
 
 import jaxformer
-from jaxformer.config.rag import RagConfig
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.rag import store
+from jaxformer.rag.config import RagConfig
 from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.retrieval import Retriever
 from jaxformer.rag.settings import Models, configured

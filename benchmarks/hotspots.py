@@ -25,7 +25,7 @@ import jaxformer
 from jaxformer.parallel import runtime
 from jaxformer.rag.retrieval import Retriever
 from jaxformer.rag.settings import Models, configured
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 from jaxformer.training.setup import Inputs, Setup
 
 Work = Callable[[], Any]

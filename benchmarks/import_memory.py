@@ -20,7 +20,7 @@ def mebibytes(field: str) -> float:
 def measure(name: str) -> int:
     import jax
 
-    import jaxformer.runs.loading
+    import jaxformer.inference.loading
 
     jax.numpy.zeros(()).block_until_ready()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.

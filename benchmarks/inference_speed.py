@@ -14,7 +14,7 @@ import llama_cpp
 from evaluations import CASES, DATA, GPT2, Case, Transformers
 
 import jaxformer
-from jaxformer.runs.loaded import Loaded
+from jaxformer.inference.model import LoadedModel
 
 MODELS = GPT2, "HuggingFaceTB/SmolLM2-135M"
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
@@ -36,14 +36,14 @@ def race(ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int) -> tup
     return *seconds, ratio, each[-1][0][1], each[-1][1][1]
 
 
-def endless(name: str) -> Loaded:
+def endless(name: str) -> LoadedModel:
     """With no end token, so that every contender writes the same number."""
     model = jaxformer.load(name)
     model.text.eos = None
     return dataclasses.replace(model, usage=model.usage._replace(stop_tokens=()))
 
 
-def prompts_for(model: Loaded, count: int, tokens: int = PROMPT_TOKENS) -> list[str]:
+def prompts_for(model: LoadedModel, count: int, tokens: int = PROMPT_TOKENS) -> list[str]:
     """Of one length, so that transformers pads nothing."""
     ids = model.text.encode((DATA / "tinyshakespeare/input.txt").read_text()[:50_000])
     texts = (model.text.decode(ids[start : start + tokens]) for start in range(0, len(ids) - tokens, 37))
@@ -67,7 +67,7 @@ def generating(peer: Transformers, rounds: int) -> None:
             print(f"| {short} | {batch} | {rates} | {ratio} | {f'{native:.0f}' if native else '-'} |", flush=True)
 
 
-def evaluated(model: Loaded, case: Case, limit: int | None) -> dict[str, float]:
+def evaluated(model: LoadedModel, case: Case, limit: int | None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         seconds, result = timed(jaxformer.evaluate, model, case.task, DATA / case.data, limit=limit, workdir=folder)
     return {"beside": seconds - result["cost"]["seconds"]}

@@ -12,9 +12,9 @@ import numpy as np
 from shapes import SHAPES, Shape
 
 import jaxformer
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.parallel import runtime
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import read_metrics
 
 
 def overrides(shape: Shape, folder: Path) -> dict[str, Any]:

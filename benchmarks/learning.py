@@ -14,9 +14,9 @@ import jaxformer
 from jaxformer.data.batches import evaluation_batch
 from jaxformer.data.corpus import prepare
 from jaxformer.data.task import Task
-from jaxformer.inspection.data import training_features
-from jaxformer.objectives.objective import Features
-from jaxformer.runs.resolving import resolve
+from jaxformer.objectives.model import Features
+from jaxformer.reporting.inspection.data import training_features
+from jaxformer.training.resolve import resolve
 
 CONFIGS = (
     *("lstm_lm", "fim", "prefix_lm", "masked_lm", "span_corruption", "denoise", "translate", "contrastive", "distil"),

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxformer.inference.model import LoadedModel
 from jaxformer.models.weights import by_path
 from jaxformer.parallel.runtime import core_count
-from jaxformer.runs.loaded import Loaded
 
 PROGRAM = "llama-batched-bench"
 NAMES = {
@@ -26,7 +26,7 @@ NAMES = {
 }
 
 
-def write_gguf(model: Loaded, path: Path) -> None:
+def write_gguf(model: LoadedModel, path: Path) -> None:
     import gguf
 
     config, tensors = model.config, {}
@@ -44,7 +44,7 @@ def write_gguf(model: Loaded, path: Path) -> None:
         "embedding_length": config.width,
         "block_count": config.num_layers,
     }
-    settings |= {"feed_forward_length": config.hidden_size, "head_count": config.num_heads}
+    settings |= {"feed_forward_length": config.mlp_size, "head_count": config.num_heads}
     settings |= {"head_count_kv": config.kv_heads, "vocab_size": config.vocab_size, "tokenizer_model": "none"}
     settings |= {"layer_norm_eps" if config.bias else "layer_norm_rms_eps": config.norm_eps}
     for name, value in settings.items():
@@ -55,7 +55,7 @@ def write_gguf(model: Loaded, path: Path) -> None:
         step()
 
 
-def tokens_per_second(model: Loaded, batch: int, prompt_tokens: int, new_tokens: int) -> float | None:
+def tokens_per_second(model: LoadedModel, batch: int, prompt_tokens: int, new_tokens: int) -> float | None:
     """The median of three runs, with the prompts' time."""
     if not (shutil.which(PROGRAM) and importlib.util.find_spec("gguf")):
         return None

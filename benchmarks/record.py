@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.data.public import locate
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 
 TARGET = 1.88
 

@@ -14,9 +14,9 @@ from inference_speed import race
 import jaxformer
 from jaxformer.data import media
 from jaxformer.data.batches import prefetched
-from jaxformer.decoding.images import image_outputs
+from jaxformer.inference.images import image_outputs
 from jaxformer.parallel import runtime
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 from jaxformer.training.setup import Inputs, Setup
 
 VIT, WHISPER = "google/vit-base-patch16-224", "openai/whisper-tiny"

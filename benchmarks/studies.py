@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxformer
-from jaxformer.config import shipped
+from jaxformer.core import shipped
 from jaxformer.reporting import plots, table
 from jaxformer.reporting.drawing import WIDTH
 from jaxformer.reporting.formats import markdown_table

@@ -18,7 +18,7 @@ import jaxformer
 from jaxformer import Experiment, Range, grid, product, search
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 
 HERE = Path(__file__).parent
 CONFIG = "lm_tiny:steps=200"

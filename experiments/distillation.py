@@ -4,7 +4,7 @@ The teacher is DistilBERT, fine-tuned on SST-2. The quantised arms score the dis
 """
 
 from jaxformer import Experiment, UserError, load_config, named
-from jaxformer.interop.hub import fetch
+from jaxformer.pretrained.hf.hub import fetch
 
 SIZES: dict[str, dict[str, object]] = {
     "cpu": {"train.steps": 200, "optim.warmup_steps": 20},

@@ -1,8 +1,9 @@
 """Transformer experiments in JAX that answer with error bars."""
 
-import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jaxformer.core.lazy import exports
 
 if TYPE_CHECKING:
     from jaxformer import kernels, rag
@@ -18,20 +19,20 @@ if TYPE_CHECKING:
         train,
     )
     from jaxformer.checkup import bench_machine
-    from jaxformer.config.fields import setting
-    from jaxformer.config.load import default_config, load_config
-    from jaxformer.decoding.generation import generate
-    from jaxformer.decoding.tools import use_tools
-    from jaxformer.errors import UserError
-    from jaxformer.inspection import check_data, compare_tokenizers, inspect, train_tokenizer
+    from jaxformer.core.errors import UserError
+    from jaxformer.core.load import default_config, load_config
+    from jaxformer.core.registry import register
+    from jaxformer.core.settings import setting
+    from jaxformer.inference.generate import generate
+    from jaxformer.inference.loading import load
+    from jaxformer.inference.tools import use_tools
+    from jaxformer.kernel_bench import bench_attention
     from jaxformer.planning import plan
-    from jaxformer.registry import register
-    from jaxformer.runs.exports import export
-    from jaxformer.runs.loading import load
+    from jaxformer.pretrained.exports import export
+    from jaxformer.reporting.inspection import check_data, compare_tokenizers, inspect, train_tokenizer
     from jaxformer.sweeps.arms import Range, grid, leave_one_out, named, one_at_a_time, product, search, zipped
     from jaxformer.sweeps.experiment import Experiment
     from jaxformer.sweeps.sizing import plan_sweep
-    from jaxformer.tuning import bench_attention
 
 # `plan` needs JAX's CUDA plugin on machines with no GPU. There its check of the driver would log a long traceback.
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
@@ -78,44 +79,29 @@ __all__ = [
     "zipped",
 ]
 
-# Imported on first use, so that `jaxformer --help` and the data workers never load JAX.
-_HOMES = {
-    "api": (
-        "dataframe",
-        "evaluate",
-        "evaluate_rag",
-        "model_card",
-        "prepare_data",
-        "report",
-        "reproduce",
-        "sweep",
-        "train",
-    ),
-    "checkup": ("bench_machine",),
-    "config.fields": ("setting",),
-    "config.load": ("default_config", "load_config"),
-    "decoding.generation": ("generate",),
-    "decoding.tools": ("use_tools",),
-    "errors": ("UserError",),
-    "inspection": ("check_data", "compare_tokenizers", "inspect", "train_tokenizer"),
-    "runs.exports": ("export",),
-    "runs.loading": ("load",),
-    "planning": ("plan",),
-    "registry": ("register",),
-    "sweeps.arms": ("Range", "grid", "leave_one_out", "named", "one_at_a_time", "product", "search", "zipped"),
-    "sweeps.experiment": ("Experiment",),
-    "sweeps.sizing": ("plan_sweep",),
-    "tuning": ("bench_attention",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("kernels", "rag"):
-        return importlib.import_module(f"jaxformer.{name}")
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"jaxformer.{module}"), name)
-    raise AttributeError(f"module 'jaxformer' has no attribute {name!r}")
+__getattr__ = exports(
+    __name__,
+    {
+        "api": "dataframe evaluate evaluate_rag model_card prepare_data report reproduce sweep train",
+        "checkup": "bench_machine",
+        "core.errors": "UserError",
+        "core.load": "default_config load_config",
+        "core.registry": "register",
+        "core.settings": "setting",
+        "inference.generate": "generate",
+        "inference.loading": "load",
+        "inference.tools": "use_tools",
+        "kernel_bench": "bench_attention",
+        "kernels": "kernels",
+        "planning": "plan",
+        "pretrained.exports": "export",
+        "rag": "rag",
+        "reporting.inspection": "check_data compare_tokenizers inspect train_tokenizer",
+        "sweeps.arms": "Range grid leave_one_out named one_at_a_time product search zipped",
+        "sweeps.experiment": "Experiment",
+        "sweeps.sizing": "plan_sweep",
+    },
+)
 
 
 def __dir__() -> list[str]:

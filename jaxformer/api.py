@@ -8,26 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.load import ConfigLike, typed_overrides
-from jaxformer.config.rag import RagConfig
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import flatten
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.manifest import code_version
+from jaxformer.core import record
+from jaxformer.core.errors import UserError, from_extra
+from jaxformer.core.load import ConfigLike, typed_overrides
+from jaxformer.core.validate import flatten
 from jaxformer.data.corpus import prepare
 from jaxformer.data.public import fetch_missing
-from jaxformer.errors import UserError, from_extra
 from jaxformer.evaluation import command
 from jaxformer.evaluation.folder import RESULT
+from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
+from jaxformer.pretrained.opening import identities
 from jaxformer.rag import store
+from jaxformer.rag.config import RagConfig
 from jaxformer.reporting.card import card_text
 from jaxformer.reporting.formats import arm_records, trial_records
 from jaxformer.reporting.output import page_path
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.manifest import code_version
-from jaxformer.runs.pretrained import identities
-from jaxformer.runs.resolving import validated
 from jaxformer.sweeps.comparison import compare
 from jaxformer.sweeps.experiment import Experiment, load_experiment
 from jaxformer.sweeps.listing import list_trials
@@ -40,6 +38,8 @@ from jaxformer.sweeps.results import read_results
 from jaxformer.sweeps.runner import Executor, Launch
 from jaxformer.sweeps.slurm import Slurm
 from jaxformer.training import branch, reproduction, run
+from jaxformer.training.config import Config
+from jaxformer.training.resolve import validated
 from jaxformer.training.resume import OnChange
 from jaxformer.training.setup import corpus_of
 
@@ -62,10 +62,10 @@ def train(
     started. A run that diverges, fails or is stopped says so in `status`; a mistake in the input raises UserError.
     """
     typed = validated(config, overrides)
-    hosts.agree({"--from": start_from, "--on_change": on_change})
+    hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
     parent = None
     if start_from and workdir is None:
-        parent = hosts.lead(branch.find_origin, start_from, typed, corpus_of(typed).hashes)["checkpoint"]
+        parent = hosts.run_on_main(branch.find_origin, start_from, typed, corpus_of(typed).hashes)["checkpoint"]
     folder = _folder(workdir, _name(config, "run"), [record.identity(typed), parent], [typed])
     return run.train(typed, folder, start_from, on_change)
 
@@ -113,12 +113,17 @@ def sweep(
     if dry_run:
         return list_trials(launch, runs.is_here)
     if trial is not None:
-        entries = [hosts.lead(launch.entry_of, launch.run_one(trial))]
-        return {"workdir": str(folder), "trials": entries, "arms": [], "compilations": hosts.lead(launch.compilations)}
+        entries = [hosts.run_on_main(launch.entry_of, launch.run_one(trial))]
+        return {
+            "workdir": str(folder),
+            "trials": entries,
+            "arms": [],
+            "compilations": hosts.run_on_main(launch.compilations),
+        }
     launch.run_all()
     # By its own index, since a later launcher with other arms or seeds may have replaced the folder's.
-    summary = hosts.lead(lambda: _written(*_judged(launch.results()), folder / "report.html"))
-    return summary | {"workdir": str(folder), "compilations": hosts.lead(launch.compilations)}
+    summary = hosts.run_on_main(lambda: _written(*_judged(launch.results()), folder / "report.html"))
+    return summary | {"workdir": str(folder), "compilations": hosts.run_on_main(launch.compilations)}
 
 
 def _executor(name: str, parallel: int | None, stack: int | None, slurm: Overrides, max_jobs: int | None) -> Executor:
@@ -191,7 +196,7 @@ def reproduce(run: PathLike, workdir: PathLike | None = None) -> dict[str, Any]:
 
 @hosts.on_all("eval")
 def evaluate(
-    model: PathLike | Loaded,
+    model: PathLike | LoadedModel,
     task: str,
     data: PathLike | Sequence[PathLike],
     *,
@@ -277,5 +282,5 @@ def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequenc
         return usual
     # A question does not tell float32 from "auto", which may mean bfloat16 in the usual folder.
     apart, swept = usual.with_name(f"{usual.name}-float32"), stored_precision(usual)
-    held = swept.dtype if swept else (hosts.lead(RunFolder(usual).config) or {}).get("model.dtype")
-    return usual if held == "float32" and not hosts.lead(apart.exists) else apart
+    held = swept.dtype if swept else (hosts.run_on_main(RunFolder(usual).config) or {}).get("model.dtype")
+    return usual if held == "float32" and not hosts.run_on_main(apart.exists) else apart

@@ -7,9 +7,9 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+from jaxformer.kernel_bench.reference import TOLERANCE, expected
 from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
 from jaxformer.parallel.target import Target
-from jaxformer.tuning.reference import TOLERANCE, expected
 
 CPU, TPU = Target("cpu", "cpu"), Target("tpu", "TPU v5 lite")
 A100, H100, B200 = (Target("gpu", f"NVIDIA {name}", x) for name, x in (("A100", 8.0), ("H100", 9.0), ("B200", 10.0)))

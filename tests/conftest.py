@@ -11,8 +11,8 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # The datasets library would repo
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxformer-tests-")
     os.environ["JAXFORMER_CACHE"] = _cache.name
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/compiled")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis
 import jax
@@ -20,8 +20,7 @@ import pytest
 from peer_client import Peer
 from support import REAL_DATA, prose, tiny_fields
 
-from jaxformer import registry
-from jaxformer.config import user_code
+from jaxformer.core import registry, user_code
 
 os.environ["JAXFORMER_DATA"] = str(REAL_DATA)
 # Tiny models spend their time compiling, and this cuts that to a third. Processes that tests start optimise as usual.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxformer.kernel_bench.reference import TOLERANCE, expected
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.parallel.target import Target
-from jaxformer.tuning.reference import TOLERANCE, expected
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", 9.0)
 

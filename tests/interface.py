@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jaxformer
 from jaxformer.cli import parser
-from jaxformer.config.reference import field_reference
-from jaxformer.runs.loaded import Loaded
+from jaxformer.cli.config_reference import field_reference
+from jaxformer.inference.model import LoadedModel
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 # `load` returns one. The rest of it serves the package.
@@ -85,7 +85,7 @@ def of_command(command):
 def current():
     return {
         *of_module(jaxformer),
-        *of_members("Loaded", Loaded, OF_LOADED),
+        *of_members("LoadedModel", LoadedModel, OF_LOADED),
         *of_fields(),
         *of_command(parser.whole_parser()),
     }

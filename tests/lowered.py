@@ -7,9 +7,9 @@ from unittest import mock
 import jax
 from jax.extend import core
 
+from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel.target import Target, targeting
-from jaxformer.runs.loaded import Loaded
-from jaxformer.training.programs import programs_for
+from jaxformer.training.compiled import compiled_steps_for
 
 H100, TPU = Target("gpu", "NVIDIA H100 80GB HBM3", 9.0), Target("tpu", "TPU v5 lite")
 V100, CPU = Target("gpu", "NVIDIA Tesla V100-SXM2-16GB", 7.0), Target("cpu", "cpu")
@@ -45,7 +45,7 @@ def matmuls(traced):
 @contextlib.contextmanager
 def recording(monkeypatch, device=None):
     """Collects the name and the trace of each program that a loaded model compiles."""
-    seen, call = [], Loaded.call
+    seen, call = [], LoadedModel.call
 
     def traced_too(model, function, static, *arrays, **options):
         with model.tracing():
@@ -54,14 +54,14 @@ def recording(monkeypatch, device=None):
         return call(model, function, static, *arrays, **options)
 
     with monkeypatch.context() as patch, targeting(device) if device else contextlib.nullcontext():
-        patch.setattr(Loaded, "call", traced_too)
+        patch.setattr(LoadedModel, "call", traced_too)
         yield seen
 
 
 @contextlib.contextmanager
 def pretending(device):
     """Every thread takes this machine's CPU for that device, and the programs traced meanwhile are then forgotten."""
-    programs_for.cache_clear()
+    compiled_steps_for.cache_clear()
     with mock.patch.object(Target, "of", return_value=device):
         yield
-    programs_for.cache_clear()
+    compiled_steps_for.cache_clear()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxformer.config import record
+from jaxformer.core import record
 from jaxformer.sweeps.local import Local
 from jaxformer.sweeps.outcomes import Arm, Outcome
 from jaxformer.sweeps.plan import make_plan

@@ -60,7 +60,7 @@ def attend(x, weights, config, stack):
     scheme, kind, places = config.position.option_name, config.attention.option_name, np.arange(len(x))
     distance = places[:, None] - places
     seen = (distance >= 0) & ((distance < (config.window or len(x))) | (places < config.global_tokens))
-    if kind == "recurrent":
+    if kind == "transformer_xl":
         seen &= places >= (places - places % config.attention.segment - config.attention.memory)[:, None]
 
     def turned(y):

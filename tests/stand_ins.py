@@ -5,10 +5,10 @@ import signal
 import time
 from pathlib import Path
 
+from jaxformer.kernel_bench import first_use, measure
 from jaxformer.kernels import blockwise
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.choice import BACKENDS
-from jaxformer.tuning import first_use, measure
 
 traced = set()
 

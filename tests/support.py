@@ -13,17 +13,17 @@ import jax
 import numpy as np
 
 from jaxformer import load_config
-from jaxformer.config.validate import flatten, with_head
+from jaxformer.checkpoints.metrics import read_metrics
+from jaxformer.checkpoints.usage import Usage
+from jaxformer.core.validate import flatten, with_head
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
+from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
 from jaxformer.models.family import abstract_params
 from jaxformer.models.weights import by_path
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.metrics import read_metrics
-from jaxformer.runs.resolving import resolve
-from jaxformer.runs.usage import Usage
 from jaxformer.tokenization.simple import ByteTokenizer
+from jaxformer.training.resolve import resolve
 
 ROOT = Path(__file__).resolve().parent.parent
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -76,7 +76,7 @@ def loaded(fields=None, context=48, scale=0.3, **usage):
     rng, shapes = np.random.default_rng(0), nn.unbox(abstract_params(config))
     params = jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(x.ndim == 1, scale, x.shape), np.float32), shapes)
     reads = config.family.has_source or config.family.has_prefix
-    return Loaded(config, params, ByteTokenizer(), Usage(**{"ends_source": reads, "reads_source": reads} | usage))
+    return LoadedModel(config, params, ByteTokenizer(), Usage(**{"ends_source": reads, "reads_source": reads} | usage))
 
 
 def logits(module, variables, *inputs, **options):

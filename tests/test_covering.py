@@ -10,7 +10,7 @@ from stepping import start, step
 from tasks import FAMILIES, task_fields
 
 from jaxformer import UserError
-from jaxformer.training.programs import Programs
+from jaxformer.training.compiled import CompiledSteps
 
 OPTIONS = {
     "learned": {"model.position": "learned", "model.embedding_norm": True, "model.token_types": 2},
@@ -21,7 +21,7 @@ OPTIONS = {
     "latent": {"model.attention": "latent"},
     "linear": {"model.attention": "linear"},
     "low_rank": {"model.attention": "low_rank"},
-    "recurrent": {"model.attention": "recurrent", "model.recurrent.segment": 8},
+    "transformer_xl": {"model.attention": "transformer_xl", "model.transformer_xl.segment": 8},
     "experts": {"model.num_experts": 2},
     "grouped": {"model.num_kv_heads": 1, "model.qk_norm": True},
     "post_norm": {"model.norm_placement": "post", "model.norm": "layernorm", "model.bias": True},
@@ -48,13 +48,13 @@ def reason(family, objective, option, mesh):
         "latent",
         "linear",
         "low_rank",
-        "recurrent",
+        "transformer_xl",
         "experts",
         "grouped",
         "dropout",
     ):
         return "an lstm does not have"
-    if family == "prefix_decoder" and option in ("linear", "low_rank", "recurrent"):
+    if family == "prefix_decoder" and option in ("linear", "low_rank", "transformer_xl"):
         return "has no prefix"
     if (objective, option) == ("contrastive", "parts"):
         return "micro-batches would change its loss"
@@ -85,10 +85,10 @@ def covering():
 def test_it_trains_or_is_refused_with_the_reason(family, objective, option, mesh):
     fields = task_fields(objective) | {"model.family": family, "model.init": "fan_in"} | OPTIONS[option] | MESHES[mesh]
     if why := reason(family, objective, option, mesh):
-        before = Programs.compilations
+        before = CompiledSteps.compilations
         with pytest.raises(UserError, match=re.escape(why)):
             start(fields)
-        assert Programs.compilations == before
+        assert CompiledSteps.compilations == before
         return
     setup, state = start(fields)
     features, losses = setup.batch(0), []

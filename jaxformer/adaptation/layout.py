@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxformer.adaptation.arrays import Declared, as_stored, declared_by, levels, stored_paths
+from jaxformer.adaptation.config import AdaptConfig
 from jaxformer.adaptation.methods import Full, Untrained
-from jaxformer.config.adaptation import AdaptConfig
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.models import heads
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.weights import check_patterns, matches
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 
 from jaxformer.adaptation.arrays import Declared, Values, is_block_matrix
 from jaxformer.adaptation.methods import Method
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.projection import Projection
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import NOISE_KEY
 from jaxformer.models.weights import matches
-from jaxformer.registry import register
+from jaxformer.training.config import Config
 
 
 def updated(paths: Collection[str]) -> list[str]:

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import jax
 
 from jaxformer.adaptation.arrays import Declared, Values
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError, warn_once
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import setting
 from jaxformer.layers.dropout import Dropout
 from jaxformer.models import heads
-from jaxformer.registry import Option, register
+from jaxformer.models.config import ModelConfig
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Head(Method):
 
     def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
         # Under muP a tied readout's logits are divided by the widening, and an untied one's are not.
-        return {"readout/kernel": weights["embedding"].T / model.widening} if "readout/kernel" in new else {}
+        return {"readout/kernel": weights["embedding"].T / model.width_mult} if "readout/kernel" in new else {}
 
 
 @register("method", "bias")

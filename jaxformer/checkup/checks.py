@@ -9,15 +9,15 @@ from typing import Any
 import jax
 
 import jaxformer
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.checkup.recipes import LINES, STEPS_A_LINE, Machine, write_documents
-from jaxformer.decoding.prompts import prompt_ids
-from jaxformer.decoding.scoring import likelihoods
+from jaxformer.inference.meter import peak_memory
+from jaxformer.inference.prompts import prompt_ids
+from jaxformer.inference.scoring import likelihoods
 from jaxformer.parallel.runtime import CHIPS
 from jaxformer.parallel.target import Target, target
 from jaxformer.planning.absent_gpus import installed_plugins
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.meter import peak_memory
-from jaxformer.runs.metrics import read_metrics
 
 Figures = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.config.load import load_config
+from jaxformer.core.load import load_config
 from jaxformer.parallel.target import Target
 
 RECIPES = ("llama_1b", "gpt2_124m")
@@ -17,7 +17,7 @@ _TINY = {
     "model.width": 32,
     "model.num_heads": 2,
     "model.num_kv_heads": 2,
-    "model.hidden_dim": 64,
+    "model.mlp_dim": 64,
     "model.vocab_size": 256,
     "tokenizer.vocab_size": 256,
     "data.seq_len": 32,

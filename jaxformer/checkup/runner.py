@@ -17,10 +17,10 @@ from jaxformer import storage
 from jaxformer.checkup import checks
 from jaxformer.checkup.checks import Failed, Figures
 from jaxformer.checkup.recipes import RECIPES, Machine
-from jaxformer.errors import UserError, in_brief
-from jaxformer.tuning import bench_attention
-from jaxformer.tuning.first_use import SECONDS_EACH, SECONDS_TO_START
-from jaxformer.tuning.worker import Lost, Worker
+from jaxformer.core.errors import UserError, in_brief
+from jaxformer.kernel_bench import bench_attention
+from jaxformer.kernel_bench.first_use import SECONDS_EACH, SECONDS_TO_START
+from jaxformer.kernel_bench.worker import Lost, Worker
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import TextIO
 from jaxformer.cli import commands
 from jaxformer.cli.parser import parse
 from jaxformer.cli.supervisor import supervise
-from jaxformer.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, UserError, in_brief, remedy_for
+from jaxformer.core.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts
 from jaxformer.storage import to_json
 from jaxformer.sweeps import watch

@@ -5,12 +5,12 @@ from argparse import Namespace
 import jaxformer
 from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
 from jaxformer.cli.command import Command, Result
-from jaxformer.config import shipped
+from jaxformer.core import shipped
 
 
 def _list(arguments: Namespace) -> Result:
     if arguments.what == "fields":
-        from jaxformer.config.reference import field_reference
+        from jaxformer.cli.config_reference import field_reference
 
         return {"fields": field_reference()}
     kinds: tuple[shipped.Kind, ...] = ("configs", "experiments")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jaxformer
 from jaxformer.cli.command import Command, Result
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 PARTS = ("train", "eval", "test")
 

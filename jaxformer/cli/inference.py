@@ -7,8 +7,8 @@ from typing import Any
 import jaxformer
 from jaxformer.cli.command import Command, Result
 from jaxformer.cli.models import MODEL
-from jaxformer.config.values import from_text
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.values import from_text
 
 # Each flag is short for a config field: its path, its type and its meaning.
 _DECODING: dict[str, tuple[str, Any, str]] = {

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import jaxformer
 from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
-from jaxformer.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, suggestion
 
 _OVERRIDES = (
     "Set any field with --config.FIELD=VALUE, as in --config.optim.lr=3e-4. `jaxformer list fields` has them all."

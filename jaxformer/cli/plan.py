@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import jaxformer
 from jaxformer.cli.command import Command, Result
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jaxformer
 from jaxformer.cli.command import Command, Result
 from jaxformer.cli.inference import harmless, show_evaluation
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 
 def add_commands(command: Callable[[str, str], ArgumentParser]) -> None:

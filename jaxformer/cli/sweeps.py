@@ -6,8 +6,8 @@ from typing import Any
 
 import jaxformer
 from jaxformer.cli.command import Command, Result
-from jaxformer.config.values import split_commas
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.values import split_commas
 from jaxformer.sweeps import BUDGETS
 
 _ASKING = ("grid", "zip", "tune", "halving", "match", "scaling")

@@ -8,10 +8,10 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Float
 
-from jaxformer.config.senses import FRAMES_A_SECOND, SAMPLE_RATE, AudioConfig
+from jaxformer.core.errors import UserError, from_extra
 from jaxformer.data import media
 from jaxformer.data.files import File
-from jaxformer.errors import UserError, from_extra
+from jaxformer.data.modalities import FRAMES_A_SECOND, SAMPLE_RATE, AudioConfig
 
 MAX_SECONDS = 4 * 3600
 MAX_SAMPLES = 2**29  # Over all channels.

@@ -6,9 +6,9 @@ from typing import Any
 import grain
 import numpy as np
 
-from jaxformer.config.schema import Config
 from jaxformer.data.examples import Batch, Examples
 from jaxformer.data.rows import EVALUATION, TRAINING, Packed, Rows, gather
+from jaxformer.training.config import Config
 
 PREFETCH = 4
 

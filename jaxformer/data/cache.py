@@ -16,9 +16,9 @@ from typing import Any
 import filelock
 
 from jaxformer import storage
-from jaxformer.config.record import digest
-from jaxformer.config.shipped import PACKAGE
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
+from jaxformer.core.shipped import PACKAGE
 
 logger = logging.getLogger(__name__)
 

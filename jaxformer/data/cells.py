@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from jaxformer.config.values import literal
+from jaxformer.core.values import literal
 
 _ITEM_END = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\d])(\s++(?=['"{\d-]))?"""  # And spaces in the place of a comma.

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data import cache
 from jaxformer.data.records import Document, Keyed, texts_of
 from jaxformer.data.text import TextShard, write_text
-from jaxformer.errors import UserError
+from jaxformer.training.config import Config
 
 REASONS = ("too_short", "too_long", "matching_pattern", "duplicates")
 

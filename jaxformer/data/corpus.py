@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.record import digest
 from jaxformer.data import cache as entries
 from jaxformer.data import replay, tokens
 from jaxformer.data.batches import Dataset
@@ -27,8 +27,8 @@ from jaxformer.data.task import Task, choose_labels
 from jaxformer.data.text import TextShard, hash_of, write_text
 from jaxformer.data.vocabulary import learn_tokenizer, ready_tokenizer, tokenizer_of
 from jaxformer.data.workers import Job, build_all
-from jaxformer.errors import UserError, warn_once
-from jaxformer.tokenization import Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

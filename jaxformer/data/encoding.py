@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxformer.config.record import digest, to_flat
-from jaxformer.config.schema import Config
+from jaxformer.core.record import digest, to_flat
 from jaxformer.data import cache, examples, fingerprint, tokens
 from jaxformer.data.examples import Examples, ExampleShard
 from jaxformer.data.rows import Packed
@@ -18,7 +17,8 @@ from jaxformer.data.task import Task
 from jaxformer.data.text import TextShard
 from jaxformer.data.vocabulary import specials_of, tokenizer_of
 from jaxformer.data.workers import Job, build_all
-from jaxformer.tokenization import load_tokenizer
+from jaxformer.tokenization.tokenizer import load_tokenizer
+from jaxformer.training.config import Config
 
 
 class Encoded:
@@ -34,7 +34,7 @@ class Encoded:
         self._key = digest([key, _examples_key(task)] if self._of_records else key)
         self._jobs = {(name, text): self._jobs_of(name, text) for name, texts in sources for text in texts}
         # Only this process knows where the images and clips lie.
-        workers = 1 if config.objective.name.senses else workers
+        workers = 1 if config.objective.name.modality else workers
         build_all([job for jobs in self._jobs.values() for job, _ in jobs], workers, config, "Tokenising")
 
     def side(self, sources: Mapping[str, list[TextShard]], split: Split, held_out: bool) -> Packed | Examples:

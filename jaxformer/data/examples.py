@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data import cache, fingerprint, media
 from jaxformer.data.maps import Maps
 from jaxformer.data.records import Record
@@ -20,7 +20,7 @@ from jaxformer.data.rows import TRAINING, share_rows
 from jaxformer.data.split import Split
 from jaxformer.data.task import Task
 from jaxformer.data.text import TextShard
-from jaxformer.errors import UserError
+from jaxformer.training.config import Config
 
 PACKED_AT_A_TIME = 1000
 SHARD_RECORDS = 2**12  # A shard is the unit of parallel work.
@@ -216,7 +216,7 @@ def _examples_of(record: Record, task: Task, source: str) -> list[Example]:
         return list(task.config.objective.name.examples(record, task))
     except UserError as error:
         start = str(next(iter(record.values())))
-        if task.config.objective.name.senses:
+        if task.config.objective.name.modality:
             name = str(media.file_of(start).path)
             raise UserError(str(error) if name in str(error) else f"{name}: {error}") from None
         raise UserError(f"{source}, in the record that starts {start[:50]!r}: {error}") from None

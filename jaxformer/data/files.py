@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxformer import storage
-from jaxformer.config.record import digest
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
 from jaxformer.data.cache import REMEDY
-from jaxformer.errors import UserError
 
 THREADED_BYTES = 2**26  # More than this is hashed in threads, which hashlib lets run on all cores.
 

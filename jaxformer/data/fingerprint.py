@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-from jaxformer.config import user_code
-from jaxformer.config.fields import fields_of
-from jaxformer.config.live_code import describe_live
-from jaxformer.config.record import digest, to_flat
-from jaxformer.config.schema import Config
-from jaxformer.config.shipped import PACKAGE
+from jaxformer.core import user_code
+from jaxformer.core.live_code import describe_live
+from jaxformer.core.record import digest, to_flat
+from jaxformer.core.settings import fields_of
+from jaxformer.core.shipped import PACKAGE
+from jaxformer.training.config import Config
 
 # Ways to reach a definition, or to read a setting, without its name. "self" stands for passing the option on whole.
 INDIRECT = frozenset(

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageEnhance, ImageOps
 
-from jaxformer.config.senses import AugmentConfig, Grid, ImageConfig, TiledImageConfig
+from jaxformer.core.errors import UserError
 from jaxformer.data import media
 from jaxformer.data.files import File
-from jaxformer.errors import UserError
+from jaxformer.data.modalities import AugmentConfig, Grid, ImageConfig, TiledImageConfig
 
 MAX_PIXELS = 2**26
 MAX_ASPECT = 200  # Beyond it, resizing the shorter side would pass the limit on pixels.

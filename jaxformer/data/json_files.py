@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config.values import literal
+from jaxformer.core.errors import UserError
+from jaxformer.core.values import literal
 from jaxformer.data.records import Reading
 from jaxformer.data.textfile import Placed, format_of, lines_of, open_text
-from jaxformer.errors import UserError
 
 MAX_NESTING = 100
 MAX_DOCUMENT = 2**28  # Characters in a file that is one JSON value, which has to be parsed whole.

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxformer import storage
+from jaxformer.core.errors import UserError
 from jaxformer.data.files import File
-from jaxformer.errors import UserError
 
 T = TypeVar("T")
 

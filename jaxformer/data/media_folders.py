@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.core.errors import UserError, warn_once
 from jaxformer.data.readers import FORMATS
 from jaxformer.data.records import Reading, Record
 from jaxformer.data.textfile import format_of, lines_of, open_text
-from jaxformer.errors import UserError, warn_once
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
 from jaxformer.data import cache, files, media
 from jaxformer.data.records import Document, Keyed, Reading
 from jaxformer.data.values import EMBEDDED
-from jaxformer.errors import UserError
+from jaxformer.training.config import Config
 
 Read = Callable[[], Iterator[Any]]
 

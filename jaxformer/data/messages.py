@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxformer.config.values import literal
+from jaxformer.core.errors import UserError
+from jaxformer.core.values import literal
 from jaxformer.data.cells import spelt
-from jaxformer.errors import UserError
 
 Message = dict[str, Any]
 UNLEARNT = {"weight": 0}  # OpenAI's mark of a reply that is only context.

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxformer import storage
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, suggestion
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.core.errors import UserError, from_extra
 from jaxformer.data.json_files import read_json
 from jaxformer.data.records import Document, Keyed, Reading, document_of, find
 from jaxformer.data.tables import read_table
 from jaxformer.data.textfile import MAX_RECORD, Placed, format_of, lines_of, open_text, without_nul
-from jaxformer.errors import UserError, from_extra
 
 CHUNK = 2**20
 FORMATS = {

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jaxformer.config.schema import Config, RecordFields
+from jaxformer.core.errors import UserError
+from jaxformer.data.config import RecordFields
 from jaxformer.data.messages import as_conversation
 from jaxformer.data.values import Holds, value_of
-from jaxformer.errors import UserError
+from jaxformer.training.config import Config
 
 Record = dict[str, Any]
 

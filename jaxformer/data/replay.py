@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.record import digest
 from jaxformer.data.batches import Dataset
 from jaxformer.data.records import TEXT, Reading
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import overlap
 from jaxformer.data.text import TextShard
+from jaxformer.training.config import Config
 
 
 def reading(config: Config) -> Config:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.config.schema import Config
 from jaxformer.data import cache
 from jaxformer.data.maps import Maps
 from jaxformer.data.stream import Stream
+from jaxformer.training.config import Config
 
 TRAINING, EVALUATION = range(2)  # Independent streams of the rows' randomness.
 

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxformer import registry, storage
-from jaxformer.config import user_code
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer import storage
+from jaxformer.core import registry, user_code
+from jaxformer.core.errors import UserError, from_extra, suggestion
+from jaxformer.core.record import digest
+from jaxformer.core.registry import Option, register
 from jaxformer.data import files, public
 from jaxformer.data.media_folders import MANIFESTS, captioned, folder_records
 from jaxformer.data.media_records import with_hashes
@@ -20,8 +21,7 @@ from jaxformer.data.passages import conversations
 from jaxformer.data.readers import documents_of, read_documents, read_parallel
 from jaxformer.data.records import Document, Keyed, Reading, Role, document_of
 from jaxformer.data.textfile import format_of
-from jaxformer.errors import UserError, from_extra, suggestion
-from jaxformer.registry import Option, register
+from jaxformer.training.config import Config
 
 PART_BYTES = 2**26
 PART_RECORDS = 100_000

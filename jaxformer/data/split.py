@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data import cache
 from jaxformer.data.text import TextShard, Window
-from jaxformer.errors import UserError
+from jaxformer.training.config import Config
 
 BUCKETS = 2**16
 
@@ -91,7 +91,7 @@ def choose_split(sources: Sequence[Sequence[TextShard]], config: Config) -> Spli
         if only := _only_document(shards):
             if config.objective.name.keys:
                 raise UserError(
-                    f"{name} has one distinct {config.objective.name.senses or 'record'}, too few to hold any out."
+                    f"{name} has one distinct {config.objective.name.modality or 'record'}, too few to hold any out."
                     " Add data, or set data.eval."
                 )
             cuts[only[0]] = _tail_cut(shards[0], only[1], share, name, config.tokenizer.kind.reads_text)

@@ -14,12 +14,12 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from jaxformer import storage
+from jaxformer.core.errors import UserError
 from jaxformer.data.cache import Facts
 from jaxformer.data.split import Split
 from jaxformer.data.text import TextShard
 from jaxformer.data.tokens import PIECE, PIECES, TOKENS, as_stored, dtype_of, encode_piece
-from jaxformer.errors import UserError
-from jaxformer.tokenization import Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 
 # Shuffled rows soon touch every shard, so of a larger source in a bucket a host fetches rows and keeps no copy.
 COPIED_TOKENS = 2**31

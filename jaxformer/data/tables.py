@@ -5,10 +5,10 @@ import itertools
 import re
 from pathlib import Path
 
+from jaxformer.core.errors import UserError
 from jaxformer.data.cells import Cell
 from jaxformer.data.records import Reading, Role, find, missing, plain_name
 from jaxformer.data.textfile import MAX_RECORD, Placed, format_of, lines_of, open_text
-from jaxformer.errors import UserError
 
 SEPARATORS = ",;\t|"
 HEADER_LINES = 50  # How far down the header may be.
@@ -91,8 +91,8 @@ def _find_rows(top: list[str], path: Path, width: int) -> tuple[int, str]:
     if not any(fits[separator]):
         raise UserError(f"data.columns names {width} columns, but no line at the top of {path} has as many cells.")
     # With no header to go by, only an empty line tells a title from a broken first row.
-    blanks = [index + 1 for index, line in enumerate(top[: fits[separator].index(True)]) if line.isspace()]
-    return max(blanks, default=int(top[0].lower().startswith("sep="))), separator
+    dummy_inputs = [index + 1 for index, line in enumerate(top[: fits[separator].index(True)]) if line.isspace()]
+    return max(dummy_inputs, default=int(top[0].lower().startswith("sep="))), separator
 
 
 def _find_header(top: list[str], path: Path, role: Role) -> tuple[int, str, list[str]]:

@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError, suggestion
 from jaxformer.data.tokens import checked_ids
-from jaxformer.errors import UserError, suggestion
-from jaxformer.tokenization import Tokenizer
+from jaxformer.models.config import ModelConfig
+from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training.config import Config
 
 MAX_LABELS = 10_000
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxformer import storage
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 MAX_RECORD = 2**25  # Characters in a line, a paragraph or a cell. A whole text file has no limit.
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.config.record import to_flat
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import to_flat
 from jaxformer.data import cache, fingerprint
 from jaxformer.data.examples import records_of
 from jaxformer.data.records import texts_of
 from jaxformer.data.split import Split
 from jaxformer.data.text import TextShard
 from jaxformer.data.tokens import WINDOW_BYTES
-from jaxformer.errors import UserError
-from jaxformer.tokenization import Tokenizer, load_tokenizer
 from jaxformer.tokenization.chat import end_token, plain_template
+from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
+from jaxformer.training.config import Config
 
 SAMPLE_WINDOW_BYTES = 2**13
 

@@ -18,10 +18,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from jaxformer import registry
-from jaxformer.config import user_code
+from jaxformer.core import registry, user_code
+from jaxformer.core.errors import in_brief
 from jaxformer.data import cache
-from jaxformer.errors import in_brief
 
 # No accelerator, no part in a run of several hosts, and one core.
 ENVIRONMENT = {

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxformer import storage
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import in_brief, warn_once
 from jaxformer.data import cache, worker
-from jaxformer.errors import in_brief, warn_once
 from jaxformer.parallel.runtime import core_count
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

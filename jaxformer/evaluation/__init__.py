@@ -1,20 +1,12 @@
 """Scoring a model on held-out data: the objective's loss, and tasks with their metrics and intervals."""
 
-from jaxformer.evaluation.metrics import Statistic, means
-from jaxformer.evaluation.task import EvalTask, Job, Row
-from jaxformer.evaluation.tasks import (  # noqa: F401 (they register themselves)
-    behaviour,
-    choices,
-    classification,
-    embeddings,
-    extraction,
-    images,
-    judge,
-    language,
-    privacy,
-    rag,
-    speech,
-    writing,
-)
+from typing import TYPE_CHECKING
+
+from jaxformer.core.lazy import exports
+
+if TYPE_CHECKING:
+    from jaxformer.evaluation.metrics import Statistic, means
+    from jaxformer.evaluation.task import EvalTask, Job, Row
 
 __all__ = ["EvalTask", "Job", "Row", "Statistic", "means"]
+__getattr__ = exports(__name__, {"metrics": "Statistic means", "task": "EvalTask Job Row"})

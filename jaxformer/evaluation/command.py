@@ -6,24 +6,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxformer import registry, storage
-from jaxformer.config.validate import flatten
-from jaxformer.errors import UserError
+from jaxformer import storage
+from jaxformer.core import registry
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import flatten
 from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation
-from jaxformer.models import Family
+from jaxformer.inference.loading import PathLike
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.request import Request
+from jaxformer.models.family import Family
 from jaxformer.parallel import hosts
 from jaxformer.parallel.precision import precision_on
 from jaxformer.parallel.target import target
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import PathLike
-from jaxformer.runs.request import Request
 
 FIELDS = ("seed", *SECTIONS, *READING, "data.dir", "data.tfds_dir")
 
 
 def prepare(
-    model: PathLike | Loaded,
+    model: PathLike | LoadedModel,
     task: str,
     data: PathLike | Sequence[PathLike],
     overrides: Mapping[str, Any],
@@ -41,7 +42,7 @@ def prepare(
     if not sources or not all(isinstance(each, str | os.PathLike) for each in sources):
         raise UserError("An evaluation's data is named by paths. Save records as a file, such as JSON lines.")
     config = request.config
-    if len(config.eval.task.senses) > 1 and (family := family or request.family()):
+    if len(config.eval.task.modality) > 1 and (family := family or request.family()):
         config = dataclasses.replace(config, model=dataclasses.replace(config.model, family=family))
     return request, Evaluation.of(config, list(map(os.fspath, sources)))
 
@@ -49,10 +50,10 @@ def prepare(
 def run(request: Request, evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
     facts = identity(evaluation, request.identity())
     folder = EvalFolder(_default_folder(request, evaluation, facts) if workdir is None else storage.path(workdir))
-    if stored := hosts.lead(folder.answer, facts):
+    if stored := hosts.run_on_main(folder.answer, facts):
         return stored
-    hosts.lead(storage.make_folder, folder.path, "Choose another --workdir.")
-    return hosts.lead(folder.write, evaluation, evaluation.score(request.load()), facts)
+    hosts.run_on_main(storage.make_folder, folder.path, "Choose another --workdir.")
+    return hosts.run_on_main(folder.write, evaluation, evaluation.score(request.load()), facts)
 
 
 def _default_folder(request: Request, evaluation: Evaluation, facts: dict[str, Any]) -> Path:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxformer import registry
+from jaxformer.core import registry
 
 _OF_OBJECTIVES = ("loss", "perplexity", "bits_per_byte", "absolute_error", "teacher_divergence", "/forgetting")
 

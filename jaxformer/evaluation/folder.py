@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.folder import FORMAT, read_versioned
+from jaxformer.checkpoints.manifest import code_version, library_versions
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.scoring import Evaluation, Scored
-from jaxformer.runs.folder import FORMAT, read_versioned
-from jaxformer.runs.manifest import code_version, library_versions
 
 RESULT, PREDICTIONS = "evaluation.json", "predictions.jsonl"
 BEGUN = ".evaluation"  # Tells a write that was cut short from a folder of someone else's.

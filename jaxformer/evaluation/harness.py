@@ -7,15 +7,15 @@ import dataclasses
 from collections import defaultdict
 from typing import Any
 
-from jaxformer.config.inference import DecodeConfig
-from jaxformer.decoding.generation import prepared
-from jaxformer.decoding.prompts import Marked, as_chat, continues, cut_prompt, encode, pair_ids, prompt_ids
-from jaxformer.decoding.scoring import likelihoods
-from jaxformer.decoding.writing import write
-from jaxformer.errors import UserError, from_extra
+from jaxformer.core.errors import UserError, from_extra
+from jaxformer.inference.config import DecodeConfig
+from jaxformer.inference.generate import prepared
+from jaxformer.inference.generation import write
+from jaxformer.inference.loading import PathLike
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import Marked, as_chat, continues, cut_prompt, encode, pair_ids, prompt_ids
+from jaxformer.inference.scoring import likelihoods
 from jaxformer.objectives.seq2seq import start_token
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import PathLike
 
 LM = from_extra("lm_eval.api.model", "harness").LM
 USUAL_NEW_TOKENS, USUAL_CONTEXT = 256, 2048  # The harness's.
@@ -27,7 +27,7 @@ class JaxformerLM(LM):  # type: ignore[valid-type,misc]
 
     def __init__(
         self,
-        pretrained: PathLike | Loaded,
+        pretrained: PathLike | LoadedModel,
         batch_size: int | str | None = None,
         max_length: int | None = None,
         seed: int = 0,

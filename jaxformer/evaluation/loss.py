@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxformer.core.errors import UserError
 from jaxformer.data.batches import Dataset, evaluation_batch, prefetched
 from jaxformer.data.rows import Packed
-from jaxformer.errors import UserError
-from jaxformer.objectives import Objective, Term
-from jaxformer.objectives.objective import Features
+from jaxformer.layers.scores import Term
+from jaxformer.objectives.model import Features
+from jaxformer.objectives.objective import Objective
 from jaxformer.parallel import lanes
 
 IN_FLIGHT = 4

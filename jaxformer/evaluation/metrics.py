@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.errors import from_extra
+from jaxformer.core.errors import from_extra
 from jaxformer.tokenization.words import UNSPACED, words_of
 
 Row = dict[str, Any]

@@ -9,14 +9,14 @@ import numpy as np
 from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data.records import Role
-from jaxformer.decoding.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
-from jaxformer.errors import UserError
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item
 from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.inference.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
 from jaxformer.objectives.seq2seq import Pair
+from jaxformer.training.config import Config
 
 BETWEEN = "\n\n"
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.record import digest
 from jaxformer.data.records import Keyed, Reading, Record, Role
 from jaxformer.data.sources import Part, parts_of
-from jaxformer.errors import UserError, warn_once
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.config import record
-from jaxformer.config.precision import Precision
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import Flat
-from jaxformer.decoding.constraints import read_schema
-from jaxformer.errors import UserError, warn_once
+from jaxformer.core import record
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.registry import is_builtin
+from jaxformer.core.validate import Flat
 from jaxformer.evaluation.bootstrap import estimates, units_of
 from jaxformer.evaluation.metrics import Row, Statistic, library
 from jaxformer.evaluation.records import Records
 from jaxformer.evaluation.scale import Scale
 from jaxformer.evaluation.task import EvalTask, Job
-from jaxformer.registry import is_builtin
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.request import identity_of
-from jaxformer.tokenization import Tokenizer
+from jaxformer.inference.constraints import read_schema
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.request import identity_of
+from jaxformer.parallel.config import Precision
+from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Evaluation:
         settings = dataclasses.replace(self.config.eval, limit=limit)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, eval=settings))
 
-    def score(self, model: Loaded, intervals: bool = True) -> Scored:
+    def score(self, model: LoadedModel, intervals: bool = True) -> Scored:
         config, task = self.config, self.task
         task.check_model(model, config)
         job = Job(model.metered(), config, self.records, self.examples)

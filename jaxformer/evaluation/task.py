@@ -7,30 +7,30 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxformer.config.model import Head
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option, register
 from jaxformer.data import media
 from jaxformer.data.records import TEXT, Role
 from jaxformer.data.task import Task
-from jaxformer.decoding.images import image_outputs
-from jaxformer.decoding.prompts import require_writer
-from jaxformer.decoding.scoring import Likelihood, likelihoods
-from jaxformer.decoding.texts import framing_of, pooled_outputs
-from jaxformer.decoding.writing import with_defaults, write
-from jaxformer.errors import UserError
 from jaxformer.evaluation.metrics import Row, Statistic, means
 from jaxformer.evaluation.records import Item, Records, read_records
+from jaxformer.inference.generation import with_defaults, write
+from jaxformer.inference.images import image_outputs
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import require_writer
+from jaxformer.inference.scoring import Likelihood, likelihoods
+from jaxformer.inference.texts import framing_of, pooled_outputs
+from jaxformer.models.config import Head
 from jaxformer.objectives.seq2seq import Pair
-from jaxformer.registry import Option, register
-from jaxformer.runs.loaded import Loaded
 from jaxformer.tokenization.tokenizer import Ids
+from jaxformer.training.config import Config
 
 
 @dataclass
 class Job:
     """A model with the records to score it on."""
 
-    model: Loaded
+    model: LoadedModel
     config: Config
     records: Records
     examples: Records | None = None  # Those of prompt.examples.
@@ -110,7 +110,7 @@ class EvalTask(Option):
     # Each with whether higher is better, or None. The first is the one that tables show.
     metrics: ClassVar[dict[str, bool | None]] = {}
     heads: ClassVar[tuple[Head, ...]] = ("vocabulary",)
-    senses: ClassVar[tuple[str | None, ...]] = (None,)  # "image" or "audio", or None for text alone.
+    modality: ClassVar[tuple[str | None, ...]] = (None,)  # "image" or "audio", or None for text alone.
     plain_text: ClassVar[str | None] = None  # If it reads text files: what a record is, unless data.text_unit says.
     reads: ClassVar[tuple[str, ...]] = ()  # Of "prompt.", "decode." and "rag.", the sections that it uses.
     libraries: ClassVar[tuple[str, ...]] = ()  # From the eval extra.
@@ -135,13 +135,13 @@ class EvalTask(Option):
         """With the records that make one item joined."""
         return records
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         """Raises UserError if the model cannot do this task. It must not need the weights."""
         family = model.config.family
-        if family.senses not in self.senses and not (family.takes_text_alone and None in self.senses):
-            wanted = " or ".join(each or "text" for each in self.senses)
+        if family.modality not in self.modality and not (family.takes_text_alone and None in self.modality):
+            wanted = " or ".join(each or "text" for each in self.modality)
             raise UserError(
-                f"The task {self.option_name} reads {wanted}, and {model.name} reads {family.senses or 'text'}."
+                f"The task {self.option_name} reads {wanted}, and {model.name} reads {family.modality or 'text'}."
             )
         if model.config.head not in self.heads:
             raise UserError(

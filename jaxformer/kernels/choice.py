@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.kernels import blockwise, cudnn, hopper, results, splash, tokamax, tpu
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.call import AttentionCall

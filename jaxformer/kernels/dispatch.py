@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.kernels import sharded
 from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
 from jaxformer.kernels.choice import BACKENDS, Choice, choose, kind_of

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
-from jaxformer.config.model import Quantization
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.kernels.config import Quantization
 from jaxformer.parallel.target import target
 
 BLOCK = 64

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxformer import storage
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError, warn_once
+from jaxformer.core.errors import UserError, warn_once
 from jaxformer.parallel import hosts
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def fixed(device_kind: str, results: Results) -> Iterator[None]:
 
 def share(device_kind: str) -> dict[str, Result]:
     """Gives every host what the first has stored. All call it together."""
-    _shared[device_kind] = results = _parsed(hosts.lead(load, device_kind))
+    _shared[device_kind] = results = _parsed(hosts.run_on_main(load, device_kind))
     return results
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array
 
-from jaxformer.registry import Option, register
+from jaxformer.core.registry import Option, register
 
 
 class Activation(Option):

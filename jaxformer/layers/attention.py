@@ -8,20 +8,20 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
+from jaxformer.core.registry import Option, register
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.blockwise import largest_logit
 from jaxformer.kernels.call import AttentionCall, Bias, DistanceBias, Mask
 from jaxformer.kernels.step_attention import step_attention
-from jaxformer.layers.cache import Past, of_source, remember
+from jaxformer.layers.cache import KVCache, of_source, remember
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
-from jaxformer.registry import Option, register
 
 PREFIX_STD = 0.02
 
@@ -69,7 +69,7 @@ class AttentionKind(Option):
         config, context = module.config, inputs.context
         k, v = inputs.keys_values(inputs.source)
         q, k = (self.rotate(config, x, context.positions) for x in (inputs.q, k))
-        if context.capacity:
+        if context.max_cache_len:
             past = remember(module, context, *self.kept(config, k, v, inputs), config.window, config.global_tokens)
             if context.stepping:
                 return self.recall(module, q, past, inputs)
@@ -84,7 +84,7 @@ class AttentionKind(Option):
         """What the cache holds of each token, for `recall` to attend over."""
         return k, v
 
-    def recall(self, module: "Attention", q: Heads, past: Past, inputs: Inputs) -> tuple[Heads, Scores]:
+    def recall(self, module: "Attention", q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
         return module.recall(q, past, inputs)
 
     def check_model(self, config: ModelConfig) -> None:
@@ -153,13 +153,13 @@ class Attention(nn.Module):
         context = inputs.context
         k, v = of_source(self, context, "heads", lambda: [x.swapaxes(1, 2) for x in inputs.keys_values(inputs.source)])
         if context.stepping:
-            return self.recall(inputs.q, Past(k, v, source_segments - 1), inputs)
+            return self.recall(inputs.q, KVCache(k, v, source_segments - 1), inputs)
         segments = jnp.ones(inputs.q.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
         mask = Mask(False, None, segments, source_segments)
         return self.softmax(inputs.q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, inputs)
 
     @nn.nowrap
-    def recall(self, q: Heads, past: Past, inputs: Inputs) -> tuple[Heads, Scores]:
+    def recall(self, q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
         """`softmax` for a step of generation."""
         config, distance = self.config, inputs.context.positions - past.positions
         bias = None if inputs.bias is None else inputs.bias[0, :, 0][:, distance].swapaxes(0, 1)

@@ -6,7 +6,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.kernels.call import Bias
 from jaxformer.layers.attention import Attention
 from jaxformer.layers.context import Context
@@ -15,6 +14,7 @@ from jaxformer.layers.experts import MixtureOfExperts
 from jaxformer.layers.feed_forward import Bottleneck, FeedForward
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.scores import Scores, pooled
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
 
 
@@ -52,10 +52,10 @@ class Block(nn.Module):
         def feed_forward(h: Array) -> tuple[Array, Scores]:
             if config.num_experts > 1:
                 return MixtureOfExperts(config, name="feed_forward")(h, context)
-            network = FeedForward(config, config.hidden_size, name="feed_forward")
-            if context.wanted is None:
+            network = FeedForward(config, config.mlp_size, name="feed_forward")
+            if context.output_positions is None:
                 return network(h), Scores()
-            places = jnp.arange(len(h))[:, None], context.wanted
+            places = jnp.arange(len(h))[:, None], context.output_positions
             return jnp.zeros_like(h).at[places].set(network(h[places])), Scores()
 
         x = residual(x, "feed_forward", feed_forward, dropout.fork(4))

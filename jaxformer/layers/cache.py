@@ -21,7 +21,7 @@ PAST = "past"  # It changes with each token, so it follows a beam.
 SOURCE = "source"  # It is the same for all the beams of a prompt.
 
 
-class Past(NamedTuple):
+class KVCache(NamedTuple):
     """Heads come before places, so that a step reads each head's keys in one stretch."""
 
     keys: Float[Array, "batch heads slots dim"]
@@ -29,12 +29,12 @@ class Past(NamedTuple):
     positions: Int[Array, "batch slots"]  # Negative where a slot holds nothing to attend to.
 
 
-def remember(module: nn.Module, context: Context, k: Array, v: Array, window: int | None, first: int = 0) -> Past:
+def remember(module: nn.Module, context: Context, k: Array, v: Array, window: int | None, first: int = 0) -> KVCache:
     """Adds keys and values of [batch, length, heads, dim]. The `first` positions stay when the window has moved on."""
-    if window is None or first + window >= context.capacity:
-        window, first = context.capacity, 0
+    if window is None or first + window >= context.max_cache_len:
+        window, first = context.max_cache_len, 0
     slots = jnp.arange(first + window)
-    now = context.positions if context.stepping else context.real.sum(1, keepdims=True) - 1  # type: ignore[union-attr]
+    now = context.positions if context.stepping else context.padding_mask.sum(1, keepdims=True) - 1  # type: ignore[union-attr]
     in_ring = now - (now - slots) % window
     positions = jnp.where(slots < first, jnp.where(slots <= now, slots, -1), jnp.where(in_ring < first, -1, in_ring))
 
@@ -49,7 +49,7 @@ def remember(module: nn.Module, context: Context, k: Array, v: Array, window: in
         module.put_variable(PAST, name, kept := constrain(kept, "batch", "heads"))
         return kept
 
-    return Past(stored("keys", k), stored("values", v), positions)
+    return KVCache(stored("keys", k), stored("values", v), positions)
 
 
 def of_source(module: nn.Module, context: Context, name: str, compute: Callable[[], T]) -> T:
@@ -57,16 +57,16 @@ def of_source(module: nn.Module, context: Context, name: str, compute: Callable[
     if context.stepping:
         return module.get_variable(SOURCE, name)
     value = compute()
-    if context.capacity:
+    if context.max_cache_len:
         module.put_variable(SOURCE, name, value)
     return value
 
 
 def summed_attention(module: nn.Module, context: Context, name: str, q: Array, k: Array, v: Array) -> Array:
     """`linear_attention`, whose whole past is one sum of k v^T."""
-    if context.capacity:
+    if context.max_cache_len:
         keys, values = (jnp.repeat(x.astype(jnp.float32), q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-        total = jnp.einsum("bkhf,bkhd->bhfd", keys * context.real[..., None, None], values)  # type: ignore[index]
+        total = jnp.einsum("bkhf,bkhd->bhfd", keys * context.padding_mask[..., None, None], values)  # type: ignore[index]
         module.put_variable(PAST, name, total := total + module.get_variable(PAST, name, 0))
         if context.stepping:
             return jnp.einsum("bqhf,bhfd->bqhd", q.astype(jnp.float32), total)

@@ -18,13 +18,15 @@ class Context:
     segment_ids: Int[Array, "batch length"] | None = None
     memory: Memory | None = None
     prefix: Bool[Array, "batch length"] | None = None  # Tokens that earlier ones see too, though the mask is causal.
-    wanted: Int[Array, "batch places"] | None = None  # The only places whose last states will be read.
+    output_positions: Int[Array, "batch places"] | None = None  # The only places whose last states will be read.
     causal: bool = struct.field(pytree_node=False, default=True)
     watch_logits: bool = struct.field(pytree_node=False, default=False)
     watch_load: bool = struct.field(pytree_node=False, default=False)
     # False for padding. A causal row with one document needs no segments, since no real token sees its padding.
-    real: Bool[Array, "batch length"] | None = None
+    padding_mask: Bool[Array, "batch length"] | None = None
     shared: int = struct.field(pytree_node=False, default=0)  # The first tokens, which all of a row's documents see.
     max_length: int = struct.field(pytree_node=False, default=0)  # Of the model's rows. The stack fills it in.
-    capacity: int = struct.field(pytree_node=False, default=0)  # Positions that layers keep for generation. 0: none.
+    max_cache_len: int = struct.field(
+        pytree_node=False, default=0
+    )  # Positions that layers keep for generation. 0: none.
     stepping: bool = struct.field(pytree_node=False, default=False)  # Each row is one token, after those that are kept.

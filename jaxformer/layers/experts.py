@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.layers.context import Context
 from jaxformer.layers.feed_forward import FeedForward
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.scores import Scores, Term
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
 
 
@@ -26,7 +26,7 @@ class MixtureOfExperts(nn.Module):
     ) -> tuple[Float[Array, "batch length width"], Scores]:
         config, (batch, length, _) = self.config, x.shape
         experts, top_k = config.num_experts, config.experts_per_token
-        real = jnp.ones((batch, length), bool) if context.real is None else context.real
+        real = jnp.ones((batch, length), bool) if context.padding_mask is None else context.padding_mask
         # In float32, because bfloat16 would tie experts that are merely close.
         logits = Linear(config, config.width, experts, ("width", None), "router", name="router")(x.astype(jnp.float32))
         gates, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
@@ -35,11 +35,11 @@ class MixtureOfExperts(nn.Module):
 
         capacity = capacity_of(config, length)
         slots, counts = _assign(chosen, real, experts, capacity)
-        network = FeedForward(config, config.hidden_size, experts, name="experts")
+        network = FeedForward(config, config.mlp_size, experts, name="experts")
         results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
         out = (gates[..., None] * results).sum(2).astype(x.dtype)
         if config.shared_experts:
-            out += FeedForward(config, config.shared_experts * config.hidden_size, name="shared")(x)
+            out += FeedForward(config, config.shared_experts * config.mlp_size, name="shared")(x)
         dropped = (real[..., None] & (slots == experts * capacity)).sum()
         return out, _scores(config, logits, counts, real, dropped, context.watch_load)
 

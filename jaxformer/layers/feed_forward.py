@@ -5,8 +5,8 @@ from functools import partial
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.layers.linear import Linear
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxformer.config.fields import setting
-from jaxformer.registry import Option, register
+from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import setting
 
 # An "output" projection writes into the residual stream; a "readout" makes logits.
 Role = Literal["embedding", "input", "output", "readout", "router"]

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
 from jaxformer.kernels.quantization import Quantized, times_quantized
 from jaxformer.layers.init import Role
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import flat_tokens
 from jaxformer.parallel.precision import precision_for
 

@@ -4,10 +4,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt
 
-from jaxformer.config.model import ModelConfig
 from jaxformer.layers.cache import PAST
 from jaxformer.layers.context import Context
 from jaxformer.layers.linear import weight
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
 
 # Stored tables are only right under these, and under the hash that uses them.
@@ -38,8 +38,8 @@ class Ngrams(nn.Module):
             shifts = range(self.config.ngram_length)
             own = [jnp.where(_earlier(segments, by) == segments, _earlier(tokens, by), NO_TOKEN) for by in shifts]
             recent = jnp.stack(own, axis=-1)
-        if context.capacity:
-            last = context.real.sum(1) - 1  # type: ignore[union-attr]
+        if context.max_cache_len:
+            last = context.padding_mask.sum(1) - 1  # type: ignore[union-attr]
             self.put_variable(PAST, "tokens", recent[jnp.arange(len(tokens)), last, :-1])
         return recent
 

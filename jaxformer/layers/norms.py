@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
+from jaxformer.core.registry import Option, register
 from jaxformer.layers.linear import weight
-from jaxformer.registry import Option, register
+from jaxformer.models.config import ModelConfig
 
 
 class Norm(Option):

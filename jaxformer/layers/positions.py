@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import setting
 from jaxformer.layers.linear import weight
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
-from jaxformer.registry import Option, register
 
 
 class Position(Option):

@@ -15,7 +15,9 @@ def behind_prompt(
 ) -> tuple[Float[Array, "batch tokens+length width"], Context]:
     """Each of a row's documents follows the prompt as if it were alone. In generation the cache holds it."""
     count, positions = len(prompt), context.positions + len(prompt)
-    context = dataclasses.replace(context, positions=positions, capacity=context.capacity and context.capacity + count)
+    context = dataclasses.replace(
+        context, positions=positions, max_cache_len=context.max_cache_len and context.max_cache_len + count
+    )
     if context.stepping:
         return x, context
 
@@ -30,7 +32,7 @@ def behind_prompt(
         positions=before(jnp.arange(count), positions),
         segment_ids=marked(context.segment_ids, OWN_SEGMENT),
         shared=count * (context.segment_ids is not None),
-        real=marked(context.real, True),
+        padding_mask=marked(context.padding_mask, True),
         prefix=marked(context.prefix, True),
-        wanted=None if context.wanted is None else context.wanted + count,
+        output_positions=None if context.output_positions is None else context.output_positions + count,
     )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.model import ModelConfig
+from jaxformer.core.registry import can_cache
 from jaxformer.kernels.call import Bias, DistanceBias
 from jaxformer.kernels.flash import ATTENTION_RESULT
 from jaxformer.layers.block import Block
@@ -19,8 +19,8 @@ from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.positions import Positions
 from jaxformer.layers.scores import Scores, pooled
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
-from jaxformer.registry import can_cache
 
 
 def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
@@ -50,7 +50,7 @@ def _bias(scheme: Positions, length: int, context: Context, by_distance: bool) -
         bias = scheme("bias", jnp.arange(1 - length, length)[None])
         return None if bias is None else DistanceBias(bias[:, 0])
     places = jnp.arange(length)
-    bias = scheme("bias", jnp.arange(context.capacity)[None] if context.stepping else places[:, None] - places)
+    bias = scheme("bias", jnp.arange(context.max_cache_len)[None] if context.stepping else places[:, None] - places)
     return None if bias is None else bias[None]
 
 
@@ -63,9 +63,12 @@ class Stack(nn.Module):
         self, x: Float[Array, "batch length width"], context: Context, dropout: Dropout
     ) -> tuple[Float[Array, "batch length width"], Scores]:
         config, layers = self.config, self.config.layers
-        wanted, context = context.wanted, dataclasses.replace(context, max_length=self.max_length, wanted=None)
-        if context.real is None and context.segment_ids is not None:
-            context = dataclasses.replace(context, real=context.segment_ids != 0)
+        wanted, context = (
+            context.output_positions,
+            dataclasses.replace(context, max_length=self.max_length, output_positions=None),
+        )
+        if context.padding_mask is None and context.segment_ids is not None:
+            context = dataclasses.replace(context, padding_mask=context.segment_ids != 0)
         x = Positions(config, self.max_length, context.causal, name="position")("embed", x, context.positions)
         if config.embedding_norm:
             x = Normalize(config, name="embedding_norm")(x)
@@ -73,7 +76,7 @@ class Stack(nn.Module):
         biases = self._biases(x.shape[1], context)
 
         period = len(layers)
-        if config.scan_layers and not (self.is_initializing() or context.capacity):
+        if config.scan_layers and not (self.is_initializing() or context.max_cache_len):
             # Only some layers may have a low-rank update.
             shapes = [jax.tree.map(jnp.shape, self._variables_of(index)) for index in range(len(layers))]
             period = repeating_period(list(zip(layers, shapes, strict=True)))
@@ -82,7 +85,7 @@ class Stack(nn.Module):
         else:
             scores = []
             for index, layer in enumerate(layers):
-                own = dataclasses.replace(context, wanted=wanted) if index == len(layers) - 1 else context
+                own = dataclasses.replace(context, output_positions=wanted) if index == len(layers) - 1 else context
                 x, seen = self._block_class()(layer, name=f"layer_{index}")(x, own, biases[index], dropout.fork(index))
                 scores.append(seen)
 

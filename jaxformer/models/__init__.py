@@ -1,7 +1,12 @@
 """Model families: ways to assemble the one block."""
 
-from jaxformer.models import lstm, speech, transformers, vision  # noqa: F401 (they register themselves)
-from jaxformer.models.family import Family, Lengths, Network
-from jaxformer.models.heads import Output
+from typing import TYPE_CHECKING
 
-__all__ = ["Family", "Lengths", "Network", "Output"]
+from jaxformer.core.lazy import exports
+
+if TYPE_CHECKING:
+    from jaxformer.models.family import Family, Lengths, Network
+    from jaxformer.models.heads import ModelOutput
+
+__all__ = ["Family", "Lengths", "ModelOutput", "Network"]
+__getattr__ = exports(__name__, {"family": "Family Lengths Network", "heads": "ModelOutput"})

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxformer.config.model import ModelConfig, Pooling
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option
 from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
@@ -18,9 +18,9 @@ from jaxformer.layers.ngrams import Ngrams
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.layers.soft_prompt import behind_prompt
 from jaxformer.models import heads
+from jaxformer.models.config import ModelConfig, Pooling
+from jaxformer.models.precision import resolved
 from jaxformer.parallel.mesh import constrain
-from jaxformer.parallel.precision import resolved
-from jaxformer.registry import Option
 from jaxformer.tokenization.tokenizer import IMAGE
 
 NO_DROPOUT = Dropout()
@@ -55,7 +55,7 @@ class Family(Option):
     has_prefix: ClassVar[bool] = False  # The source shares the row, and its tokens all see each other.
     pooling: ClassVar[Pooling] = "last"
     splits_rows: ClassVar[bool] = True  # Devices can work on parts of one row at once.
-    senses: ClassVar[Literal["image", "audio"] | None] = None
+    modality: ClassVar[Literal["image", "audio"] | None] = None
     takes_text_alone: ClassVar[bool] = True
 
     def body(
@@ -69,7 +69,7 @@ class Family(Option):
     ) -> tuple[Array, Readout]:
         return heads.apply(module, module.config, hidden, real, table, dropout)
 
-    def look(self, module: "Network", pixels: Array, dropout: Dropout, watch: Watch) -> heads.Output:
+    def look(self, module: "Network", pixels: Array, dropout: Dropout, watch: Watch) -> heads.ModelOutput:
         """The whole model, on images with no text."""
         raise UserError(f"model.family={self.option_name} needs tokens.")
 
@@ -85,7 +85,7 @@ class Family(Option):
         """The config as its image encoder sees it."""
         return None
 
-    def blanks(self) -> list[dict[str, Any]]:
+    def dummy_inputs(self) -> list[dict[str, Any]]:
         """The arguments of some calls that together use every weight."""
         tokens = jnp.zeros((1, 1), jnp.int32)
         return [{"tokens": tokens} | ({"source": tokens} if self.has_source else {})]
@@ -154,23 +154,23 @@ class Network(nn.Module):
         tokens: Int[Array, "batch length"] | None,
         segment_ids: Int[Array, "batch length"] | None = None,
         positions: Int[Array, "batch length"] | None = None,
-        real: Bool[Array, "batch length"] | None = None,
+        padding_mask: Bool[Array, "batch length"] | None = None,
         *,
         types: Int[Array, "batch length"] | None = None,
         prefix: Bool[Array, "batch length"] | None = None,
         source: Int[Array, "batch source"] | None = None,
-        source_real: Bool[Array, "batch source"] | None = None,
-        wanted: Int[Array, "batch places"] | None = None,
+        source_padding_mask: Bool[Array, "batch source"] | None = None,
+        output_positions: Int[Array, "batch places"] | None = None,
         texts: Int[Array, "batch texts"] | None = None,
         pixels: Shaped[Array, "batch *tiles height width 3"] | None = None,
         frames: Float[Array, "batch frames bins"] | None = None,
         dropout: Dropout = NO_DROPOUT,
         watch_logits: bool = False,
         watch_load: bool = False,
-        capacity: int = 0,
+        max_cache_len: int = 0,
         stepping: bool = False,
-    ) -> heads.Output:
-        """Only the `wanted` places get their true output. A pooled head gives one for each segment in `texts`."""
+    ) -> heads.ModelOutput:
+        """Only the `output_positions` get their true output. A pooled head gives one for each segment in `texts`."""
         config, family = self.config, self.config.family
         watch: Watch = {"watch_logits": watch_logits, "watch_load": watch_load}
         if tokens is None:
@@ -194,13 +194,15 @@ class Network(nn.Module):
         def in_order(ids: Array) -> Array:
             return jnp.arange(ids.shape[1])[None]
 
-        if real is None and segment_ids is not None:
-            real = segment_ids != 0
+        if padding_mask is None and segment_ids is not None:
+            padding_mask = segment_ids != 0
         positions = in_order(tokens) if positions is None else positions
-        context = Context(positions, segment_ids, prefix=prefix, wanted=wanted, real=real, **watch)
-        context, read = dataclasses.replace(context, capacity=capacity, stepping=stepping), None
+        context = Context(
+            positions, segment_ids, prefix=prefix, output_positions=output_positions, padding_mask=padding_mask, **watch
+        )
+        context, read = dataclasses.replace(context, max_cache_len=max_cache_len, stepping=stepping), None
         if source is not None:
-            of_source = Context(in_order(source), real=source_real, **watch)
+            of_source = Context(in_order(source), padding_mask=source_padding_mask, **watch)
             read = embed(source, of_source), of_source
         if frames is not None:
             read = (heard := family.hear(self, frames)), Context(in_order(heard), **watch)
@@ -218,15 +220,17 @@ class Network(nn.Module):
                 x, context = behind_prompt(prompt, x, context)
         hidden, scores = family.body(self, x, context, read, dropout)
         hidden = hidden[:, -tokens.shape[1] :] if config.prompt_tokens else hidden
-        real = jnp.ones(tokens.shape, bool) if real is None else real
+        padding_mask = jnp.ones(tokens.shape, bool) if padding_mask is None else padding_mask
         if texts is not None and segment_ids is not None:
-            real = segment_ids[:, None] == texts[..., None]
-        return heads.Output(*family.head(self, hidden, real, table, dropout.fork(HEAD_KEY)), pooled([of_image, scores]))
+            padding_mask = segment_ids[:, None] == texts[..., None]
+        return heads.ModelOutput(
+            *family.head(self, hidden, padding_mask, table, dropout.fork(HEAD_KEY)), pooled([of_image, scores])
+        )
 
 
 def random_params(config: ModelConfig, key: jax.Array) -> Any:
     """Boxed with their logical axes."""
-    calls = [Network(config).init(key, **arguments)["params"] for arguments in config.family.blanks()]
+    calls = [Network(config).init(key, **arguments)["params"] for arguments in config.family.dummy_inputs()]
     return {name: part for call in calls for name, part in call.items()}
 
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxformer.config.model import ModelConfig, Pooling
 from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
+from jaxformer.models.config import ModelConfig, Pooling
 
 PARTS = {
     "vocabulary": ("readout", "readout_transform", "readout_norm", "readout_bias"),
@@ -24,7 +24,7 @@ PARTS = {
 }
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     hidden: Float[Array, "batch *length width"]  # A pooled head's have no length.
     readout: Readout  # A dual encoder's takes a cosine to its logit. That of any other embedding means nothing.
     scores: Scores  # The model's own, such as its routers' losses. The step adds them to the objective's.
@@ -70,7 +70,7 @@ def _vocabulary(module: nn.Module, config: ModelConfig, hidden: Array, table: Ar
     if config.scale_readout:
         hidden *= (config.base_width or config.width) ** -0.5
     if config.tie_embeddings and config.base_width:  # The table cannot start smaller, as a readout of its own does.
-        hidden /= config.widening
+        hidden /= config.width_mult
     if not config.tie_embeddings:
         table = Linear(config, config.width, len(table), ("width", "vocab"), "readout", name="readout").rows()
     return hidden, Readout(precast(module, "readout_table", table, hidden.dtype), config.logit_softcap, bias)

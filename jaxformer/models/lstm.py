@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
 from jaxformer.layers.cache import PAST
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
@@ -14,9 +14,9 @@ from jaxformer.layers.feed_forward import Bottleneck
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Family, Lengths, Network, Source, States
 from jaxformer.parallel.mesh import constrain
-from jaxformer.registry import register
 
 # Off by default, so whoever sets one expects it to do something.
 _OF_BLOCKS = (
@@ -57,8 +57,8 @@ class Cell(nn.Module):
 
         start = self.get_variable(PAST, "state", empty)
         states: tuple[Array, Array] = jax.lax.scan(step, start, (driven.swapaxes(0, 1), opens.T))[1]  # type: ignore[arg-type]
-        if context.capacity:
-            last = context.real.sum(1) - 1  # type: ignore[union-attr]
+        if context.max_cache_len:
+            last = context.padding_mask.sum(1) - 1  # type: ignore[union-attr]
             self.put_variable(PAST, "state", tuple(part[last, jnp.arange(len(x))] for part in states))
         out = states[0].swapaxes(0, 1)
         return Bottleneck(self.config, name="cell_adapter")(out) if self.config.adapter_size else out

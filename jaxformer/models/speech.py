@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.senses import AudioConfig
-from jaxformer.errors import UserError
-from jaxformer.layers.signals import Frames, behind_signal
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.data.modalities import AudioConfig
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.embedders import Frames, behind_signal
 from jaxformer.models.family import Lengths, Network, States
 from jaxformer.models.transformers import EncoderDecoder
-from jaxformer.registry import register
 
 
 @register("model", "speech")
@@ -21,7 +21,7 @@ from jaxformer.registry import register
 class Speech(AudioConfig, EncoderDecoder):
     """An encoder-decoder whose encoder hears a log-mel spectrogram, as in Whisper."""
 
-    senses = "audio"
+    modality = "audio"
     takes_text_alone = False
 
     def hear(self, module: Network, frames: Array) -> States:
@@ -30,7 +30,7 @@ class Speech(AudioConfig, EncoderDecoder):
     def encoder(self, config: ModelConfig) -> ModelConfig:
         return behind_signal(super().encoder(config))
 
-    def blanks(self) -> list[dict[str, Any]]:
+    def dummy_inputs(self) -> list[dict[str, Any]]:
         return [{"tokens": jnp.zeros((1, 1), jnp.int32), "frames": jnp.zeros((1, 2 * self.tokens, self.mel_bins))}]
 
     def lengths(self, text: int) -> Lengths:

@@ -4,15 +4,15 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
 from jaxformer.layers.cache import of_source
 from jaxformer.layers.context import Context, Memory
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.layers.stack import Stack
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import SOURCE_KEY, Family, Lengths, Network, Source, States
-from jaxformer.registry import register
 
 
 @register("model", "decoder")
@@ -46,7 +46,9 @@ class PrefixDecoder(Decoder):
     ) -> tuple[States, Scores]:
         if context.prefix is None:
             whole = jnp.full(x.shape[:2], module.config.head != "vocabulary")
-            context = dataclasses.replace(context, prefix=whole if context.real is None else whole & context.real)
+            context = dataclasses.replace(
+                context, prefix=whole if context.padding_mask is None else whole & context.padding_mask
+            )
         return super().body(module, x, context, source, dropout)
 
     def check_model(self, config: ModelConfig) -> None:
@@ -94,7 +96,7 @@ class EncoderDecoder(Family):
             raise UserError("An encoder-decoder needs `source`, the tokens for its encoder, or `frames` if it hears.")
         else:
             states, of_encoder = _encode(self.encoder(config), module.max_length, *source, dropout.fork(SOURCE_KEY))
-            real = jnp.ones(states.shape[:2], bool) if source[1].real is None else source[1].real
+            real = jnp.ones(states.shape[:2], bool) if source[1].padding_mask is None else source[1].padding_mask
         segments = of_source(module, context, "segments", lambda: jnp.asarray(real, jnp.int32))
         context = dataclasses.replace(context, memory=Memory(states, segments))
         x, of_decoder = Stack(config, module.max_length, name="decoder")(x, context, dropout)
@@ -120,8 +122,8 @@ class EncoderDecoder(Family):
 
 def _encode(config: ModelConfig, length: int, x: States, context: Context, dropout: Dropout) -> tuple[States, Scores]:
     segments = context.segment_ids
-    if segments is None and context.real is not None:  # Padding comes last, which hides it only from a decoder.
-        segments = context.real.astype(jnp.int32)
+    if segments is None and context.padding_mask is not None:  # Padding comes last, which hides it only from a decoder.
+        segments = context.padding_mask.astype(jnp.int32)
     context = dataclasses.replace(context, causal=False, segment_ids=segments)
     return Stack(config, length, name="encoder")(x, context, dropout)
 
@@ -131,6 +133,6 @@ def stack_products(name: str, config: ModelConfig, length: int, causal: bool) ->
     for layer in config.layers:
         attention += layer.attention.products(layer, length, causal)
         networks = layer.experts_per_token + layer.shared_experts if layer.num_experts > 1 else 1
-        feed_forward += networks * (2 + layer.activation.gated) * layer.width * layer.hidden_size
+        feed_forward += networks * (2 + layer.activation.gated) * layer.width * layer.mlp_size
         feed_forward += layer.width * layer.num_experts * (layer.num_experts > 1)
     return {f"{name}/attention": length * attention, f"{name}/feed_forward": length * feed_forward}

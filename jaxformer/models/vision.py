@@ -9,29 +9,33 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig, Pooling
-from jaxformer.config.senses import EncoderConfig, ImageConfig, TiledImageConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.data.modalities import (
+    ImageConfig,
+    TiledImageConfig,
+)
 from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.context import Context
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.scores import Scores
-from jaxformer.layers.signals import Patches, behind_signal, resized, squares
 from jaxformer.layers.soft_prompt import behind_prompt
 from jaxformer.layers.stack import Stack
 from jaxformer.models import heads
+from jaxformer.models.config import ModelConfig, Pooling
+from jaxformer.models.embedders import Patches, behind_signal, resized, squares
+from jaxformer.models.encoder_config import EncoderConfig
 from jaxformer.models.family import HEAD_KEY, SOURCE_KEY, Family, Lengths, Network, Source, States, Watch
 from jaxformer.models.transformers import Decoder, Encoder, stack_products
-from jaxformer.registry import register
 
 
 @dataclass(frozen=True)
 class Seeing(ImageConfig, Family):
     """Its encoder's weights have the same paths in each such family, so one can start from another's."""
 
-    senses = "image"
+    modality = "image"
 
     def tower(self, config: ModelConfig) -> ModelConfig:
         return config
@@ -47,7 +51,7 @@ class Seeing(ImageConfig, Family):
         config = self.tower(module.config)
         x = Patches(config, self, name="patches")(pixels)
         wanted = jnp.zeros((len(x), 1), jnp.int32) if pooling == "first" else None
-        context = Context(jnp.arange(self.tokens)[None], causal=False, wanted=wanted, **watch)
+        context = Context(jnp.arange(self.tokens)[None], causal=False, output_positions=wanted, **watch)
         if config.prompt_tokens:
             x, context = behind_prompt(module.trained_prompt(), x, context)
         x, scores = Stack(behind_signal(config), x.shape[1], name="vision")(x, context, dropout)
@@ -80,14 +84,14 @@ class Vit(Seeing):
     def pooling(self) -> Pooling:  # type: ignore[override]
         return self.image_pooling
 
-    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.Output:
+    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.ModelOutput:
         config = module.config
         pooling = config.embedding_pooling if config.head == "embedding" else config.pooling or self.pooling
         hidden, scores = self.encode(module, pixels, dropout, watch, pooling)
         real, no_table = jnp.ones(hidden.shape[:2], bool), jnp.zeros((0, config.width))
-        return heads.Output(*heads.apply(module, config, hidden, real, no_table, dropout.fork(HEAD_KEY)), scores)
+        return heads.ModelOutput(*heads.apply(module, config, hidden, real, no_table, dropout.fork(HEAD_KEY)), scores)
 
-    def blanks(self) -> list[dict[str, Any]]:
+    def dummy_inputs(self) -> list[dict[str, Any]]:
         return [{"tokens": None, "pixels": self.blank_image()}]
 
     def lengths(self, text: int) -> Lengths:
@@ -128,7 +132,7 @@ class BesideText(Seeing):
 
     def explicit(self, config: ModelConfig) -> Self:
         tower = self.tower(config)
-        sizes = {"num_kv_heads": tower.kv_heads, "head_dim": tower.head_size, "hidden_dim": tower.hidden_size}
+        sizes = {"num_kv_heads": tower.kv_heads, "head_dim": tower.head_size, "mlp_dim": tower.mlp_size}
         return dataclasses.replace(super().explicit(config), encoder=dataclasses.replace(self.encoder, **sizes))
 
 
@@ -153,10 +157,10 @@ class DualEncoder(BesideText):
     ) -> tuple[Array, Readout]:
         return self._joined(module, heads.pool(hidden, real, module.config.embedding_pooling), "text_projection")
 
-    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.Output:
+    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.ModelOutput:
         hidden, scores = self.encode(module, pixels, dropout, watch, self.image_pooling)
         vector = heads.pool(hidden, jnp.ones(hidden.shape[:2], bool), self.image_pooling)
-        return heads.Output(*self._joined(module, vector, "image_projection"), scores)
+        return heads.ModelOutput(*self._joined(module, vector, "image_projection"), scores)
 
     def _joined(self, module: Network, vector: Array, name: str) -> tuple[Array, Readout]:
         """An embedding of length 1, and the readout that takes a cosine to its logit."""
@@ -170,8 +174,8 @@ class DualEncoder(BesideText):
     def _of_text(self) -> Family:
         return Decoder() if self.causal_text else Encoder()
 
-    def blanks(self) -> list[dict[str, Any]]:
-        return [*super().blanks(), {"tokens": None, "pixels": self.blank_image()}]
+    def dummy_inputs(self) -> list[dict[str, Any]]:
+        return [*super().dummy_inputs(), {"tokens": None, "pixels": self.blank_image()}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, images=1)
@@ -221,8 +225,8 @@ class VisionLanguage(TiledImageConfig, BesideText, Decoder):
         project = Projector(module.config, self.projector == "mlp", name="projector")
         return project(merged.reshape(rows, tiles * self.tile_tokens, -1)), scores
 
-    def blanks(self) -> list[dict[str, Any]]:
-        return [super().blanks()[0] | {"pixels": self.blank_image()[None]}]
+    def dummy_inputs(self) -> list[dict[str, Any]]:
+        return [super().dummy_inputs()[0] | {"pixels": self.blank_image()[None]}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text + self.most_tiles * self.tile_tokens, images=self.most_tiles)

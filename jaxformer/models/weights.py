@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax.traverse_util import unflatten_dict
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.parallel.spanning import whole
 
 Tree = Any

@@ -7,12 +7,13 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.settings import setting
 from jaxformer.data.task import Task
 from jaxformer.kernels.cross_entropy import Readout, cross_entropy, divergence
 from jaxformer.layers.scores import Scores, Term
-from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.objective import Objective
+from jaxformer.training.config import Config
 
 IMPOSSIBLE = -1e9  # A logit. With -inf, a teacher's divergence would be NaN.
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import OverVocabulary
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import longest_document, present, rows_of
-from jaxformer.registry import register
-from jaxformer.tokenization import Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training.config import Config
 
 MARKERS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
@@ -21,7 +21,7 @@ def next_tokens(rows: Rows) -> Features:
     # Padding is known by its place, never by its id, so an end token that doubles as padding is still learnt.
     counts = (rows.documents[:, 1:] == rows.documents[:, :-1]) & (rows.documents[:, 1:] != 0)
     features = {"inputs": rows.tokens[:, :-1], "targets": rows.tokens[:, 1:], "weights": counts.astype(np.float32)}
-    features["real"] = rows.documents[:, :-1] != 0
+    features["padding_mask"] = rows.documents[:, :-1] != 0
     if rows.isolated:
         features |= {"segment_ids": rows.documents[:, :-1], "positions": rows.positions[:, :-1]}
     return features

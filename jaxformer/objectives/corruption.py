@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
 from jaxformer.objectives.pieces import as_one_text, present, words_of
 from jaxformer.objectives.seq2seq import NOTHING, Pair, Writing, framed_source
-from jaxformer.registry import register
-from jaxformer.tokenization import Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training.config import Config
 
 SEPARATORS = 2  # Around a source.
 TARGET_MULTIPLE = 8  # So that kernels and meshes can divide a length that nobody chose.

@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
 from jaxformer.layers.scores import Scores
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.models.heads import unit
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
 from jaxformer.objectives.framing import FIRST, NEGATIVE, SCORE, SECOND, framed, one_target, scaled
-from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.sequences import errors
-from jaxformer.registry import register
+from jaxformer.training.config import Config
 
 
 class Embedding(Objective):
@@ -43,14 +44,16 @@ class Embedding(Objective):
     def features(self, batch: Batch, task: Task) -> Features:
         rows = {side: batch.padded(side, task.seq_len) for side in self.sides}
         return {side: ids for side, (ids, _) in rows.items()} | {
-            f"{side}_real": real for side, (_, real) in rows.items()
+            f"{side}_padding_mask": real for side, (_, real) in rows.items()
         }
 
     def embed(self, model: Model, features: Features) -> list[Float[Array, "batch width"]]:
-        return [unit(model(features[side], real=features[f"{side}_real"]).hidden) for side in self.sides]
+        return [
+            unit(model(features[side], padding_mask=features[f"{side}_padding_mask"]).hidden) for side in self.sides
+        ]
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
-        return {side: task.tokenizer.show(row[side][row[f"{side}_real"]]) for side in self.sides}
+        return {side: task.tokenizer.show(row[side][row[f"{side}_padding_mask"]]) for side in self.sides}
 
 
 @register("objective", "similarity")
@@ -102,8 +105,8 @@ class Contrastive(Embedding, Categorical):
         if config.train.batch_size == 1 and not self.hard_negatives:
             raise UserError("With train.batch_size=1, objective.name=contrastive has nothing to tell a partner from.")
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | {"batch_size": config.train.batch_size}
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | {"batch_size": config.train.batch_size}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         yield self.texts(record, task)

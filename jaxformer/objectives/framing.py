@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from jaxformer.core.errors import UserError
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 
 FIRST = Role("text", ("text", "sentence1", "premise", "sentence_A", "question1", "query", "anchor", "sentence"))
 SECOND = Role(
@@ -41,7 +41,7 @@ def framed(task: Task, text: str, pair: str | None = None, **more: object) -> Ex
 
 def inputs_of(batch: Batch, task: Task) -> Features:
     inputs, real = batch.padded("inputs", task.seq_len)
-    return {"inputs": inputs, "real": real, "types": batch.padded("types", task.seq_len)[0]}
+    return {"inputs": inputs, "padding_mask": real, "types": batch.padded("types", task.seq_len)[0]}
 
 
 def one_target(batch: Batch, dtype: type = np.int32) -> Features:

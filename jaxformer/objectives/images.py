@@ -9,27 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from jaxformer.config.fields import fields_of, setting
-from jaxformer.config.schema import Config
-from jaxformer.config.senses import TiledImageConfig
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import fields_of, setting
 from jaxformer.data import images, media
 from jaxformer.data.examples import Batch, Example
+from jaxformer.data.modalities import TiledImageConfig
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
 from jaxformer.layers.scores import Scores, Term
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, OverVocabulary, Prediction
 from jaxformer.objectives.embeddings import hashes_of, own_places, rivals_of
 from jaxformer.objectives.framing import framed, inputs_of, one_target
-from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import NOTHING, laid_out
 from jaxformer.objectives.sequences import LABEL, Classify
-from jaxformer.registry import register
 from jaxformer.tokenization.chat import exchange
 from jaxformer.tokenization.markup import DESCRIBE, image_prompt
 from jaxformer.tokenization.tokenizer import IMAGE as IMAGE_PLACE
+from jaxformer.training.config import Config
 
 IMAGE = Role("image", ("image", "image_path", "img", "file_name", "filename", "file", "path"), "file")
 CAPTIONS = Role("text", ("caption", "captions", "answer", "answers", "response", "text", "sentence"), "captions")
@@ -40,7 +41,7 @@ SIGMOID_BIAS = -10.0
 class OfImages(Objective):
     """An example holds its file's hash. Each batch decodes its images anew, and augments those that it trains on."""
 
-    senses = "image"
+    modality = "image"
     keys: ClassVar[tuple[str, ...]] = ("image",)
 
     def lengths(self, config: Config) -> Lengths:
@@ -87,7 +88,7 @@ class ClassifyImage(OfImages, Classify):
         return self.seen(batch, task) | one_target(batch)
 
     def check_config(self, config: Config) -> None:
-        self.require_family(config, config.model.family.senses == "image", "a vit", "model.family=vit")
+        self.require_family(config, config.model.family.modality == "image", "a vit", "model.family=vit")
         super().check_config(config)
 
 
@@ -117,8 +118,8 @@ class Align(OfImages, Categorical):
         if config.train.batch_size == 1:
             raise UserError("With train.batch_size=1, objective.name=align has nothing to tell a partner from.")
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | {"batch_size": config.train.batch_size}
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | {"batch_size": config.train.batch_size}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         file = self.checked(record)
@@ -131,7 +132,10 @@ class Align(OfImages, Categorical):
 
     def predict(self, model: Model, features: Features) -> Prediction:
         """Each image against the captions, and each caption against the images. Copies are no rivals."""
-        seen, read = model(None, pixels=features["pixels"]), model(features["inputs"], real=features["real"])
+        seen, read = (
+            model(None, pixels=features["pixels"]),
+            model(features["inputs"], padding_mask=features["padding_mask"]),
+        )
         logits = seen.readout((seen.hidden @ read.hidden.T)[..., None])[..., 0]
         hashes, real = list(features["hashes"].swapaxes(0, 1)), features["weights"][:, 0] > 0
         sides = ((logits, hashes), (logits.T, hashes[::-1]))
@@ -167,7 +171,7 @@ class Caption(OfImages, OverVocabulary):
         shown = [getattr(family, each.name) for each in fields_of(TiledImageConfig)]
         return shown, family.image_token, task.tokenizer.chat_template
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: Config) -> dict[str, Any]:
         return {"seq_len": config.data.seq_len}  # It decides which answers are cut.
 
     def dropped_if(self, config: Config) -> str:

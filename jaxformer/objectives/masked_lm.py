@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import padded
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present, rows_of, words_of
-from jaxformer.registry import register
 from jaxformer.tokenization.tokenizer import MASK, Tokenizer
+from jaxformer.training.config import Config
 
 
 @register("objective", "masked_lm")
@@ -58,7 +58,7 @@ class MaskedLm(OverVocabulary):
             shown = np.where(fate < self.random_share, random, tokenizer.specials[MASK])
             row[places] = np.where(fate >= 1 - self.kept_share, row[places], shown)
         places, counts = padded(chosen, self.lengths(task.config).predicted or 0)
-        features = {"inputs": inputs, "real": real, "places": places, "weights": counts.astype(np.float32)}
+        features = {"inputs": inputs, "padding_mask": real, "places": places, "weights": counts.astype(np.float32)}
         features["targets"] = np.take_along_axis(framed.tokens, places, axis=1)
         return features | ({"segment_ids": framed.documents, "positions": framed.positions} if rows.isolated else {})
 

@@ -1,47 +1,20 @@
 """The contract between an objective, the data and the step."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from jaxformer.config.fields import fields_of
-from jaxformer.config.model import Head, ModelConfig
-from jaxformer.config.schema import Config
-from jaxformer.config.senses import AugmentConfig
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option
+from jaxformer.core.settings import fields_of
 from jaxformer.data.examples import Example
+from jaxformer.data.modalities import AugmentConfig
 from jaxformer.data.records import TEXT, Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
 from jaxformer.layers.scores import Scores
-from jaxformer.models import Lengths, Network, Output
-from jaxformer.registry import Option
-
-Features = dict[str, Any]  # Arrays whose first axis is the batch.
-# Features of these names are the model's arguments, beside "inputs", its tokens.
-ARGUMENTS = (
-    *("segment_ids", "positions", "real", "types", "prefix", "source", "source_real", "wanted", "texts"),
-    *("pixels", "frames"),
-)
-
-
-@dataclass(frozen=True)
-class Model:
-    """A forward pass with its weights bound. Each call draws its own dropout."""
-
-    forward: Callable[..., Output]
-    others: Mapping[str, "Model"] = field(default_factory=dict)  # Those of `other_models`: frozen, with no dropout.
-
-    @classmethod
-    def of(cls, config: ModelConfig, params: Any) -> "Model":
-        """With no dropout."""
-        return cls(partial(Network(config).apply, {"params": params}))  # type: ignore[arg-type]
-
-    def __call__(self, *inputs: Any, **options: Any) -> Output:
-        return self.forward(*inputs, **options)
-
-    def read(self, features: Features) -> Output:
-        return self(features.get("inputs"), **{name: features[name] for name in ARGUMENTS if name in features})
+from jaxformer.models.config import Head
+from jaxformer.models.family import Lengths
+from jaxformer.objectives.model import Features, Model
+from jaxformer.training.config import Config
 
 
 class Objective(Option):
@@ -60,7 +33,7 @@ class Objective(Option):
     drops: ClassVar[bool] = True  # Training uses the model's dropout.
     needs_others: ClassVar[bool] = False  # Its own loss takes one of `other_models`.
     replays_text: ClassVar[bool] = False  # Among replayed records, `examples` takes those with just a text too.
-    senses: ClassVar[str | None] = None  # "image" or "audio", if each record has one as its first role.
+    modality: ClassVar[str | None] = None  # "image" or "audio", if each record has one as its first role.
     brings: ClassVar[tuple[str, ...]] = ()  # Patterns of the weights that `changes` adds to a pretrained model.
     regularisers: ClassVar[tuple[str, ...]] = ()  # Settings that the held-out metrics do not depend on.
     scales: ClassVar[tuple[str, ...]] = ()  # Settings that the loss depends on, and the other metrics do not.
@@ -127,14 +100,14 @@ class Objective(Option):
         """Frozen models to load, each named as in model.pretrained."""
         return {"teacher": config.objective.teacher} if config.objective.teacher else {}
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: Config) -> dict[str, Any]:
         """What two runs must share, beside data and tokenizer, for their held-out losses to be on one scale."""
         names = [each.name for each in fields_of(type(self)) if each.name not in self.regularisers]
         return {name: getattr(self, name) for name in names}
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
         """One row's features as a person would read them."""
-        texts = {"source": ("source", "source_real"), "inputs": ("inputs", "real")}
+        texts = {"source": ("source", "source_padding_mask"), "inputs": ("inputs", "padding_mask")}
         return {
             name: task.tokenizer.show(row[ids][row.get(real, slice(None))])
             for name, (ids, real) in texts.items()
@@ -145,13 +118,13 @@ class Objective(Option):
         """Raises UserError if the other fields do not suit this objective."""
         name = f"objective.name={self.option_name}"
         family = config.model.family
-        if self.senses != family.senses and (self.senses or not family.takes_text_alone):
+        if self.modality != family.modality and (self.modality or not family.takes_text_alone):
             raise UserError(
-                f"{name} reads {self.senses or 'text'}, and model.family={family.option_name} reads"
-                f" {family.senses or 'text'}. classify_image is for a vit, align for a dual_encoder, caption for a"
+                f"{name} reads {self.modality or 'text'}, and model.family={family.option_name} reads"
+                f" {family.modality or 'text'}. classify_image is for a vit, align for a dual_encoder, caption for a"
                 " vision_language model, and transcribe for speech."
             )
-        if self.senses != "image" and config.data.augment != AugmentConfig():
+        if self.modality != "image" and config.data.augment != AugmentConfig():
             raise UserError(f"{name} reads no images, so data.augment would have no effect.")
         if self.couples_examples and config.train.microbatches > 1:
             raise UserError(

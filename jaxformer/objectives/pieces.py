@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxformer.data.examples import padded
 from jaxformer.data.rows import Rows
-from jaxformer.tokenization import Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 
 
 def rows_of(parts: Sequence[tuple[np.ndarray, np.ndarray]], size: int, isolated: bool) -> Rows:

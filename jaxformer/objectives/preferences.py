@@ -8,22 +8,23 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
 from jaxformer.kernels.cross_entropy import log_likelihoods
 from jaxformer.layers.scores import Scores, Term
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.conversations import OF_PREFERENCES
 from jaxformer.objectives.framing import framed, inputs_of
-from jaxformer.objectives.objective import Features, Model, Objective
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
-from jaxformer.registry import register
 from jaxformer.tokenization.chat import exchange
+from jaxformer.training.config import Config
 
 SIDES = ("chosen", "rejected")
 
@@ -52,8 +53,8 @@ class Pairwise(Objective):
     def dropped_if(self, config: Config) -> str:
         return f"has two replies that do not differ within data.seq_len={config.data.seq_len} tokens"
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | {"seq_len": config.data.seq_len}
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         first, second = sides = [self.side(record, name, task) for name in SIDES]
@@ -110,8 +111,8 @@ class Dpo(Pairwise):
     def lengths(self, config: Config) -> Lengths:
         return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source, passes=2)
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | self.other_models(config)
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | self.other_models(config)
 
     def side(self, record: Record, name: str, task: Task) -> Example:
         messages = [*record["messages"], {"role": "assistant", "content": record[name]}]

@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 
+from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
 from jaxformer.objectives.framing import framed
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import longest_document
 from jaxformer.objectives.sequences import OfSequences
-from jaxformer.registry import register
 
 BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\u0964])|\s*\n\s*")
 

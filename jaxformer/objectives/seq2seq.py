@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example, padded
 from jaxformer.data.records import Record, Role
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
-from jaxformer.registry import register
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer
+from jaxformer.training.config import Config
 
 Pair = tuple[Ids, Ids]  # A source and its target, special tokens included.
 NOTHING: Pair = ((), ())
@@ -63,9 +63,9 @@ def laid_out(pairs: Sequence[Pair], family: Any, start: int, lengths: Lengths) -
     features = {"targets": targets, "weights": counts.astype(np.float32)}
     if family.has_source:
         inputs = np.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start) * counts
-        source, source_real = padded([source for source, _ in pairs], lengths.source)
-        read = {} if family.senses else {"source": source, "source_real": source_real}
-        return features | {"inputs": inputs, "real": counts} | read
+        source, source_padding_mask = padded([source for source, _ in pairs], lengths.source)
+        read = {} if family.modality else {"source": source, "source_padding_mask": source_padding_mask}
+        return features | {"inputs": inputs, "padding_mask": counts} | read
     sources = [source if len(source) or not len(target) else [start] for source, target in pairs]
     inputs, real = padded(
         [[*source, *pair[1][:-1]] for source, pair in zip(sources, pairs, strict=True)], lengths.inputs
@@ -73,7 +73,7 @@ def laid_out(pairs: Sequence[Pair], family: Any, start: int, lengths: Lengths) -
     starts = np.array([len(source) for source in sources], np.int32)[:, None]
     features |= {
         "inputs": inputs,
-        "real": real,
+        "padding_mask": real,
         "places": (starts - 1 + np.arange(counts.shape[1], dtype=np.int32)) * counts,
     }
     return features | ({"prefix": np.arange(lengths.inputs) < starts} if family.has_prefix else {})
@@ -101,7 +101,7 @@ class Seq2Seq(Writing):
     def target_tokens(self, config: Config) -> int:
         return self.target_len or config.data.seq_len
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: Config) -> dict[str, Any]:
         return {"target_len": self.target_tokens(config)}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:

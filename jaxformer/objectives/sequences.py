@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxformer.config.fields import setting
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.objectives.categorical import Categorical, Prediction
 from jaxformer.objectives.framing import (
@@ -26,8 +27,8 @@ from jaxformer.objectives.framing import (
     one_target,
     scaled,
 )
-from jaxformer.objectives.objective import Features, Model, Objective
-from jaxformer.registry import register
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.objective import Objective
 
 LABEL = Role("label", ("label", "gold_label", "entailment_judgment", "class", "is_duplicate"), "label")
 

@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.rows import Rows
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.causal_lm import next_tokens
 from jaxformer.objectives.conversations import OF_DEMONSTRATIONS
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
-from jaxformer.registry import register
 from jaxformer.tokenization.chat import exchange
+from jaxformer.training.config import Config
 
 # What each token of a row is.
 OPENS, READ, WRITTEN = range(1, 4)
@@ -47,7 +47,7 @@ class Sft(OverVocabulary):
     def packed_size(self, config: Config) -> int | None:
         return None if config.data.packing == "none" or config.model.family.has_source else config.data.seq_len + 1
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: Config) -> dict[str, Any]:
         return {"seq_len": config.data.seq_len}  # It decides which replies are cut.
 
     def dropped_if(self, config: Config) -> str:

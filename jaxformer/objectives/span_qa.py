@@ -7,15 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
 from jaxformer.objectives.framing import inputs_of, room
-from jaxformer.objectives.objective import Features, Model
-from jaxformer.registry import register
+from jaxformer.objectives.model import Features, Model
+from jaxformer.training.config import Config
 
 
 @register("objective", "span_qa")
@@ -38,8 +38,8 @@ class SpanQa(Categorical):
             Role("answers", ("answers", "answer"), "answers"),
         )
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | {"seq_len": config.data.seq_len}
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         asked, context, space = task.encode(record["question"]), task.encode(record["context"]), room(task, pair=True)

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
-from jaxformer.config.senses import SAMPLE_RATE
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data import audio, media
 from jaxformer.data.examples import Batch, Example
+from jaxformer.data.modalities import SAMPLE_RATE
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import laid_out, start_token
-from jaxformer.registry import register
 from jaxformer.tokenization.markup import opening
+from jaxformer.training.config import Config
 
 CLIP = (
     Role("audio", ("audio", "audio_filepath", "audio_path", "wav", "file_name", "filename", "file", "path"), "file"),
@@ -42,7 +42,7 @@ def span_of(record: Record) -> tuple[float, float]:
 class Transcribe(OverVocabulary):
     """Write a clip's transcript. Whisper's tokens for the language and the task are targets too."""
 
-    senses = "audio"
+    modality = "audio"
     keys = ("audio",)
     language: str | None = setting(None, "The code of what is spoken, such as en, where a record has no language.")
     translate: bool = setting(False, "The texts are translations into English.")
@@ -56,15 +56,15 @@ class Transcribe(OverVocabulary):
 
     def check_config(self, config: Config) -> None:
         super().check_config(config)
-        if config.eval.task.senses == ("audio",) and self.translate != config.decode.translate:
+        if config.eval.task.modality == ("audio",) and self.translate != config.decode.translate:
             raise UserError("objective.transcribe.translate and decode.translate differ, so the scores would mislead.")
 
     def making(self, task: Task) -> Any:
         family: Any = task.model.family
         return family.seconds, family.multilingual
 
-    def yardstick(self, config: Config) -> dict[str, Any]:
-        return super().yardstick(config) | {"seq_len": config.data.seq_len}
+    def comparability_key(self, config: Config) -> dict[str, Any]:
+        return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
     def dropped_if(self, config: Config) -> str:
         return f"is longer than model.speech.seconds={getattr(config.model.family, 'seconds', 0)}"

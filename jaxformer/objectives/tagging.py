@@ -6,14 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from jaxformer.config.fields import setting
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import Categorical, Prediction
 from jaxformer.objectives.framing import inputs_of, room
-from jaxformer.objectives.objective import Features, Model
-from jaxformer.registry import register
+from jaxformer.objectives.model import Features, Model
 
 
 @register("objective", "tag")

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from jaxformer import storage
-from jaxformer.errors import InUse, UserError
+from jaxformer.core.errors import InUse, UserError
 
 T = TypeVar("T")
 
@@ -96,13 +96,13 @@ def gather(value: T, topic: str) -> list[T]:
     return _group.exchange({"topic": topic, "value": value}) if _group else [value]
 
 
-def lead(function: Callable[..., T], *arguments: Any) -> T:
+def run_on_main(function: Callable[..., T], *arguments: Any) -> T:
     """Calls the function on the first host alone. All get its result, which JSON must be able to hold, or its error."""
     with _sharing_failure():
         return gather(function(*arguments) if is_first() else None, "the first host's answer")[0]  # type: ignore[return-value]
 
 
-def agree(facts: Mapping[str, Any]) -> None:
+def assert_same_on_hosts(facts: Mapping[str, Any]) -> None:
     """Refuses hosts that differ from the first in any of these."""
     first, *others = gather(dict(facts), f"comparing {next(iter(facts))}")
     for index, other in enumerate(others, 1):

@@ -9,10 +9,11 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxformer.config.fields import fields_of
-from jaxformer.config.schema import Config, MeshConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.settings import fields_of
 from jaxformer.parallel import lanes
+from jaxformer.parallel.config import MeshConfig
+from jaxformer.training.config import Config
 
 BATCH_AXES = ("data", "fsdp", "expert")
 
@@ -91,7 +92,7 @@ def _check_model(config: Config, sizes: dict[str, int]) -> None:
     dimensions = [("model.width", model.width, "width"), ("data.seq_len", config.data.seq_len, "length")]
     dimensions += [("The length of the rows with the objective's targets", inputs, "length")]
     for layer in model.layers:
-        dimensions += [("model.num_heads", layer.num_heads, "heads"), ("model.hidden_dim", layer.hidden_size, "hidden")]
+        dimensions += [("model.num_heads", layer.num_heads, "heads"), ("model.mlp_dim", layer.mlp_size, "hidden")]
         dimensions += [("model.num_experts", layer.num_experts, "experts")] * (layer.num_experts > 1)
     for field, size, axis in dimensions:
         if size % math.prod(sizes[name] for name in PLACEMENT[axis]):

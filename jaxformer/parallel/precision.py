@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.precision import FLOAT32, Precision, filled
+from jaxformer.parallel.config import FLOAT32, Precision
 from jaxformer.parallel.target import Target, matmuls_at, target
 
 AMPERE = 8.0  # Older NVIDIA GPUs only emulate bfloat16.
@@ -17,11 +16,6 @@ AMPERE = 8.0  # Older NVIDIA GPUs only emulate bfloat16.
 def precision_on(device: Target) -> Precision:
     has_bfloat16 = device.platform in ("gpu", "tpu") and not 0 < device.capability < AMPERE
     return FLOAT32._replace(dtype="bfloat16") if has_bfloat16 else FLOAT32
-
-
-def resolved(model: ModelConfig, device: Target | None = None) -> ModelConfig:
-    """The model with no "auto" left, for this device or else for the one that code is being traced for."""
-    return filled(model, precision_on(device or target())) if "auto" in Precision.of(model) else model
 
 
 def precision_for(dtype: DTypeLike) -> str | None:

@@ -11,7 +11,7 @@ import jax
 from jax.experimental import topologies
 from jax.extend.mlir import ir
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.parallel.runtime import Chip
 
 GPUS_PER_HOST = 8

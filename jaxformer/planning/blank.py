@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data.batches import blank_batch
 from jaxformer.data.task import Task
 from jaxformer.data.vocabulary import ready_tokenizer, specials_of, tokenizer_of
-from jaxformer.errors import UserError
 from jaxformer.kernels.choice import expecting_checks
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.tokenization.simple import Characters
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE, Bpe
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer
-from jaxformer.training.programs import Programs, shapes_of
-from jaxformer.training.structure import separate
+from jaxformer.training.compiled import CompiledSteps, shapes_of
+from jaxformer.training.config import Config
+from jaxformer.training.static_config import separate
 
 UNKNOWN_VOCAB_SIZE = 256  # Enough for the characters of most texts in one alphabet.
 
@@ -32,10 +32,10 @@ class _StandIn(Tokenizer):
         return ""
 
 
-def trace(config: Config, mesh: Mesh) -> Programs:
+def trace(config: Config, mesh: Mesh) -> CompiledSteps:
     structure, numbers = separate(task(config), borrows=False)
     with expecting_checks():
-        return Programs(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
+        return CompiledSteps(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
 
 
 def features(config: Config) -> Features:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from jaxformer.config.schema import Config
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import compiler_options
 from jaxformer.planning import blank
@@ -14,16 +13,17 @@ from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.topology import Topology, devices_of
 from jaxformer.planning.usage import Outcome, given_memory
-from jaxformer.training.programs import Programs, bytes_of
+from jaxformer.training.compiled import CompiledSteps, bytes_of
+from jaxformer.training.config import Config
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def traced_for(config: Config, topology: Topology) -> Programs:
+def traced_for(config: Config, topology: Topology) -> CompiledSteps:
     return blank.trace(config, make_mesh(config, devices_of(topology.name)))
 
 
-def compiled(programs: Programs, topology: Topology) -> Any:
+def compiled(programs: CompiledSteps, topology: Topology) -> Any:
     """The train step. It cannot run."""
     if topology.is_tpu:
         return programs.step

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxformer.config.schema import Config, MeshConfig
 from jaxformer.kernels.cross_entropy import ACCELERATOR_CHUNK
 from jaxformer.kernels.dispatch import choosing_only
 from jaxformer.kernels.sharded import wants_ring
 from jaxformer.layers.stack import repeating_period
+from jaxformer.parallel.config import MeshConfig
 from jaxformer.parallel.mesh import BATCH_AXES, make_mesh
 from jaxformer.parallel.target import targeting
 from jaxformer.planning import blank
 from jaxformer.planning.forward import Matmul, forward_pass
 from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
+from jaxformer.training.config import Config
 
 
 class Weight(NamedTuple):

@@ -11,8 +11,8 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.dispatch import choosing_only
-from jaxformer.models import Network
-from jaxformer.training.programs import Programs
+from jaxformer.models.family import Network
+from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.step import eval_step
 
 
@@ -35,7 +35,7 @@ class Matmul(NamedTuple):
         return "experts" in self.axes
 
 
-def forward_pass(programs: Programs) -> tuple[list[Matmul], list[AttentionCall]]:
+def forward_pass(programs: CompiledSteps) -> tuple[list[Matmul], list[AttentionCall]]:
     """Layers are unrolled here, so that each matmul's scope is the path of its weight."""
     model = dataclasses.replace(programs.structure.model, scan_layers=False, remat="none")
     forward = partial(eval_step, dataclasses.replace(programs.structure, model=model))

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxformer.config.load import ConfigLike, typed_overrides
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import ConfigLike, typed_overrides
 from jaxformer.models.weights import matches
 from jaxformer.parallel.mesh import mesh_sizes
 from jaxformer.planning import blank, timing
@@ -15,8 +14,9 @@ from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.search import candidates, examine
 from jaxformer.planning.topology import Topology, devices_of, gpu_memory_fraction, topology_named
 from jaxformer.planning.usage import Outcome, searched_fields
-from jaxformer.runs.resolving import validated
-from jaxformer.training.programs import Programs
+from jaxformer.training.compiled import CompiledSteps
+from jaxformer.training.config import Config
+from jaxformer.training.resolve import validated
 
 
 def plan(
@@ -95,7 +95,7 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _active_parameters(programs: Programs) -> int:
+def _active_parameters(programs: CompiledSteps) -> int:
     """All but those of the experts that a token does not go to."""
     params, idle = programs.layout.plain | programs.layout.added, 0
     for index, layer in enumerate(programs.structure.model.layers):

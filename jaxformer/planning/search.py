@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxformer.config.schema import Config, MeshConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.parallel.config import MeshConfig
 from jaxformer.parallel.mesh import mesh_sizes
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.timing import score
 from jaxformer.planning.usage import Outcome, searched_fields
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

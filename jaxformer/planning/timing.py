@@ -2,7 +2,7 @@
 
 import math
 
-from jaxformer.models import Lengths
+from jaxformer.models.family import Lengths
 from jaxformer.planning.absent_gpus import GPUS_PER_HOST
 from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Outcome

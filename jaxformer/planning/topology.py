@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-from jaxformer.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, suggestion
 from jaxformer.parallel.runtime import CHIPS, Chip
 from jaxformer.parallel.target import Target
 from jaxformer.planning.absent_gpus import GPUS_PER_HOST, gpu_devices

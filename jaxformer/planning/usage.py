@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxformer.config.schema import Config
 from jaxformer.models.weights import Tree
 from jaxformer.parallel.mesh import BATCH_AXES
 from jaxformer.planning.topology import Topology
-from jaxformer.training.programs import Programs, state_shardings
+from jaxformer.training.compiled import CompiledSteps, state_shardings
+from jaxformer.training.config import Config
 
 Sizes = dict[str, int]  # Of the mesh's axes.
 
@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     config: Config
     topology: Topology
     sizes: Sizes
-    programs: Programs
+    programs: CompiledSteps
     backends: list[str]
     memory: Memory
     fits: bool
@@ -72,7 +72,7 @@ def searched_fields(config: Config) -> dict[str, Any]:
     return mesh | {"model.remat": config.model.remat, "train.microbatches": config.train.microbatches}
 
 
-def given_memory(programs: Programs, mesh: Any) -> Memory:
+def given_memory(programs: CompiledSteps, mesh: Any) -> Memory:
     """What a step is given on a mesh, which needs no compiler. The weights include a teacher's."""
     state, (features, _) = programs.abstract_state, programs.abstract_inputs
     placed = state_shardings(state, programs.layout, mesh)

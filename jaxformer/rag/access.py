@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxformer.config.rag import EVERYONE, RagConfig
-from jaxformer.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, suggestion
+from jaxformer.rag.config import EVERYONE, RagConfig
 from jaxformer.rag.metadata import Metadata, group_names, key_of
 from jaxformer.rag.store import Content, successions
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data.passages import CITATION, prompt_of, sentence_spans
-from jaxformer.decoding.prompts import as_chat, conversation, prompt_ids, require_writer
-from jaxformer.decoding.texts import best_span, framing_of, window_outputs
-from jaxformer.decoding.writing import with_defaults, write
-from jaxformer.errors import UserError
+from jaxformer.inference.generation import with_defaults, write
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import as_chat, conversation, prompt_ids, require_writer
+from jaxformer.inference.texts import best_span, framing_of, window_outputs
 from jaxformer.objectives.span_qa import SpanQa
 from jaxformer.rag.retrieval import ROWS, Hit, pair_scores
 from jaxformer.rag.terms import terms_of
-from jaxformer.runs.loaded import Loaded
+from jaxformer.training.config import Config
 
 MAX_SPAN, USUAL_ANSWER = 30, 96  # Tokens.
 _DECLINES = re.compile(r"\W*(i (do not|don.t) know|unanswerable)", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Draft(NamedTuple):
     prompt: str | None = None
 
 
-def draft(question: str, hits: list[Hit], model: Loaded | None, config: Config) -> Draft:
+def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: Config) -> Draft:
     if model is None or model.config.head == "sequence":
         return _sentence(question, hits, model, config)
     if model.config.head == "span":
@@ -51,7 +51,7 @@ def _quoting(hits: list[Hit], passage: int, sentence: int) -> list[Claim]:
     return [Claim(hits[passage].passage.sentences[sentence].said, (passage,), sentence)]
 
 
-def _sentence(question: str, hits: list[Hit], model: Loaded | None, config: Config) -> Draft:
+def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: Config) -> Draft:
     places: dict[str, tuple[int, int]] = {}
     for passage, hit in enumerate(hits):
         for place, sentence in enumerate(hit.passage.sentences):
@@ -64,7 +64,7 @@ def _sentence(question: str, hits: list[Hit], model: Loaded | None, config: Conf
     return Draft(_quoting(hits, *list(places.values())[scores.argmax()]), float(scores.max()), hits)
 
 
-def _span(question: str, hits: list[Hit], model: Loaded, config: Config) -> Draft:
+def _span(question: str, hits: list[Hit], model: LoadedModel, config: Config) -> Draft:
     """The answer is the span's whole sentence, which keeps a rule's conditions with it."""
     records = [{"question": question, "context": hit.passage.text, "answers": []} for hit in hits]
     found = []
@@ -86,7 +86,7 @@ def _span(question: str, hits: list[Hit], model: Loaded, config: Config) -> Draf
     return Draft(claims, chance, hits, chosen.text[start:stop].strip())
 
 
-def _written(question: str, hits: list[Hit], model: Loaded, config: Config) -> Draft:
+def _written(question: str, hits: list[Hit], model: LoadedModel, config: Config) -> Draft:
     settings, chats = with_defaults(config.decode, USUAL_ANSWER, ()), bool(model.text.chat_template)
     to_write = (settings.max_new_tokens or 0) * (not model.config.family.has_source)
     budget = min(config.rag.prompt_tokens, model.context - to_write)

@@ -6,17 +6,17 @@ import getpass
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxformer.config import record
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.manifest import code_version
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.inference.loading import PathLike
+from jaxformer.inference.model import LoadedModel
 from jaxformer.rag import log, store
 from jaxformer.rag.metadata import date_of, group_names
 from jaxformer.rag.pipeline import answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import MODELS, OF_INDEXING, Models, configured, kept
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import PathLike
-from jaxformer.runs.manifest import code_version
+from jaxformer.training.config import Config
 
 Groups = str | Sequence[str] | None
 Day = str | datetime.date | None
@@ -35,7 +35,7 @@ class Assistant:
     """Keeps an index and its models in memory for many questions, from one thread. It follows a new `rag index`."""
 
     def __init__(self, index: PathLike, overrides: Mapping[str, Any] | None = None) -> None:
-        self._folder, self._overrides, self._loaded = store.folder_of(index), overrides, dict[str, Loaded]()
+        self._folder, self._overrides, self._loaded = store.folder_of(index), overrides, dict[str, LoadedModel]()
         self._retriever = self._opened()
 
     def _opened(self) -> Retriever:

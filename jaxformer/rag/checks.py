@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxformer.config.rag import RagConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.rag.answerers import Claim
+from jaxformer.rag.config import RagConfig
 from jaxformer.rag.retrieval import Hit
 from jaxformer.rag.terms import terms_of
 

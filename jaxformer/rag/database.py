@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 FORMAT = 1
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxformer import storage
-from jaxformer.config.rag import ChunkConfig
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
 from jaxformer.data import files, public
 from jaxformer.data.json_files import read_json
 from jaxformer.data.records import Reading, Role, document_of
 from jaxformer.data.textfile import format_of, open_text, without_nul
-from jaxformer.errors import UserError
 from jaxformer.rag import markup
+from jaxformer.rag.config import ChunkConfig
 from jaxformer.rag.markup import Outline, Sentence
 from jaxformer.rag.metadata import MAX_FRONT_MATTER, Metadata, Pairs, check_opening, metadata_of, yaml_pairs
+from jaxformer.training.config import Config
 
 MAX_TEXT, MAX_PDF_BYTES = 2**23, 2**27
 _READERS = {".md": markup.of_markdown, ".markdown": markup.of_markdown, ".txt": markup.of_text}

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 import filelock
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.load import ConfigLike, load_config
-from jaxformer.config.rag import EVERYONE
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import flatten, with_head
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import ConfigLike, load_config
+from jaxformer.core.validate import flatten, with_head
 from jaxformer.data import public
-from jaxformer.errors import UserError
+from jaxformer.inference.loading import PathLike
 from jaxformer.rag import store
+from jaxformer.rag.config import EVERYONE
 from jaxformer.rag.database import transaction
 from jaxformer.rag.documents import Passage, Source, heading_of, read, sources_of
 from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import KEPT, Models, configured, kept, same_embedder
 from jaxformer.rag.terms import term_ids
-from jaxformer.runs.loading import PathLike
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 

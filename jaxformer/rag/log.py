@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.inference.loading import PathLike
 from jaxformer.rag import store
 from jaxformer.rag.database import transaction
 from jaxformer.rag.settings import configured
-from jaxformer.runs.loading import PathLike
 
 FILE = "audit.sqlite"
 _SCHEMA = """

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from jaxformer.core.errors import UserError, from_extra
 from jaxformer.data.passages import sentence_spans
-from jaxformer.errors import UserError, from_extra
 from jaxformer.rag.metadata import Pairs, front_matter
 
 MAX_PAGES, MAX_NESTING, MAX_MARKDOWN_NESTING = 5000, 200, 100

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from jaxformer.config.rag import EVERYONE
-from jaxformer.errors import UserError, from_extra
+from jaxformer.core.errors import UserError, from_extra
+from jaxformer.rag.config import EVERYONE
 
 MAX_FRONT_MATTER = 2**16
 Pairs = list[tuple[str, Any]]

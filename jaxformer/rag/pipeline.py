@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.rag import checks
 from jaxformer.rag.answerers import Draft, draft
 from jaxformer.rag.retrieval import Hit

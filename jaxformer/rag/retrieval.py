@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxformer.config.schema import Config
-from jaxformer.decoding.texts import framing_of, pooled_outputs
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.rag import search
 from jaxformer.rag.access import Access
 from jaxformer.rag.documents import Passage, heading_of
@@ -17,7 +17,7 @@ from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import Models, same_embedder
 from jaxformer.rag.store import Content
 from jaxformer.rag.terms import term_ids
-from jaxformer.runs.loaded import Loaded
+from jaxformer.training.config import Config
 
 ROWS = 2  # A question has few passages, of unlike lengths. Larger batches would be mostly padding.
 
@@ -48,7 +48,7 @@ class Hit(NamedTuple):
         }
 
 
-def pair_scores(model: Loaded, config: Config, question: str, texts: Sequence[str]) -> np.ndarray:
+def pair_scores(model: LoadedModel, config: Config, question: str, texts: Sequence[str]) -> np.ndarray:
     """A cross-encoder's logits."""
     if model.config.head != "sequence" or model.labels:
         raise UserError(f"{model.name} gives no score to a pair of texts. Name a cross-encoder with one output.")

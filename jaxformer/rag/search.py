@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.rag import RagConfig
-from jaxformer.errors import from_extra
+from jaxformer.core.errors import from_extra
+from jaxformer.rag.config import RagConfig
 
 RANK_OFFSET = 60  # Of reciprocal rank fusion, as its authors set it.
 FUSED_DEPTH = 100

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config import record
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import Flat, flatten
-from jaxformer.decoding.texts import framing_of, pooled_outputs
-from jaxformer.errors import UserError
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import Flat, flatten
+from jaxformer.inference.loading import same_on_any_device
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.request import Request
+from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.parallel import hosts
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import same_on_any_device
-from jaxformer.runs.request import Request
+from jaxformer.training.config import Config
 
 KEPT = ("rag.", "decode.", "data.encoding")
 USABLE = (*KEPT, "seed", "data.dir", "eval.batch_size")
@@ -47,15 +47,15 @@ class Models:
     """Each is loaded when it is first needed. `given` ones, by role, stand in for those that the config names."""
 
     config: Config
-    given: Mapping[str, Loaded] = field(default_factory=dict)
-    loaded: dict[str, Loaded] = field(default_factory=dict)  # By name.
+    given: Mapping[str, LoadedModel] = field(default_factory=dict)
+    loaded: dict[str, LoadedModel] = field(default_factory=dict)  # By name.
     serving: bool = False  # Nothing that the answerer writes is scored, so it may take the device's own dtype.
 
     def __post_init__(self) -> None:
         if hosts.count() > 1:
             raise UserError("Indexing and answering run on one host.")
 
-    def get(self, role: str) -> Loaded | None:
+    def get(self, role: str) -> LoadedModel | None:
         if role in self.given or (name := getattr(self.config.rag, role)) is None:
             return self.given.get(role)
         if name not in self.loaded:
@@ -73,7 +73,7 @@ class Models:
         vectors, cut = pooled_outputs(model, framing, singles, self.config.eval.batch_size)
         return vectors.astype("<f4"), len(cut)
 
-    def weights_of(self, model: Loaded) -> str:
+    def weights_of(self, model: LoadedModel) -> str:
         return Request(model, self.config, {}).identity()["sha256"]
 
     def embedder(self) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.rag.database import format_of, transaction
 from jaxformer.rag.documents import Passage
 from jaxformer.rag.markup import Sentence

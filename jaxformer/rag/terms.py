@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.errors import UserError, from_extra, suggestion
+from jaxformer.core.errors import UserError, from_extra, suggestion
 from jaxformer.tokenization.words import words_of
 
 # Lucene's, with which the published BM25 scores were made.

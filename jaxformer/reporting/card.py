@@ -8,15 +8,15 @@ from typing import Any
 import jinja2
 
 from jaxformer import storage
+from jaxformer.checkpoints.checkpoints import stamp
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import seconds_of_steps
+from jaxformer.core.errors import UserError
 from jaxformer.data.public import LICENCES, PREFIX
-from jaxformer.errors import UserError
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.reporting.evaluation import bracketed, describe_cost, number
 from jaxformer.reporting.formats import markdown_text
 from jaxformer.reporting.templates import templates
-from jaxformer.runs.checkpoints import stamp
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import seconds_of_steps
 
 
 def card_text(run: RunFolder, evaluations: Sequence[Path], words: dict[str, Any]) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import Metrics, read_metrics, seconds_by_row
 from jaxformer.reporting.drawing import STYLE, colour, with_legend
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import Metrics, read_metrics, seconds_by_row
 from jaxformer.sweeps.outcomes import Arm, Outcome
 from jaxformer.sweeps.statistics import estimate
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from jaxformer import storage
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 
 def page_path(output: str | os.PathLike[str], endings: tuple[str, ...] = (".html", ".htm")) -> Path:

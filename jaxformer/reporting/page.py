@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.reporting import formats, plots, table
 from jaxformer.reporting.curves import curves
 from jaxformer.reporting.drawing import MOST_COLOURS, pdf, svg

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxformer.errors import CannotWrite, UserError, remedy_for
+from jaxformer.core.errors import CannotWrite, UserError, remedy_for
 from jaxformer.storage.lease import check_owned
 from jaxformer.storage.paths import in_bucket, store_of
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import filelock
 
-from jaxformer.errors import InUse, UserError, remedy_for
+from jaxformer.core.errors import InUse, UserError, remedy_for
 from jaxformer.storage.files import write_atomically, writing
 from jaxformer.storage.lease import CLAIM, Lease, check_owned, repeating
 from jaxformer.storage.listing import objects

@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.storage.listing import children
 from jaxformer.storage.paths import store_of
 

@@ -4,7 +4,7 @@ import glob
 from pathlib import Path
 from typing import Any
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.storage.paths import bucket_path, in_bucket, store_of
 
 Stamp = list[Any]  # A file's size, then whatever else changes with its content.

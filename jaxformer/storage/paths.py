@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 
 T = TypeVar("T")
 

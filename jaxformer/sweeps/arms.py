@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.validate import Flat, flatten
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import Flat, flatten
 
 MAX_TRIALS = 10_000
 NAME = "name"  # An arm's key for what reports call it. It is no config field.

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.kernel_bench import first_use
+from jaxformer.kernel_bench.first_use import Rankings
 from jaxformer.kernels.dispatch import Request
-from jaxformer.runs.folder import RunFolder
-from jaxformer.tuning import first_use
-from jaxformer.tuning.first_use import Rankings
 
 FILE = "attention.json"
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxformer.adaptation.layout import freezes
-from jaxformer.config import record
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
 from jaxformer.evaluation.command import prepare
 from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import Evaluation
+from jaxformer.inference.loading import base_model, load
+from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import base_model, load
-from jaxformer.runs.pretrained import identities
+from jaxformer.pretrained.opening import identities
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
@@ -46,7 +46,7 @@ def read_benchmarks(plan: Plan) -> Benchmarks:
 class Subject(NamedTuple):
     """Weights to score."""
 
-    model: Callable[[], Loaded]
+    model: Callable[[], LoadedModel]
     weights: str  # It changes whenever they do.
     under: str  # Where in the sweep's folder their evaluations go.
 
@@ -58,9 +58,11 @@ class Subject(NamedTuple):
         model, folders = cache(self.model), self.folders(benchmarks)
         for name, evaluation in benchmarks.items():
             folder = EvalFolder(workdir / folders[name])
-            if not hosts.lead(folder.result):
+            if not hosts.run_on_main(folder.result):
                 logger.info("Scoring %s.", folders[name])
-                hosts.lead(folder.write, evaluation, evaluation.score(model()), identity(evaluation, self.weights))
+                hosts.run_on_main(
+                    folder.write, evaluation, evaluation.score(model()), identity(evaluation, self.weights)
+                )
         return folders
 
 
@@ -68,7 +70,7 @@ def trained(trial: Trial, workdir: Path, result: dict[str, Any]) -> Subject:
     mesh = {f"mesh.{name}": size for name, size in vars(trial.config.mesh).items()}
     folder = RunFolder(workdir / trial.name)
 
-    def as_trained() -> Loaded:
+    def as_trained() -> LoadedModel:
         return load(folder.path, mesh | {"model.dtype": (folder.config() or {})["model.dtype"]})
 
     return Subject(as_trained, result["params_sha256"], f"{trial.name}/evaluations")
@@ -90,7 +92,7 @@ def first_of_each_base(plan: Plan) -> list[Trial]:
     return list(firsts.values())
 
 
-def _as_it_starts(inputs: Inputs) -> Loaded:
+def _as_it_starts(inputs: Inputs) -> LoadedModel:
     """A pretrained model is asked as it was trained to be, not as its trials will be."""
     config, base = inputs.config, inputs.config.base
     as_it_was = base and base.weights and not base.lacks and base.head == config.model.head

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxformer.config import record
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import Flat
-from jaxformer.errors import UserError
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import Flat
 from jaxformer.sweeps.trials import Trial
+from jaxformer.training.config import Config
 from jaxformer.training.setup import corpus_of
-from jaxformer.training.structure import separate
+from jaxformer.training.static_config import separate
 
 MAX_GAP = 0.05
 # What is changed to reach a number of trained parameters: the first of these that an arm's config has.
@@ -19,7 +19,7 @@ SIZE_FIELDS = (
     "adapt.adapter.size",
     "adapt.prefix.tokens",
     "adapt.prompt.tokens",
-    "model.hidden_dim",
+    "model.mlp_dim",
 )
 
 
@@ -80,11 +80,11 @@ class Matcher:
 
     def _adjusted(self, arm: Flat, what: str, target: float) -> Flat:
         config = self._trial_of(arm).config
-        values = record.to_flat(config) | {"model.hidden_dim": config.model.hidden_size}
+        values = record.to_flat(config) | {"model.mlp_dim": config.model.mlp_size}
         field = next(path for path in SIZE_FIELDS if path in values) if what == "parameters" else "train.steps"
         if field in arm:
             raise UserError(f"Matching {what} chooses {field}, so only the baseline can set it.")
-        unit = max(config.mesh.tensor, 1) if field == "model.hidden_dim" else 1
+        unit = max(config.mesh.tensor, 1) if field == "model.mlp_dim" else 1
         spent = {values[field]: self._budget(arm).spent(what)}
         guess = values[field] + unit
         while guess not in spent and len(spent) < 8:  # Secants. Most budgets are linear in their field, and take one.

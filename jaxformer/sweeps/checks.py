@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.schema import Config, MeshConfig
-from jaxformer.errors import UserError, suggestion
+from jaxformer.checkpoints.folder import RunFolder, read_versioned
+from jaxformer.core import record
+from jaxformer.core.errors import UserError, suggestion
 from jaxformer.evaluation.direction import direction
 from jaxformer.parallel import hosts
-from jaxformer.runs.folder import RunFolder, read_versioned
+from jaxformer.parallel.config import MeshConfig
 from jaxformer.sweeps import watch
 from jaxformer.sweeps.benchmarks import Benchmarks
 from jaxformer.sweeps.outcomes import Arm, Outcome
@@ -20,6 +20,7 @@ from jaxformer.sweeps.results import INDEX
 from jaxformer.sweeps.scales import obstacle_between
 from jaxformer.sweeps.tuned import chooser
 from jaxformer.training import resume
+from jaxformer.training.config import Config
 from jaxformer.training.resume import Decision, OnChange
 from jaxformer.training.setup import Inputs, Setup
 
@@ -35,14 +36,14 @@ class Checked(NamedTuple):
 def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks, here: bool) -> Checked:
     """Unless trials will run `here`, their meshes and kernels are left for their own devices to check."""
     metric = plan.experiment.metric
-    hosts.agree({"trials": record.digest([trial.name for trial in plan.trials]), "metric": metric})
-    hosts.lead(check_folder, plan, workdir)
+    hosts.assert_same_on_hosts({"trials": record.digest([trial.name for trial in plan.trials]), "metric": metric})
+    hosts.run_on_main(check_folder, plan, workdir)
     names = [f"{name}/{own}" for name, evaluation in benchmarks.items() for own in evaluation.task.metrics]
     if (of_benchmark := metric.partition("/")[0] in benchmarks) and metric not in names:
         raise UserError(f"No benchmark has the metric {metric}. They have: {', '.join(names)}.")
     needed = [metric] * (not of_benchmark) + [chooser(metric, True)[0]] * bool(plan.experiment.tuned)
 
-    present = set(hosts.lead(lambda: [child.name for child in storage.children(workdir)]))
+    present = set(hosts.run_on_main(lambda: [child.name for child in storage.children(workdir)]))
     begun: dict[str, list[Any]] = {kind: [] for kind in plan.kinds}
     for trial in (trial for trial in plan.by_name.values() if trial.name in present):
         begun[trial.kind].append(trial)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.record import digest
+from jaxformer.core.record import digest
 from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import labels
 from jaxformer.sweeps.effects import effects

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.validate import Flat
+from jaxformer.core.validate import Flat
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.outcomes import Results
 from jaxformer.sweeps.statistics import LEVEL, estimate, holm

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxformer.config import shipped
-from jaxformer.config.fields import fields_of
-from jaxformer.config.load import ConfigLike, call_in_file, call_with_pairs, name_and_arguments, pairs_in
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import flatten
-from jaxformer.errors import UserError
+from jaxformer.core import shipped
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import ConfigLike, call_in_file, call_with_pairs, name_and_arguments, pairs_in
+from jaxformer.core.settings import fields_of
+from jaxformer.core.validate import flatten
 from jaxformer.sweeps import BUDGETS
 from jaxformer.sweeps.arms import MAX_TRIALS, NAME, check_size, named
+from jaxformer.training.config import Config
 
 
 @dataclass(frozen=True)

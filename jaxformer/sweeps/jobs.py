@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxformer.config.schema import Config
-from jaxformer.errors import LESS_MEMORY, UserError
+from jaxformer.checkpoints import sharing
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core.errors import LESS_MEMORY, UserError
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import target
-from jaxformer.runs import sharing
-from jaxformer.runs.folder import RunFolder
 from jaxformer.sweeps import attention, benchmarks, notes, watch
 from jaxformer.sweeps.outcomes import FINISHED
 from jaxformer.sweeps.pacing import with_copies
@@ -24,7 +23,8 @@ from jaxformer.sweeps.trials import Trial
 from jaxformer.sweeps.tuned import groups_of, race_of
 from jaxformer.training import run
 from jaxformer.training.attention import keeping_choices, settled_setup
-from jaxformer.training.programs import Programs
+from jaxformer.training.compiled import CompiledSteps
+from jaxformer.training.config import Config
 from jaxformer.training.resume import OnChange
 from jaxformer.training.setup import Inputs, Setup
 from jaxformer.training.signals import StopRequest
@@ -55,7 +55,7 @@ class Sweep:
         self.benchmarks = benchmarks.read_benchmarks(plan)
         self.on_change: OnChange = "keep" if on_change == "keep" else None  # The launcher has done the setting aside.
         self._complete: set[Job] = set()
-        self._counted = Programs.compilations
+        self._counted = CompiledSteps.compilations
         self._rank = partial(attention.rankings, workdir)
 
     def settle_precision(self) -> None:
@@ -116,12 +116,12 @@ class Sweep:
         trial, folder = self.plan.by_name[job.name], self.workdir / job.name
         trial = dataclasses.replace(trial, config=with_copies(trial.config, copies))
         with sharing.owning(folder):
-            if not hosts.lead(self.needs, job):
+            if not hosts.run_on_main(self.needs, job):
                 return
-            if obstacle := _crash_of(job) or hosts.lead(self._missing_stage, trial):
+            if obstacle := _crash_of(job) or hosts.run_on_main(self._missing_stage, trial):
                 self.fail(job, obstacle)
                 return
-            hosts.lead(lambda: notes.update(folder, error=None))
+            hosts.run_on_main(lambda: notes.update(folder, error=None))
             try:
                 with hosts.together("a trial"), watch.working_on(job.task), keeping_choices(target().kind, {}):
                     facts = self._work(job, trial, stop, seat)
@@ -131,14 +131,14 @@ class Sweep:
                 logger.exception("The trial in %s failed.", folder)
                 facts = {"error": run.failure(error)["reason"]}
             # Lanes share their programs, so each is counted by whichever trial ends first.
-            compiled, self._counted = Programs.compilations - self._counted, Programs.compilations
+            compiled, self._counted = CompiledSteps.compilations - self._counted, CompiledSteps.compilations
             if compiled and hosts.is_first():
                 facts["compilations"] = notes.read(folder).get("compilations", 0) + compiled
-            hosts.lead(lambda: notes.update(folder, **facts))
+            hosts.run_on_main(lambda: notes.update(folder, **facts))
 
     def fail(self, job: Job, reason: str) -> None:
         logger.warning("The trial in %s failed. %s", self.workdir / job.name, reason)
-        hosts.lead(lambda: notes.update(self.workdir / job.name, error=reason))
+        hosts.run_on_main(lambda: notes.update(self.workdir / job.name, error=reason))
 
     def _missing_stage(self, trial: Trial) -> str | None:
         for stage in trial.stages:

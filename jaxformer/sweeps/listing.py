@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
+from jaxformer.models.precision import resolved
 from jaxformer.parallel import hosts
 from jaxformer.parallel.mesh import make_mesh
-from jaxformer.parallel.precision import resolved
 from jaxformer.parallel.runtime import peak_flops
 from jaxformer.sweeps.budgets import Budget
 from jaxformer.sweeps.runner import Launch
@@ -18,7 +18,7 @@ UTILISATION = 0.3  # A usual share of the devices' peak. Nothing is compiled to 
 def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
     """Times are for this machine's devices. A trial that waits for tuning is priced as its arm's first candidate."""
     plan, decisions = launch.plan, launch.checked.decisions
-    winners = dict(hosts.lead(lambda: list(launch.sweep.raced(launch.index, ())[1].items())))
+    winners = dict(hosts.run_on_main(lambda: list(launch.sweep.raced(launch.index, ())[1].items())))
     costs = {kind: _cost(trial, here) for kind, trial in plan.kinds.items()}
 
     def entry(listed: Trial) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from functools import partial
 
 import jax
 
-from jaxformer.errors import InUse, UserError
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core.errors import InUse, UserError
 from jaxformer.parallel import hosts, lanes
 from jaxformer.parallel.mesh import make_mesh
-from jaxformer.runs import frozen
-from jaxformer.runs.folder import RunFolder
+from jaxformer.pretrained import frozen
 from jaxformer.sweeps import pacing, watch
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.pacing import Pace

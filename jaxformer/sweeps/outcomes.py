@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxformer.config.validate import Flat
+from jaxformer.core.validate import Flat
 
 FINISHED = ("done", "diverged")  # A divergence is an answer to the question. A crash or a stop is not.
 

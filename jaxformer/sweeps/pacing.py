@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from jaxformer.config.schema import Config
-from jaxformer.errors import in_brief
+from jaxformer.core.errors import in_brief
 from jaxformer.parallel import lanes
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.sweeps import watch
+from jaxformer.training.config import Config
 from jaxformer.training.setup import Setup
 from jaxformer.training.stepping import Seat, Stack, Stepper, stepper
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config.load import load_config
-from jaxformer.config.validate import flatten, with_head
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import load_config
+from jaxformer.core.validate import flatten, with_head
 from jaxformer.evaluation import bootstrap
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.evaluation.scale import obstacle

@@ -11,17 +11,18 @@ from functools import cached_property
 from typing import Any
 
 from jaxformer.adaptation.arrays import declared_by
-from jaxformer.config.load import warn_of_unused
-from jaxformer.config.precision import AUTO, Precision, settle
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import Flat, flatten
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import warn_of_unused
+from jaxformer.core.validate import Flat, flatten
 from jaxformer.evaluation.scoring import draws
+from jaxformer.parallel.config import AUTO, Precision
 from jaxformer.sweeps import halving
 from jaxformer.sweeps.arms import NAME, describe_arm, labels
 from jaxformer.sweeps.budgets import Matcher
 from jaxformer.sweeps.experiment import Experiment
 from jaxformer.sweeps.trials import Maker, Trial
+from jaxformer.training.config import Config
+from jaxformer.training.precision import settle
 from jaxformer.training.setup import corpus_of
 
 

@@ -4,30 +4,31 @@ import dataclasses
 from pathlib import Path
 
 from jaxformer import storage
-from jaxformer.config.precision import Precision, recorded_precision, settle
+from jaxformer.checkpoints import sharing
+from jaxformer.checkpoints.folder import RunFolder, recorded_precision
 from jaxformer.parallel import hosts
+from jaxformer.parallel.config import Precision
 from jaxformer.parallel.precision import precision_on
 from jaxformer.parallel.target import target
-from jaxformer.runs import sharing
-from jaxformer.runs.folder import RunFolder
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.trials import Trial
+from jaxformer.training.precision import settle
 
 FILE = "precision.json"
 
 
 def stored_precision(workdir: Path) -> Precision | None:
     """None if no trial has run yet."""
-    stored = hosts.lead(_read, workdir)
+    stored = hosts.run_on_main(_read, workdir)
     return stored and Precision(*stored)
 
 
 def decide_precision(workdir: Path) -> Precision:
     """Records this machine's, unless the sweep has one already."""
     usual = precision_on(target())
-    if not hosts.lead((workdir / FILE).exists):
+    if not hosts.run_on_main((workdir / FILE).exists):
         with sharing.owning_when_free(workdir):
-            hosts.lead(lambda: storage.write_json(workdir / FILE, (_read(workdir) or usual)._asdict()))
+            hosts.run_on_main(lambda: storage.write_json(workdir / FILE, (_read(workdir) or usual)._asdict()))
     return stored_precision(workdir) or usual
 
 

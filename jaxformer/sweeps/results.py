@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config.precision import PATHS
-from jaxformer.config.validate import Flat
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.folder import RunFolder, read_versioned
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import Flat
 from jaxformer.evaluation.direction import direction
 from jaxformer.evaluation.folder import EvalFolder
-from jaxformer.runs.folder import RunFolder, read_versioned
+from jaxformer.parallel.config import PATHS
 from jaxformer.sweeps import notes
 from jaxformer.sweeps.outcomes import FINISHED, Arm, Outcome, Results
 from jaxformer.sweeps.tuned import at_their_best

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.errors import UserError
+from jaxformer.checkpoints import sharing
+from jaxformer.checkpoints.folder import FORMAT, RunFolder
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
-from jaxformer.runs import sharing
-from jaxformer.runs.folder import FORMAT, RunFolder
 from jaxformer.sweeps import notes
 from jaxformer.sweeps.benchmarks import first_of_each_base
 from jaxformer.sweeps.checks import Checked, check, check_folder
@@ -70,7 +70,7 @@ class Launch:
         trial, tuning = numbered[number], sum(each.tunes for each in numbered)
         if tuning and not trial.tunes:
             failed = [Job(each.name) for each in numbered[:tuning]]
-            winners = hosts.lead(lambda: list(self.sweep.raced(self.index, failed)[1].items()))
+            winners = hosts.run_on_main(lambda: list(self.sweep.raced(self.index, failed)[1].items()))
             if not (winner := self.winner_of(trial, dict(winners))):
                 raise UserError(f"Trial {number} needs its arm's best candidate. Run trials 0 to {tuning - 1} first.")
             trial = winner
@@ -103,7 +103,7 @@ class Launch:
             self._record()
             if self._executor.is_here:
                 self.sweep.settle_precision()
-            while jobs := [Job(*job) for job in hosts.lead(lambda: self.sweep.due(wanted(tried), tried))]:
+            while jobs := [Job(*job) for job in hosts.run_on_main(lambda: self.sweep.due(wanted(tried), tried))]:
                 for job in jobs if hosts.is_first() else ():
                     self._compiled_before.setdefault(job.name, self._compilations(job.name))
                 tried.update(taken := self._executor.run(self.sweep, jobs))
@@ -116,7 +116,7 @@ class Launch:
 
     def _record(self) -> None:
         with sharing.owning_when_free(self.workdir):
-            stored = hosts.lead(check_folder, self.plan, self.workdir)
+            stored = hosts.run_on_main(check_folder, self.plan, self.workdir)
             # All at once, so that no report mixes old answers with new ones. Another launcher may have been faster.
             for name in (name for name, decision in self.checked.decisions.items() if decision.action == "rerun"):
                 trial, folder = self.plan.by_name[name], RunFolder(self.workdir / name)

@@ -1,6 +1,6 @@
 """Whether two arms' numbers are on one scale."""
 
-from jaxformer.config.precision import recorded_precision
+from jaxformer.checkpoints.folder import recorded_precision
 from jaxformer.evaluation.scale import obstacle
 from jaxformer.sweeps.outcomes import Arm
 

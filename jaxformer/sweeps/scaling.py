@@ -17,7 +17,7 @@ FEWEST_SIZES = 4
 REACH = 10  # The curve goes on to this many times the largest size.
 # Arms that differ only in these lie on one curve.
 OF_SIZE = (
-    *(f"model.{name}" for name in ("width", "num_layers", "num_heads", "num_kv_heads", "head_dim", "hidden_dim")),
+    *(f"model.{name}" for name in ("width", "num_layers", "num_heads", "num_kv_heads", "head_dim", "mlp_dim")),
     *("model.encoder_layers", "train.steps", "train.batch_size", "optim.lr", "optim.warmup_steps"),
 )
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxformer.config.validate import flatten
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import flatten
 from jaxformer.planning.planner import plan_as_it_is
 from jaxformer.planning.topology import topology_named
 from jaxformer.sweeps.arms import labels

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.errors import InUse, UserError, from_extra
+from jaxformer.checkpoints import sharing
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core.errors import InUse, UserError, from_extra
 from jaxformer.parallel import hosts
-from jaxformer.runs import sharing
-from jaxformer.runs.folder import RunFolder
 from jaxformer.sweeps import notes
 from jaxformer.sweeps.experiment import Experiment, experiment_in
 from jaxformer.sweeps.jobs import Job, Sweep
@@ -158,7 +158,7 @@ class Work:
             try:
                 self._do(job, stop)
             except UserError as error:
-                hosts.lead(lambda reason: notes.update(folder.path, error=reason), str(error))
+                hosts.run_on_main(lambda reason: notes.update(folder.path, error=reason), str(error))
                 raise
         result = folder.result() or {}
         has_more = result.get("status") == "stopped" and before < result["step"] != job.until

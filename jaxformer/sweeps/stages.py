@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from jaxformer.adaptation.arrays import declared_by
-from jaxformer.config import record
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.precision import describe_precision
-from jaxformer.config.schema import Config
-from jaxformer.runs.manifest import describe_model
-from jaxformer.runs.pretrained import Pretrained, identities, of_run, open_model
+from jaxformer.checkpoints.manifest import describe_model
+from jaxformer.core import record
+from jaxformer.models.config import ModelConfig
+from jaxformer.pretrained.opening import Pretrained, identities, of_run, open_model
+from jaxformer.training.config import Config
+from jaxformer.training.precision import describe_precision
 from jaxformer.training.setup import corpus_of
 
 

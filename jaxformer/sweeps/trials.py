@@ -7,17 +7,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxformer.config import record
-from jaxformer.config.fields import all_fields
-from jaxformer.config.load import load_config, typed_overrides, with_overrides
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import Flat, flatten
-from jaxformer.config.values import literal
-from jaxformer.config.varying import Template
-from jaxformer.errors import UserError
-from jaxformer.runs.resolving import resolve
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import load_config, typed_overrides, with_overrides
+from jaxformer.core.settings import all_fields
+from jaxformer.core.validate import Flat, flatten
+from jaxformer.core.values import literal
 from jaxformer.sweeps.experiment import Experiment
 from jaxformer.sweeps.stages import result_of
+from jaxformer.sweeps.varying import Template
+from jaxformer.training.config import Config
+from jaxformer.training.resolve import resolve
 
 LAST = ""  # The stage of the experiment's own config.
 

@@ -1,6 +1,11 @@
 """From text to token ids."""
 
-from jaxformer.tokenization import files, learnt, simple, subword  # noqa: F401 (they register themselves)
-from jaxformer.tokenization.tokenizer import Tokenizer, TokenizerKind, TrainingText, load_tokenizer
+from typing import TYPE_CHECKING
+
+from jaxformer.core.lazy import exports
+
+if TYPE_CHECKING:
+    from jaxformer.tokenization.tokenizer import Tokenizer, TokenizerKind, TrainingText, load_tokenizer
 
 __all__ = ["Tokenizer", "TokenizerKind", "TrainingText", "load_tokenizer"]
+__getattr__ = exports(__name__, {"tokenizer": "Tokenizer TokenizerKind TrainingText load_tokenizer"})

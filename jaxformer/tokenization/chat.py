@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.tokenization.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]

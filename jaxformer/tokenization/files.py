@@ -8,9 +8,9 @@ import tokenizers
 from tokenizers import implementations
 
 from jaxformer import storage
-from jaxformer.config.fields import setting
-from jaxformer.errors import UserError
-from jaxformer.registry import register
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
 from jaxformer.tokenization.subword import SentencePieceTokenizer
 from jaxformer.tokenization.tokenizer import Template, Tokenizer, TokenizerKind

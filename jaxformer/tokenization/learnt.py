@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import TokenizerConfig
-from jaxformer.errors import UserError
-from jaxformer.registry import register
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.tokenization.portable import PortableKind, ids_of, set_template, stored
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE
 from jaxformer.tokenization.tokenizer import MASK, Template, TrainingText

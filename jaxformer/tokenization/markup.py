@@ -2,8 +2,8 @@
 
 import re
 
-from jaxformer.config.senses import Grid
-from jaxformer.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, suggestion
+from jaxformer.data.modalities import Grid
 from jaxformer.tokenization.chat import Messages, rendered
 from jaxformer.tokenization.tokenizer import IMAGE, Tokenizer
 

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import processors
 
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
 from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Template, Tokenizer, TokenizerKind
 
 # What each role is usually spelt as, for a tokenizer.json that comes with no tokenizer_config.json.

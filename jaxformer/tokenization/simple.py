@@ -7,9 +7,9 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from jaxformer.config.schema import TokenizerConfig
-from jaxformer.errors import UserError
-from jaxformer.registry import register
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer, TokenizerKind, TrainingText, byte_letters
 
 

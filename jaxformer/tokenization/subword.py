@@ -8,9 +8,9 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from jaxformer.config.schema import TokenizerConfig
-from jaxformer.errors import UserError
-from jaxformer.registry import register
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.tokenization.tokenizer import PROBE, Ids, Tokenizer, TokenizerKind, TrainingText
 
 DEFAULT_VOCAB_SIZE = 4096

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import pre_tokenizers
 
-from jaxformer.config.schema import TokenizerConfig
-from jaxformer.errors import UserError
-from jaxformer.registry import Option
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option
+from jaxformer.tokenization.config import TokenizerConfig
 
 # Gives about that many bytes of the training part, spread over all of it. Given None, it gives everything.
 TrainingText = Callable[[int | None], Iterator[str]]

@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxformer.errors import warn_once
+from jaxformer.core.errors import warn_once
+from jaxformer.kernel_bench import first_use
+from jaxformer.kernel_bench.first_use import Rankings
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import choose
 from jaxformer.kernels.dispatch import Request
@@ -13,8 +15,6 @@ from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import Target
 from jaxformer.training.setup import Inputs, Setup
-from jaxformer.tuning import first_use
-from jaxformer.tuning.first_use import Rankings
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def settled_setup(inputs: Inputs, recorded: Mapping[str, Any] | None = None, ran
     setup, device = Setup(inputs, earlier), inputs.mesh.local_devices[0]
     requests, target = setup.programs.attention_requests, Target.of(device)
     undecided = {kind: request for kind, request in requests.items() if kind not in earlier}
-    ranked = hosts.lead(rank or first_use.rankings, undecided, device)
+    ranked = hosts.run_on_main(rank or first_use.rankings, undecided, device)
     known = results.share(target.kind)
     with results.fixed(target.kind, known | {kind: Result(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}):
         choices = {kind: choose(x.call, x.backend, target, x.ring, earlier.get(kind)) for kind, x in requests.items()}

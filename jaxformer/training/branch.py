@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError
-from jaxformer.runs.checkpoints import is_complete, locate, stamp
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.pretrained import identities
+from jaxformer.checkpoints.checkpoints import is_complete, locate, stamp
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.pretrained.opening import identities
+from jaxformer.training.config import Config
 
 Origin = dict[str, Any]  # A manifest's "started_from".
 

@@ -4,27 +4,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.validate import chosen_options
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import is_builtin
+from jaxformer.core.settings import chosen_options
+from jaxformer.inference.model import LoadedModel
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.weights import Tree
-from jaxformer.objectives.objective import Features, Model
+from jaxformer.objectives.model import Features, Model
 from jaxformer.parallel import spanning
-from jaxformer.registry import is_builtin
-from jaxformer.runs.loaded import Loaded
 
 ROWS, MOST_TOKENS = 4, 128
 
 
 def options_to_check(config: ModelConfig) -> list[str]:
     """The user's options in a model that predicts the next token of text."""
-    if not config.writes or config.family.senses:
+    if not config.writes or config.family.modality:
         return []
     chosen = (option for node in (config, *config.layers) for option in chosen_options(node))
     return sorted({option.option_name for option in chosen if not is_builtin(type(option))})
 
 
-def check_causality(model: Loaded, length: int) -> None:
+def check_causality(model: LoadedModel, length: int) -> None:
     """Changes each row from some place on, and looks at the states before that place."""
     config, length = model.config, min(length, MOST_TOKENS)
     random, rows = np.random.default_rng(0), -(-ROWS // model.row_multiple) * model.row_multiple

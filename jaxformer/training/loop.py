@@ -9,21 +9,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxformer.checkpoints.checkpoints import Checkpoints
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import Metrics, MetricsLog, NoLog, read_metrics
 from jaxformer.data.batches import prefetched
 from jaxformer.models import weights
 from jaxformer.parallel import hosts, lanes
 from jaxformer.parallel.runtime import peak_flops
 from jaxformer.parallel.spanning import Vote
-from jaxformer.runs.checkpoints import Checkpoints
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import Metrics, MetricsLog, NoLog, read_metrics
+from jaxformer.training.early_stopping import EarlyStopping
 from jaxformer.training.profile import Profile
 from jaxformer.training.progress import ProgressDisplay
 from jaxformer.training.schedules import learning_rate
-from jaxformer.training.selection import Selection
 from jaxformer.training.setup import Setup
 from jaxformer.training.signals import StopRequest
-from jaxformer.training.step import State
+from jaxformer.training.step import TrainState
 from jaxformer.training.stepping import Stepper
 
 STEPS_AHEAD = 2  # Enough that the devices never wait, and few enough that a stop is prompt.
@@ -39,9 +39,9 @@ class Loop:
         self._progress = ProgressDisplay(self.first_step, self.config.train.steps, shown)
         self._pending: deque[tuple[int, float, jax.Array, jax.Array | None]] = deque()
         self._profile = Profile(self.config.log.profile, folder.path, self._wait)
-        self._latest: Metrics = hosts.lead(lambda: self._log.last)
-        evaluated = hosts.lead(lambda: [row for row in read_metrics(folder.metrics) if "eval/loss" in row])
-        self._selection = Selection(self.config.eval, evaluated)
+        self._latest: Metrics = hosts.run_on_main(lambda: self._log.last)
+        evaluated = hosts.run_on_main(lambda: [row for row in read_metrics(folder.metrics) if "eval/loss" in row])
+        self._selection = EarlyStopping(self.config.eval, evaluated)
         # A signal reaches one host, or each at another step. They vote with each step, and read that with its metrics.
         self._vote = Vote(setup.mesh) if hosts.count() > 1 else None
         self._voted_to_stop = False
@@ -49,7 +49,7 @@ class Loop:
         self._timed = lanes.clock(), self.first_step
 
     @property
-    def state(self) -> State:
+    def state(self) -> TrainState:
         return self._stepper.state
 
     def run(self, row_offset: int, stop: StopRequest, until: int | None = None) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Loop:
             if step == until:
                 held_out = self._latest if step > self.first_step and self._evaluates(step) else self._held_out(step)
                 own = {name: value for name, value in held_out.items() if name.startswith("eval/")}
-                hosts.lead(RunFolder(self._folder).add_pause, step, own)
+                hosts.run_on_main(RunFolder(self._folder).add_pause, step, own)
         elif step < self.config.train.steps:
             result["reason"] = f"{self.config.eval.metric} had no new best in {self.config.eval.patience} evaluations."
         chosen = self._selection.step if result["status"] == "done" else None
@@ -89,8 +89,8 @@ class Loop:
         rows = range(row_offset + self.first_step * size, row_offset + last * size, size)
         batches = prefetched(setup.batch, rows)
         if steps and not self.first_step:
-            setup.validation.rehearse(setup.variables(self.state.params))
-            setup.retention.rehearse(setup.variables(self.state.params))
+            setup.validation.sanity_check(setup.variables(self.state.params))
+            setup.retention.sanity_check(setup.variables(self.state.params))
             self._timed = lanes.clock(), 0
         for step, features in enumerate(batches, self.first_step + 1):
             if (self._voted_to_stop if self._vote else stop) or self._divergence or self._selection.exhausted:

@@ -6,10 +6,10 @@ from functools import partial
 import jax
 import optax
 
-from jaxformer.config.fields import derived, setting
+from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import derived, setting
 from jaxformer.models.weights import Tree, map_by_path, matches
 from jaxformer.parallel.precision import computing_in
-from jaxformer.registry import Option, register
 
 
 class Optimizer(Option):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxformer import storage
-from jaxformer.errors import warn_once
+from jaxformer.core.errors import warn_once
 from jaxformer.parallel import hosts, lanes
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from jaxformer.runs.metrics import Metrics
+from jaxformer.checkpoints.metrics import Metrics
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 
 from jaxformer import storage
-from jaxformer.config.load import load_config
-from jaxformer.config.validate import Flat, flatten
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.manifest import environment_changes
+from jaxformer.checkpoints.metrics import read_metrics
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import load_config
+from jaxformer.core.validate import Flat, flatten
 from jaxformer.parallel import hosts
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.manifest import environment_changes
-from jaxformer.runs.metrics import read_metrics
-from jaxformer.runs.resolving import resolve
 from jaxformer.training import run
+from jaxformer.training.resolve import resolve
 from jaxformer.training.stepping import lone_seat
 
 _QUIET = {"log.tensorboard": False, "log.wandb": None}
@@ -25,7 +25,7 @@ _QUIET = {"log.tensorboard": False, "log.wandb": None}
 
 def reproduce(path: Path, workdir: Path) -> dict[str, Any]:
     old, new = RunFolder(storage.absolute(path)), RunFolder(storage.absolute(workdir))
-    manifest, config, result = hosts.lead(_record, old, new)
+    manifest, config, result = hosts.run_on_main(_record, old, new)
     origin, start = manifest["started_from"], Path(manifest["directory"])
     fields = config | _QUIET | {"imports": old.saved_imports()} | _base(old, manifest, config)
     with contextlib.chdir(start if start.is_dir() else Path.cwd()):
@@ -40,7 +40,7 @@ def reproduce(path: Path, workdir: Path) -> dict[str, Any]:
             )
             if again["status"] in ("failed", "diverged") or again["step"] < (until or 0):
                 break
-    return hosts.lead(_compare, old, new, again)
+    return hosts.run_on_main(_compare, old, new, again)
 
 
 def _record(old: RunFolder, new: RunFolder) -> list[Any]:

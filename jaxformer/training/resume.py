@@ -2,14 +2,15 @@
 
 from typing import Any, Literal, NamedTuple
 
-from jaxformer.config import record
-from jaxformer.config.precision import Precision, settle
-from jaxformer.config.schema import Config
-from jaxformer.errors import UserError
+from jaxformer.checkpoints.checkpoints import locate, saved_steps
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.manifest import stale_parts
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
-from jaxformer.runs.checkpoints import locate, saved_steps
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.manifest import stale_parts
+from jaxformer.parallel.config import Precision
+from jaxformer.training.config import Config
+from jaxformer.training.precision import settle
 from jaxformer.training.schedules import learning_rate
 
 OnChange = Literal["keep", "rerun"] | None
@@ -26,7 +27,7 @@ def with_stored_precision(config: Config, folder: RunFolder, start_from: str | N
     def stored_fields() -> dict[str, Any] | None:
         return folder.config() or (locate(start_from)[0].config() if start_from else None)
 
-    stored = hosts.lead(stored_fields)
+    stored = hosts.run_on_main(stored_fields)
     return settle(config, Precision.in_fields(stored)) if stored else config
 
 
@@ -51,7 +52,7 @@ def check_config(folder: RunFolder, config: Config) -> None:
 
 def decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:
     """Reads the folder and changes nothing. Only the first host looks, so all decide alike."""
-    return Decision(*hosts.lead(_decide, folder, config, manifest, on_change))
+    return Decision(*hosts.run_on_main(_decide, folder, config, manifest, on_change))
 
 
 def _decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:

@@ -7,24 +7,24 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxformer import registry
 from jaxformer.adaptation.arrays import declared_by
-from jaxformer.config import record
-from jaxformer.config.inference import DecodeConfig, EvalConfig, PromptConfig
-from jaxformer.config.precision import Precision
+from jaxformer.checkpoints.stored import Arrays
+from jaxformer.core import record, registry
+from jaxformer.core.errors import UserError
 from jaxformer.data.task import Task
-from jaxformer.errors import UserError
+from jaxformer.evaluation.config import EvalConfig
 from jaxformer.evaluation.folder import EvalFolder, identity
 from jaxformer.evaluation.scoring import Evaluation, Scored
+from jaxformer.inference.config import DecodeConfig, PromptConfig
+from jaxformer.inference.loading import base_model
+from jaxformer.inference.model import LoadedModel
 from jaxformer.models.heads import is_head
 from jaxformer.models.weights import Tree, by_path, nested
 from jaxformer.parallel import hosts
-from jaxformer.runs.fitting import to_read
-from jaxformer.runs.frozen import arrays_of, read_frozen
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import base_model
-from jaxformer.runs.pretrained import identities
-from jaxformer.runs.stored import Arrays
+from jaxformer.parallel.config import Precision
+from jaxformer.pretrained.frozen import arrays_of, read_frozen
+from jaxformer.pretrained.opening import identities
+from jaxformer.pretrained.weight_matching import to_read
 from jaxformer.training.validation import REHEARSED, sharing_programs
 
 USUAL_TASKS = {
@@ -78,7 +78,7 @@ class Retention:
         read = record.digest([self.evaluation.records.sha256, self.evaluation.settings()])
         return manifest | {"hashes": manifest["hashes"] | {"retain_data": read}}
 
-    def rehearse(self, variables: Tree) -> None:
+    def sanity_check(self, variables: Tree) -> None:
         if self.evaluation:
             self._scored_before(self.evaluation)
             self.evaluation.limited(REHEARSED).score(self._after(variables), intervals=False)
@@ -93,7 +93,9 @@ class Retention:
             ("retain_before", before, identities(self.config)),
             ("retain", after, {"step": str(step)}),
         ):
-            hosts.lead(EvalFolder(folder / "evaluations" / name).write, evaluation, scored, identity(evaluation, of))
+            hosts.run_on_main(
+                EvalFolder(folder / "evaluations" / name).write, evaluation, scored, identity(evaluation, of)
+            )
         old, new = before.result["metrics"], after.result["metrics"]
         first, higher_is_better = next(iter(evaluation.task.metrics.items()))
         metrics = {"forgetting": (old[first] - new[first]) * (1 if higher_is_better else -1)}
@@ -113,7 +115,7 @@ class Retention:
                 _before.popitem(last=False)
         return _before[key]
 
-    def _after(self, variables: Tree) -> Loaded:
+    def _after(self, variables: Tree) -> LoadedModel:
         """The trained body under the base's own head. A language model that stays one keeps its trained readout."""
         base, its, model, values = self.config.base, self._blank.config, self._model, by_path(variables)
         assert base and base.weights

@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.precision import recorded_precision
-from jaxformer.config.schema import Config
-from jaxformer.errors import InUse, UserError, in_brief, remedy_for
+from jaxformer.checkpoints import checkpoints, sharing
+from jaxformer.checkpoints.folder import RunFolder, recorded_precision
+from jaxformer.checkpoints.manifest import environment_changes
+from jaxformer.checkpoints.metrics import seconds_of_steps
+from jaxformer.core import record
+from jaxformer.core.errors import InUse, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts, lanes, spanning
-from jaxformer.runs import checkpoints, sharing
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.manifest import environment_changes
-from jaxformer.runs.metrics import seconds_of_steps
 from jaxformer.training import branch, resume
 from jaxformer.training.attention import Ranker, keeping_choices, settled_setup
+from jaxformer.training.config import Config
 from jaxformer.training.loop import Loop
 from jaxformer.training.resume import Decision, OnChange
 from jaxformer.training.setup import Inputs, Setup
 from jaxformer.training.signals import StopRequest, catching_signals
-from jaxformer.training.step import State
+from jaxformer.training.step import TrainState
 from jaxformer.training.stepping import Seat, StackFailed, has_stepped, lone_seat, stepper
 
 logger = logging.getLogger(__name__)
@@ -78,17 +77,19 @@ def _train(
     rank: Ranker | None,
 ) -> dict[str, Any]:
     folder = RunFolder(workdir)
-    hosts.lead(resume.check_config, folder, config)
+    hosts.run_on_main(resume.check_config, folder, config)
     inputs = Inputs.of(resume.with_stored_precision(config, folder, start_from))
     config, manifest = inputs.config, inputs.manifest()
-    recorded = (hosts.lead(folder.manifest) or {}).get("started_from")
+    recorded = (hosts.run_on_main(folder.manifest) or {}).get("started_from")
     if start_from:
-        manifest["started_from"] = hosts.lead(branch.find_origin, start_from, config, inputs.corpus.hashes, recorded)
+        manifest["started_from"] = hosts.run_on_main(
+            branch.find_origin, start_from, config, inputs.corpus.hashes, recorded
+        )
     decision = resume.decide(folder, config, manifest, on_change)
     if decision.action == "answer":
-        return hosts.lead(_stored_result, folder, decision, manifest)
+        return hosts.run_on_main(_stored_result, folder, decision, manifest)
     if decision.action == "resume" and decision.stale:  # The weights know their tokens by the old ids.
-        inputs = Inputs.of(config, bytes.fromhex(hosts.lead(lambda: folder.tokenizer_model().hex())))
+        inputs = Inputs.of(config, bytes.fromhex(hosts.run_on_main(lambda: folder.tokenizer_model().hex())))
         manifest |= {key: inputs.manifest()[key] for key in ("hashes", "model", "data", "warnings")}
     if decision.action == "resume" or (decision.action == "rerun" and not start_from):
         manifest["started_from"] = recorded
@@ -96,11 +97,13 @@ def _train(
         manifest["warnings"] = [*manifest["warnings"], UNCHECKED_PARENT]
         logger.warning(UNCHECKED_PARENT)
     resuming = decision.action == "resume"
-    earlier = hosts.lead(_recorded_choices, folder, config, manifest) if resuming else attention_choices
+    earlier = hosts.run_on_main(_recorded_choices, folder, config, manifest) if resuming else attention_choices
     setup = settled_setup(inputs, earlier, rank)
     manifest["attention_backends"] = setup.programs.attention_backends
     manifest["attention_choices"] = setup.programs.attention_choices
-    seat = _seat(seat, hosts.lead(folder.manifest) if resuming and hosts.lead(has_stepped, folder) else None, setup)
+    seat = _seat(
+        seat, hosts.run_on_main(folder.manifest) if resuming and hosts.run_on_main(has_stepped, folder) else None, setup
+    )
     manifest["stack"] = seat and seat.place
     manifest["parameters"] = setup.layout.count()
     manifest["trainable_parameters"] = setup.layout.count(trained_only=True)
@@ -111,7 +114,7 @@ def _train(
         logger.warning("optim.warmup_steps is more than train.steps, so the rate never reaches optim.lr.")
 
     inherited = None
-    if manifest["started_from"] and not (resuming and hosts.lead(checkpoints.saved_steps, folder.checkpoints)):
+    if manifest["started_from"] and not (resuming and hosts.run_on_main(checkpoints.saved_steps, folder.checkpoints)):
         inherited = _inherit(branch.checkpoint_of(manifest["started_from"]), setup, workdir)
     if decision.action == "rerun":
         set_aside(folder, decision)
@@ -141,7 +144,7 @@ def _unstacked(manifest: dict[str, Any], step: int) -> dict[str, Any]:
     return manifest | {"stack": None, "history": [*manifest["history"], entry] if step else manifest["history"]}
 
 
-def _inherit(source: Path, setup: Setup, workdir: Path) -> State:
+def _inherit(source: Path, setup: Setup, workdir: Path) -> TrainState:
     with hosts.together("reading the parent's checkpoint"):
         if not checkpoints.is_complete(source):
             raise UserError(f"{workdir} starts from {source}, which is gone. Choose another --from and --workdir.")
@@ -153,13 +156,13 @@ def _run(
     folder: RunFolder,
     manifest: dict[str, Any],
     decision: Decision,
-    inherited: State | None,
+    inherited: TrainState | None,
     stop: StopRequest,
     until: int | None,
     seat: Seat | None,
 ) -> dict[str, Any]:
     config, programs = setup.config, setup.programs
-    stored = hosts.lead(folder.manifest) if decision.action == "resume" else None
+    stored = hosts.run_on_main(folder.manifest) if decision.action == "resume" else None
     # A milestone stays one even if a later command no longer lists it.
     manifest["milestones"] = sorted({*config.checkpoint.milestones, *(stored or {}).get("milestones", ())})
     saved = checkpoints.Checkpoints(folder.checkpoints, config.checkpoint.keep, manifest["milestones"])
@@ -169,9 +172,9 @@ def _run(
         manifest |= {
             "first_source": stored["first_source"],
             "precision": recorded_precision(stored),
-            "history": hosts.lead(_history, folder, config, manifest, decision, step),
+            "history": hosts.run_on_main(_history, folder, config, manifest, decision, step),
         }
-    hosts.lead(folder.write, config, manifest, setup.corpus.tokenizer_model)
+    hosts.run_on_main(folder.write, config, manifest, setup.corpus.tokenizer_model)
     logger.info(
         "%s %s: %s parameters%s, %s training tokens, %s on %d x %s.",
         f"Going on from step {step} in" if step else "Training in",
@@ -193,7 +196,7 @@ def _run(
             result = Loop(setup, folder, saved, steps).run(row_offset, stop, until)
             if seat:
                 seat.stack.leave(seat.slot)
-            hosts.lead(_write_cost, folder, manifest, steps.memory())
+            hosts.run_on_main(_write_cost, folder, manifest, steps.memory())
     except UserError:
         raise
     except Exception as error:
@@ -204,11 +207,11 @@ def _run(
         with contextlib.suppress(Exception):
             saved.wait()
         result = failure(error, _saved_step(folder))
-    return hosts.lead(_recorded, folder, result)
+    return hosts.run_on_main(_recorded, folder, result)
 
 
 def _saved_step(folder: RunFolder) -> int:
-    return max(hosts.lead(checkpoints.saved_steps, folder.checkpoints), default=0)
+    return max(hosts.run_on_main(checkpoints.saved_steps, folder.checkpoints), default=0)
 
 
 def _write_cost(folder: RunFolder, manifest: dict[str, Any], memory: int | None) -> None:
@@ -229,7 +232,7 @@ def _recorded(folder: RunFolder, result: dict[str, Any]) -> dict[str, Any]:
 
 def set_aside(folder: RunFolder, decision: Decision) -> None:
     with sharing.owning(folder.path):
-        kept = hosts.lead(lambda: str(folder.set_aside()))
+        kept = hosts.run_on_main(lambda: str(folder.set_aside()))
         logger.warning("Changed: %s. The old run is now in %s.", ", ".join(decision.stale), kept)
 
 

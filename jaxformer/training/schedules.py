@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import OptimConfig
-from jaxformer.registry import Option, register
+from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import setting
+from jaxformer.training.config import OptimConfig
 
 
 class Schedule(Option):

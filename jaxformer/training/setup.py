@@ -9,35 +9,36 @@ import jax
 from jax.sharding import Mesh
 
 from jaxformer import storage
-from jaxformer.config import record
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.precision import Precision, settle
-from jaxformer.config.schema import Config
-from jaxformer.config.validate import flatten
+from jaxformer.checkpoints import manifest
+from jaxformer.checkpoints.stored import Arrays
+from jaxformer.core import record
+from jaxformer.core.errors import UserError, from_extra
+from jaxformer.core.validate import flatten
 from jaxformer.data.batches import TrainingBatches, blank_batch
 from jaxformer.data.corpus import Corpus, prepare
 from jaxformer.data.examples import Batch
 from jaxformer.data.rows import Rows
-from jaxformer.errors import UserError, from_extra
 from jaxformer.evaluation.direction import direction
 from jaxformer.evaluation.loss import derived_names, held_out_metrics
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import Choice
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.precision import resolved
 from jaxformer.models.weights import Tree
-from jaxformer.objectives.objective import Features
+from jaxformer.objectives.model import Features
 from jaxformer.parallel import hosts, runtime, spanning
+from jaxformer.parallel.config import Precision
 from jaxformer.parallel.mesh import make_mesh
-from jaxformer.parallel.precision import resolved
 from jaxformer.parallel.target import target_of
-from jaxformer.runs import manifest
-from jaxformer.runs.adapted import hash_of
-from jaxformer.runs.fitting import to_read
-from jaxformer.runs.frozen import Frozen, arrays_of, keep, read_frozen
-from jaxformer.runs.stored import Arrays
-from jaxformer.training.programs import Programs, programs_for, shapes_of
+from jaxformer.pretrained.adapted import hash_of
+from jaxformer.pretrained.frozen import Frozen, arrays_of, keep, read_frozen
+from jaxformer.pretrained.weight_matching import to_read
+from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
+from jaxformer.training.config import Config
+from jaxformer.training.precision import settle
 from jaxformer.training.retention import Retention
-from jaxformer.training.step import State, variables
-from jaxformer.training.structure import Numbers, separate
+from jaxformer.training.static_config import Hyperparams, separate
+from jaxformer.training.step import TrainState, variables
 from jaxformer.training.validation import Validation
 
 # Hosts may differ in these. Any other difference would have them run different programs, and hang or mislead.
@@ -46,10 +47,12 @@ KEPT_TOKENS = 2**18  # Held-out data up to this size is made into batches once f
 
 
 def corpus_of(config: Config, tokenizer_model: bytes | None = None) -> Corpus:
-    hosts.agree({path: value for path, value in record.to_flat(config).items() if path not in OWN_FIELDS})
+    hosts.assert_same_on_hosts(
+        {path: value for path, value in record.to_flat(config).items() if path not in OWN_FIELDS}
+    )
     build = cache(partial(prepare, config, tokenizer_model=tokenizer_model))
     # A bucket has no lock to keep the other hosts from building the same entries.
-    hosts.lead(lambda: storage.in_bucket(config.cache) and bool(build()))
+    hosts.run_on_main(lambda: storage.in_bucket(config.cache) and bool(build()))
     return build()
 
 
@@ -74,7 +77,9 @@ class Inputs:
         corpus = corpus_of(config, tokenizer_model)
         inputs = cls(config, mesh, corpus, Validation(config, corpus, mesh), Retention(corpus.task, mesh))
         described = inputs.manifest()
-        hosts.agree(flatten({section: described[section] for section in ("hashes", "pretrained", "code", "libraries")}))
+        hosts.assert_same_on_hosts(
+            flatten({section: described[section] for section in ("hashes", "pretrained", "code", "libraries")})
+        )
         runtime.use_compilation_cache(config.cache)
         return inputs
 
@@ -99,7 +104,7 @@ class Setup:
         shapes = shapes_of(blank), shapes_of(self._numbers)
         if hosts.count() > 1:
             results.share(self.mesh.devices.flat[0].device_kind)
-        self.programs: Programs = programs_for(structure, self.mesh, *shapes, _hashable(attention_choices))
+        self.programs: CompiledSteps = compiled_steps_for(structure, self.mesh, *shapes, _hashable(attention_choices))
         self._places = spanning.own_rows(self.programs.by_rows, config.train.batch_size)
         self.lengths = config.objective.name.lengths(config)
         self._kept: dict[str, list[Features]] = {}
@@ -133,12 +138,12 @@ class Setup:
         return base, others
 
     @cached_property
-    def numbers(self) -> Numbers:
+    def numbers(self) -> Hyperparams:
         base, others = self._frozen
         frozen = {"base": arrays_of(base), "frozen": {name: arrays_of(each) for name, each in others.items()}}
         return spanning.from_each_host(self._numbers, self.programs.replicated) | frozen
 
-    def initial_state(self) -> State:
+    def initial_state(self) -> TrainState:
         base, own = self.config.base, {path: x for path, x in self._of_base.items() if path not in self.layout.borrowed}
         return self.programs.initialise(self.numbers, base.read(own) if base and own else {})
 

@@ -9,12 +9,12 @@ from jaxformer.adaptation.arrays import Values, stored_paths
 from jaxformer.kernels.quantization import quantize
 from jaxformer.models.family import random_params
 from jaxformer.models.weights import Tree, by_path, nested
-from jaxformer.runs.fitting import grown
+from jaxformer.pretrained.weight_matching import grown
+from jaxformer.training.static_config import Hyperparams, StaticConfig
 from jaxformer.training.step import ADDED, INIT, key_of
-from jaxformer.training.structure import Numbers, Structure
 
 
-def initial_params(structure: Structure, numbers: Numbers, pretrained: Values) -> Tree:
+def initial_params(structure: StaticConfig, numbers: Hyperparams, pretrained: Values) -> Tree:
     """What a checkpoint holds. The compiler drops the random values that are not used."""
     layout, model = structure.layout, structure.model
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # No mesh divides this one token.

@@ -10,16 +10,16 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxformer.adaptation.arrays import levels
-from jaxformer.config.fields import join_traced
+from jaxformer.core.settings import join_traced
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import NOISE
 from jaxformer.layers.scores import Scores, Term, pooled
 from jaxformer.models.family import CALL_KEY, NO_DROPOUT, Network
 from jaxformer.models.heads import is_head
 from jaxformer.models.weights import Tree, by_path, map_by_path, matches, nested
-from jaxformer.objectives.objective import Features, Model
+from jaxformer.objectives.model import Features, Model
 from jaxformer.parallel.mesh import constrain, data_copies, per_shard
-from jaxformer.training.structure import Numbers, Structure
+from jaxformer.training.static_config import Hyperparams, StaticConfig
 
 INIT, DROPOUT, ADDED = range(3)  # Independent streams of the seed.
 _VECTORS = ("bias", "lora_magnitude")  # They never decay, though the experts' have two axes.
@@ -27,31 +27,31 @@ _VECTORS = ("bias", "lora_magnitude")  # They never decay, though the experts' h
 Rows = tuple[Features, Array]  # With a dropout key for each.
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     params: Tree  # Those that are trained, and frozen ones that no pretrained model has.
     optimizer: Tree
     step: Int[Array, ""]  # Updates applied so far.
     diverged: Bool[Array, ""]  # Once set, steps that the host has already queued change nothing.
 
-    def durable(self) -> "State":
+    def durable(self) -> "TrainState":
         """The part that a checkpoint holds."""
         return self._replace(diverged=None)  # type: ignore[arg-type]
 
 
-def initial_state(structure: Structure, params: Tree, numbers: Numbers) -> State:
+def initial_state(structure: StaticConfig, params: Tree, numbers: Hyperparams) -> TrainState:
     optimizer = _optimizer(structure, numbers, jnp.zeros(())).init(_trained(structure, params))
-    return State(params, optimizer, jnp.int32(0), jnp.bool(False))
+    return TrainState(params, optimizer, jnp.int32(0), jnp.bool(False))
 
 
-def variables(structure: Structure, params: Tree, numbers: Numbers) -> Tree:
+def variables(structure: StaticConfig, params: Tree, numbers: Hyperparams) -> Tree:
     """All that the model computes with: a state's arrays, the borrowed ones, and the method's constants."""
     own = by_path(params) | numbers["base"]
     return nested(own | join_traced(structure.adapt.method, numbers["method"]).constants(own))
 
 
 def train_step(
-    structure: Structure, state: State, features: Features, numbers: Numbers, lr: Float[Array, ""]
-) -> tuple[State, dict[str, Array]]:
+    structure: StaticConfig, state: TrainState, features: Features, numbers: Hyperparams, lr: Float[Array, ""]
+) -> tuple[TrainState, dict[str, Array]]:
     gradients, scores = accumulate(structure, state, features, numbers)
     norm = optax.tree.norm(gradients)
     clipped = optax.tree.scale(jnp.minimum(1, numbers["clip_norm"] / norm), gradients)
@@ -62,7 +62,7 @@ def train_step(
     def with_decay(path: str, update: Array, weight: Array) -> Array:
         decays = weight.ndim > 1 and not matches(path, [*_VECTORS, *structure.no_decay])
         if structure.model.base_width:  # Not the decay, whose share of a weight should stay as it was tuned.
-            update *= structure.model.widening ** structure.optimizer.width_power(path)
+            update *= structure.model.width_mult ** structure.optimizer.width_power(path)
         return factors[path] * (update - lr * numbers["weight_decay"] * weight if decays else update)
 
     updates = map_by_path(with_decay, updates, before)
@@ -79,10 +79,12 @@ def train_step(
     if structure.layer_norms:
         for name, tree in (("weight_norm", params), ("grad_norm", gradients), ("update_norm", updates)):
             metrics |= {f"{name}/{layer}": value for layer, value in _layer_norms(tree).items()}
-    return State(_with(state.params, params), optimizer, state.step + sound, ~sound), metrics
+    return TrainState(_with(state.params, params), optimizer, state.step + sound, ~sound), metrics
 
 
-def accumulate(structure: Structure, state: State, features: Features, numbers: Numbers) -> tuple[Tree, Scores]:
+def accumulate(
+    structure: StaticConfig, state: TrainState, features: Features, numbers: Hyperparams
+) -> tuple[Tree, Scores]:
     """The gradient of the whole batch's loss, in which each term is divided by its own total weight."""
     rows = jnp.arange(len(jax.tree.leaves(features)[0]))
     keys = jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(key_of(numbers, DROPOUT), state.step)))(rows)
@@ -93,7 +95,7 @@ def accumulate(structure: Structure, state: State, features: Features, numbers: 
         # Every micro-batch takes rows from every device, so no row has to move.
         return constrain(x.reshape(-1, structure.microbatches, *x.shape[1:]).swapaxes(0, 1), None, "batch")
 
-    def summed(rows: Rows, params: Tree, numbers: Numbers, totals: dict[str, Array]) -> tuple[Tree, Scores]:
+    def summed(rows: Rows, params: Tree, numbers: Hyperparams, totals: dict[str, Array]) -> tuple[Tree, Scores]:
         def add_part(so_far: Tree, part: Rows) -> tuple[Tree, Scores]:
             gradients, scores = _gradient(structure, params, numbers, part, totals)
             return optax.tree.add(so_far, gradients), scores
@@ -117,7 +119,7 @@ def accumulate(structure: Structure, state: State, features: Features, numbers: 
 
 
 def _gradient(
-    structure: Structure, params: Tree, numbers: Numbers, rows: Rows, totals: dict[str, Array] | None
+    structure: StaticConfig, params: Tree, numbers: Hyperparams, rows: Rows, totals: dict[str, Array] | None
 ) -> tuple[Tree, Scores]:
     """`totals` has each term's weight in the whole batch, if these rows are only a part of it."""
 
@@ -129,23 +131,23 @@ def _gradient(
     return jax.grad(loss, has_aux=True)(_trained(structure, params))
 
 
-def _training_scores(structure: Structure, params: Tree, numbers: Numbers, rows: Rows) -> Scores:
+def _training_scores(structure: StaticConfig, params: Tree, numbers: Hyperparams, rows: Rows) -> Scores:
     features, keys = rows
     dropout = Dropout(keys, numbers["dropout"] if structure.model.dropout else None)
     watch = {"watch_logits": structure.attention_logits, "watch_load": structure.expert_load}
     return _score(structure, params, features, numbers, dropout if structure.objective.drops else NO_DROPOUT, **watch)
 
 
-def eval_step(structure: Structure, params: Tree, features: Features, numbers: Numbers) -> dict[str, Term]:
+def eval_step(structure: StaticConfig, params: Tree, features: Features, numbers: Hyperparams) -> dict[str, Term]:
     scores = _score(structure, params, features, numbers)
     return {"loss": scores.losses["loss"]} | scores.metrics
 
 
 def _score(
-    structure: Structure,
+    structure: StaticConfig,
     params: Tree,
     features: Features,
-    numbers: Numbers,
+    numbers: Hyperparams,
     dropout: Dropout = NO_DROPOUT,
     **options: Any,
 ) -> Scores:
@@ -163,11 +165,11 @@ def _score(
     return pooled([objective(Model(model, _others(structure, numbers)), features), *of_model])
 
 
-def _others(structure: Structure, numbers: Numbers) -> dict[str, Model]:
+def _others(structure: StaticConfig, numbers: Hyperparams) -> dict[str, Model]:
     return {name: Model.of(model, nested(numbers["frozen"][name])) for name, model in structure.others}
 
 
-def _trained(structure: Structure, params: Tree) -> Tree:
+def _trained(structure: StaticConfig, params: Tree) -> Tree:
     return nested({path: x for path, x in by_path(params).items() if path in structure.layout.trained})
 
 
@@ -175,7 +177,7 @@ def _with(params: Tree, changed: Tree) -> Tree:
     return nested(by_path(params) | by_path(changed))
 
 
-def _rate_factors(structure: Structure, numbers: Numbers) -> dict[str, Any]:
+def _rate_factors(structure: StaticConfig, numbers: Hyperparams) -> dict[str, Any]:
     level, factors = levels(structure.layout.plain | structure.layout.added), {}
     top = 1 + max(own for path, own in level.items() if not is_head(path))
     for path in sorted(structure.layout.trained):
@@ -186,11 +188,11 @@ def _rate_factors(structure: Structure, numbers: Numbers) -> dict[str, Any]:
     return factors
 
 
-def _optimizer(structure: Structure, numbers: Numbers, lr: Array) -> optax.GradientTransformation:
+def _optimizer(structure: StaticConfig, numbers: Hyperparams, lr: Array) -> optax.GradientTransformation:
     return join_traced(structure.optimizer, numbers["optimizer"]).build(lr)
 
 
-def key_of(numbers: Numbers, stream: int) -> Array:
+def key_of(numbers: Hyperparams, stream: int) -> Array:
     return jax.random.fold_in(jax.random.key(numbers["seed"]), stream)
 
 

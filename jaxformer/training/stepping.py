@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.errors import LESS_MEMORY, UserError, remedy_for
-from jaxformer.objectives.objective import Features
+from jaxformer.checkpoints.checkpoints import saved_steps
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import read_metrics
+from jaxformer.core.errors import LESS_MEMORY, UserError, remedy_for
+from jaxformer.objectives.model import Features
 from jaxformer.parallel import lanes
-from jaxformer.runs.checkpoints import saved_steps
-from jaxformer.runs.folder import RunFolder
-from jaxformer.runs.metrics import read_metrics
-from jaxformer.training.programs import Programs, bytes_of
+from jaxformer.training.compiled import CompiledSteps, bytes_of
 from jaxformer.training.setup import Setup
-from jaxformer.training.step import State
-from jaxformer.training.structure import Numbers
+from jaxformer.training.static_config import Hyperparams
+from jaxformer.training.step import TrainState
 
 _SHARED = ("base", "frozen")  # Of the numbers. A stack holds these once.
 
@@ -29,7 +29,7 @@ class StackFailed(UserError):
 class Alone:
     seconds_to_start = 0.0  # It compiles before its first step.
 
-    def __init__(self, setup: Setup, state: State) -> None:
+    def __init__(self, setup: Setup, state: TrainState) -> None:
         self.state, self._numbers = state, setup.numbers
         self._step: Any = setup.config.train.steps and setup.programs.step
 
@@ -50,9 +50,9 @@ class Stack:
 
     def __init__(self, size: int, slots: Collection[int]) -> None:
         self.size, self._present = size, set(slots)
-        self.seated: dict[int, tuple[Setup, State]] = {}
+        self.seated: dict[int, tuple[Setup, TrainState]] = {}
         self._asked: dict[int, tuple[Features, float]] = {}
-        self._state: State | None = None
+        self._state: TrainState | None = None
         self._taken = 0
         self._has_started = False  # Whether a step has run to its end.
         self._outcome: list[jax.Array] | Exception = []
@@ -74,7 +74,7 @@ class Stack:
         """Whether a run that met this error might do without it alone. Memory can run out as the stack fills."""
         return not self._has_started and (error is self._outcome or remedy_for(error) == LESS_MEMORY)
 
-    def state_of(self, slot: int) -> State:
+    def state_of(self, slot: int) -> TrainState:
         return self.seated[slot][1] if self._state is None else _one_of(self._state, np.int32(slot))
 
     def memory(self) -> int | None:
@@ -126,7 +126,7 @@ class Seat(NamedTuple):
         return [self.stack.size, self.slot]
 
     @property
-    def state(self) -> State:
+    def state(self) -> TrainState:
         return self.stack.state_of(self.slot)
 
     @property
@@ -143,7 +143,7 @@ class Seat(NamedTuple):
 Stepper = Alone | Seat
 
 
-def stepper(setup: Setup, state: State, seat: Seat | None) -> Stepper:
+def stepper(setup: Setup, state: TrainState, seat: Seat | None) -> Stepper:
     if seat is None:
         return Alone(setup, state)
     seat.stack.seated[seat.slot] = setup, state
@@ -166,21 +166,23 @@ def _stacked(trees: Any) -> Any:
 
 
 @jax.jit
-def _one_of(state: State, slot: Any) -> State:
+def _one_of(state: TrainState, slot: Any) -> TrainState:
     return jax.tree.map(lambda x: x[slot], state)
 
 
 @lru_cache(8)
-def _compiled(programs: Programs, size: int) -> list[Any]:
+def _compiled(programs: CompiledSteps, size: int) -> list[Any]:
     return []
 
 
-def _compile(programs: Programs, arguments: tuple[Any, ...]) -> Any:
-    def stacked_step(state: State, features: Any, own: Numbers, shared: Numbers, rates: Any) -> tuple[State, Any]:
+def _compile(programs: CompiledSteps, arguments: tuple[Any, ...]) -> Any:
+    def stacked_step(
+        state: TrainState, features: Any, own: Hyperparams, shared: Hyperparams, rates: Any
+    ) -> tuple[TrainState, Any]:
         step = jax.vmap(lambda state, features, own, lr: programs.packed_step(state, features, own | shared, lr))
         state, metrics = step(state, _stacked(features), own, rates)
         return state, list(metrics)
 
-    Programs.compilations += 1
+    CompiledSteps.compilations += 1
     with programs.tracing():
         return programs.compile(jax.jit(stacked_step, donate_argnums=0).trace(*arguments))

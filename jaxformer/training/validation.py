@@ -8,18 +8,18 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.checkpoints.usage import Usage
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.record import digest
 from jaxformer.data.corpus import Corpus
-from jaxformer.errors import UserError, warn_once
 from jaxformer.evaluation.folder import EvalFolder, identity
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.scoring import Evaluation, check_fields
+from jaxformer.inference.model import LoadedModel
 from jaxformer.models.weights import Tree
 from jaxformer.parallel import hosts
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.usage import Usage
 from jaxformer.training.causality import check_causality, options_to_check
+from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _programs(*_: Any) -> dict[Any, Any]:
     return {}
 
 
-def sharing_programs(model: Loaded, config: Config) -> Loaded:
+def sharing_programs(model: LoadedModel, config: Config) -> LoadedModel:
     """So that a sweep's trials compile each shape of a task once."""
     return dataclasses.replace(model, programs=_programs(model.config, model.mesh, config.user_source))
 
@@ -52,12 +52,14 @@ class Validation:
                 self.parts["test"] = Evaluation.of(config, tests).limited(None)
 
     @cached_property
-    def _blank(self) -> Loaded:
+    def _blank(self) -> LoadedModel:
         corpus = self._corpus
-        model = Loaded(corpus.task.model, None, corpus.tokenizer, Usage.of_run(corpus.task), "this model", self._mesh)
+        model = LoadedModel(
+            corpus.task.model, None, corpus.tokenizer, Usage.of_run(corpus.task), "this model", self._mesh
+        )
         return sharing_programs(model, self.config)
 
-    def model(self, params: Tree = None) -> Loaded:
+    def model(self, params: Tree = None) -> LoadedModel:
         return dataclasses.replace(self._blank, params=params, _derived={})
 
     def _split(self) -> Records:
@@ -109,7 +111,7 @@ class Validation:
         if options_to_check(self._corpus.task.model):
             check_causality(self.model(params), self.config.data.seq_len)
 
-    def rehearse(self, params: Tree) -> None:
+    def sanity_check(self, params: Tree) -> None:
         """On a few records, so that a mistake in a template or a setting shows before the first step."""
         self.check_causality(params)
         for evaluation in self.parts.values():
@@ -124,6 +126,6 @@ class Validation:
         if keep_in is not None:
             scored.result["model"] = f"{keep_in}@{step}"
             folder = EvalFolder(keep_in / "evaluations" / part)
-            hosts.lead(folder.write, evaluation, scored, identity(evaluation, {"step": str(step)}))
+            hosts.run_on_main(folder.write, evaluation, scored, identity(evaluation, {"step": str(step)}))
         values = scored.result["metrics"] | {"examples": scored.result["count"]}
         return {f"{part}/{name}": value for name, value in values.items()}

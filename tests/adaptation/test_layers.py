@@ -10,7 +10,7 @@ from support import loaded
 
 import jaxformer
 from jaxformer import UserError
-from jaxformer.decoding import writing
+from jaxformer.inference import generation as writing
 from jaxformer.kernels.quantization import LEVELS, dequantize, quantize, times_quantized
 from jaxformer.models.weights import by_path, nested
 
@@ -100,7 +100,7 @@ def test_an_encoders_prefix_changes_its_output():
         {"model.family": "encoder_decoder", "model.position": "relative"},
         {"model.family": "prefix_decoder"},
         {"model.family": "lstm"},
-        {"model.attention": "recurrent", "model.recurrent.segment": 4},
+        {"model.attention": "transformer_xl", "model.transformer_xl.segment": 4},
     ],
 )
 @pytest.mark.sampled(3)

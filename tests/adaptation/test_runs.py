@@ -11,12 +11,12 @@ from support import prose, typed
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
+from jaxformer.checkpoints.stored import Checkpoint
+from jaxformer.checkpoints.usage import Usage
 from jaxformer.data.corpus import prepare
 from jaxformer.models.weights import by_path
-from jaxformer.runs.resolving import resolve
-from jaxformer.runs.stored import Checkpoint
-from jaxformer.runs.usage import Usage
 from jaxformer.sweeps.stages import result_of
+from jaxformer.training.resolve import resolve
 
 TEXTS = ["the old cat sees", "a dog"]
 slow = pytest.mark.slow

@@ -15,7 +15,7 @@ from jaxformer.checkup.checks import Failed
 from jaxformer.checkup.recipes import RECIPES, Machine, write_documents
 from jaxformer.cli import main
 from jaxformer.parallel.target import Target
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 from jaxformer.training.setup import Inputs, Setup
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", 9.0)

@@ -5,9 +5,9 @@ import pytest
 from support import ROOT, typed
 
 from jaxformer import UserError, default_config, load_config
-from jaxformer.config import record, shipped
-from jaxformer.config.reference import as_markdown
-from jaxformer.config.validate import validate
+from jaxformer.cli.config_reference import as_markdown
+from jaxformer.core import record, shipped
+from jaxformer.core.validate import validate
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_derived_values_follow_overrides_and_arguments():
     original = load_config("mine.py:depth=3,model.width=64")
     config = validate(load_config(original, {"train.steps": 50}))
     assert (config.model.num_layers, config.optim.warmup_steps) == (3, 5)
-    assert (config.model.head_size, config.model.hidden_size) == (16, 256)
+    assert (config.model.head_size, config.model.mlp_size) == (16, 256)
     assert validate(original).optim.warmup_steps == 100
     with pytest.raises(UserError, match="no argument dept"):
         load_config("mine.py:dept=3")

@@ -16,10 +16,10 @@ from signals import class_folders, manifest, picture, sensing_fields, tone
 from support import REAL_DATA, typed
 
 from jaxformer import UserError
-from jaxformer.config.senses import AudioConfig, TiledImageConfig
 from jaxformer.data import audio, images, media
 from jaxformer.data.batches import TrainingBatches, evaluation_batch
 from jaxformer.data.corpus import prepare
+from jaxformer.data.modalities import AudioConfig, TiledImageConfig
 from jaxformer.data.sources import parts_of
 
 

@@ -15,7 +15,7 @@ from tasks import FAMILIES
 
 import jaxformer
 from jaxformer import UserError
-from jaxformer.config.shipped import shipped
+from jaxformer.core.shipped import shipped
 from jaxformer.data import public
 from jaxformer.data.corpus import read
 from jaxformer.data.readers import read_documents, read_parallel

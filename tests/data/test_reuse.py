@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, content, prose, typed
 from tasks import task_fields
 
-from jaxformer import registry
+from jaxformer.core import registry
 from jaxformer.data import cache, fingerprint, tokens
 from jaxformer.tokenization.simple import ByteTokenizer, CharTokenizer
 

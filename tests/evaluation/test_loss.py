@@ -10,7 +10,7 @@ from support import saved, typed
 
 import jaxformer
 from jaxformer.evaluation.loss import total
-from jaxformer.objectives import Term
+from jaxformer.layers.scores import Term
 
 
 def test_batches_count_by_their_tokens():

@@ -13,7 +13,8 @@ from support import loaded, prose
 from tasks import records, task_fields, write
 
 import jaxformer
-from jaxformer import UserError, registry
+from jaxformer import UserError
+from jaxformer.core import registry
 from jaxformer.evaluation import task as task_module
 from jaxformer.evaluation.folder import EvalFolder
 
@@ -187,7 +188,7 @@ def test_a_span_maps_back_to_its_characters_in_any_window(monkeypatch):
         each = [np.stack([e["inputs"] == 0xE6, e["inputs"] == 0xAC], axis=1) * 2.0 for e in examples]
         return [logits + (np.arange(len(logits)) == 0)[:, None] for logits in each]
 
-    monkeypatch.setattr("jaxformer.decoding.texts.head_outputs", pointing)
+    monkeypatch.setattr("jaxformer.inference.texts.head_outputs", pointing)
     context = "filler " * 9 + "🙂 café…  in 東京 today"
     data = [
         {"question": "Where?", "context": context, "answer": "東京"},

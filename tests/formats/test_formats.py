@@ -13,7 +13,7 @@ from support import logged, snapshot
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
-from jaxformer.runs import manifest
+from jaxformer.checkpoints import manifest
 from jaxformer.sweeps.plan import make_plan
 
 ARCHIVES = sorted(Path(__file__).resolve().parent.glob("*.tar.xz"))

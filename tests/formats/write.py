@@ -14,8 +14,8 @@ from pathlib import Path
 
 import jaxformer
 from jaxformer import Experiment, grid
-from jaxformer.runs.resolving import validated
 from jaxformer.training import run
+from jaxformer.training.resolve import validated
 
 MOVED_FROM = "/elsewhere"  # It stands for the folder that they were written in.
 TEXT = "the cat sees"

@@ -11,7 +11,7 @@ from tasks import records, task_fields
 
 import jaxformer
 from jaxformer.cli import main
-from jaxformer.inspection.attention import attention_maps
+from jaxformer.reporting.inspection.attention import attention_maps
 
 
 def answer(capsys, *words):

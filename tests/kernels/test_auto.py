@@ -71,7 +71,7 @@ def test_watching_the_largest_logit_is_linear_too():
     assert largest_array(blockwise.largest_logit, abstract_call(KINDS[-1])) < LENGTH**2 / 4
 
 
-@pytest.mark.parametrize("attention", ["softmax", "recurrent"])
+@pytest.mark.parametrize("attention", ["softmax", "transformer_xl"])
 def test_a_model_with_relative_positions_is_linear(attention):
     module, variables = model_with_weights({"model.position": "relative", "model.attention": attention})
     tokens = np.zeros((1, LENGTH), np.int32)

@@ -8,8 +8,8 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 from support import assert_trees_close
 
-from jaxformer.config.schema import MeshConfig
 from jaxformer.kernels.cross_entropy import Readout, cross_entropy, divergence, log_likelihoods
+from jaxformer.parallel.config import MeshConfig
 from jaxformer.parallel.mesh import mesh_of, sharding
 from jaxformer.parallel.target import tracing_on
 

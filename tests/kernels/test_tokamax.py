@@ -6,9 +6,9 @@ import pytest
 from attention_support import abstract_call, assert_right, assert_right_when_stacked, both_passes, packed_trials
 
 from jaxformer import UserError
+from jaxformer.kernel_bench.reference import visible
 from jaxformer.kernels import dispatch, tiled, tokamax
 from jaxformer.kernels.call import AttentionCall, Mask
-from jaxformer.tuning.reference import visible
 
 IN_ORDER = np.array([[1] * 9 + [2] * 20 + [0] * 3, [0] * 4 + [7] * 11 + [0] * 2 + [3] * 15])
 IN_PIECES = np.array([[1] * 9 + [2] * 20 + [1] * 3, [1] * 32])

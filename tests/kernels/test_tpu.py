@@ -10,13 +10,13 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AxisType
 
 from jaxformer import UserError
+from jaxformer.kernel_bench.reference import TOLERANCE, expected, visible
 from jaxformer.kernels import attention, dispatch, tpu
 from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import BACKENDS
 from jaxformer.kernels.tpu import schedule
 from jaxformer.parallel.target import target, tracing_on
-from jaxformer.tuning.reference import TOLERANCE, expected, visible
 
 FEATURES = ("causal", "window", "packed", "prefix", "cross", "shift", "alibi", "softcap")
 

@@ -15,8 +15,8 @@ from jaxformer.kernels.choice import BACKENDS
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning.topology import devices_of
-from jaxformer.training.programs import Programs, shapes_of
-from jaxformer.training.structure import separate
+from jaxformer.training.compiled import CompiledSteps, shapes_of
+from jaxformer.training.static_config import separate
 
 pytestmark = pytest.mark.tpu_compiler
 
@@ -86,7 +86,7 @@ def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):
         TrainingBatches(corpus.train, (), 0, config.train.batch_size).at(0), corpus.task
     )
     structure, numbers = separate(corpus.task)
-    programs = Programs(structure, make_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers))
+    programs = CompiledSteps(structure, make_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers))
     assert programs.attention_backends == [backend]
     assert any(kernel in name for name in kernels(programs.step))
     assert backend != "flash_tpu" or "collective-permute" in programs.step.as_text()

@@ -6,7 +6,7 @@ import pytest
 from jax.test_util import check_grads
 from support import typed
 
-from jaxformer import registry
+from jaxformer.core import registry
 from jaxformer.layers.block import Block
 from jaxformer.layers.context import Context, Memory
 from jaxformer.layers.dropout import Dropout

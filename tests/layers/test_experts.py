@@ -19,7 +19,7 @@ def layer(**fields):
 
 
 def means(module, length, real):
-    inputs = STATES[:, :length], Context(None, real=np.arange(length)[None] < real, watch_load=True)
+    inputs = STATES[:, :length], Context(None, padding_mask=np.arange(length)[None] < real, watch_load=True)
     (_, scores), variables = jax.jit(module.init_with_output)(jax.random.key(0), *inputs)
     terms = scores.losses | scores.metrics
     return {name: float(term.sum / term.weight) for name, term in terms.items()}, nn.unbox(variables)["params"]

@@ -6,7 +6,8 @@ import pytest
 from reference_decoder import reference_logits
 from support import assert_trees_close, logits, model_with_weights
 
-from jaxformer import UserError, registry
+from jaxformer import UserError
+from jaxformer.core import registry
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.ngrams import hashes
 from jaxformer.layers.stack import repeating_period
@@ -20,14 +21,14 @@ VARIANTS = [
     {"position": "sinusoidal", "activation": "squared_relu", "scale_embeddings": True, "num_kv_heads": 1},
     {"position": "relative", "activation": "geglu", "window": 5, "logit_softcap": 2.0},
     {"position": "alibi", "num_heads": 6, "head_dim": 5, "num_kv_heads": 2, "attention_softcap": 1.5, "bias": True},
-    {"position": "rotary", "activation": "swiglu", "qk_norm": True, "num_kv_heads": 2, "hidden_dim": 24},
+    {"position": "rotary", "activation": "swiglu", "qk_norm": True, "num_kv_heads": 2, "mlp_dim": 24},
     {"ngram_length": 14, "ngram_buckets": 7, "scale_embeddings": True, "num_layers": 1},
     {"rotary.base": 50.0, "rotary.fraction": 0.5, "head_dim": 8},
     {"num_layers": 3, "layer_overrides": {"1": {"window": 2, "position": "alibi"}, "-1": {"num_heads": 2}}},
     {"window": 3, "global_tokens": 2, "full_attention_every": 2},
     {"attention": "latent", "head_dim": 8, "num_kv_heads": 2, "qk_norm": True, "bias": True},
-    {"attention": "recurrent", "recurrent.segment": 5, "recurrent.memory": 3, "position": "relative"},
-    {"attention": "recurrent", "recurrent.segment": 2, "recurrent.memory": 5, "window": 6},
+    {"attention": "transformer_xl", "transformer_xl.segment": 5, "transformer_xl.memory": 3, "position": "relative"},
+    {"attention": "transformer_xl", "transformer_xl.segment": 2, "transformer_xl.memory": 5, "window": 6},
     {"num_experts": 4, "capacity_factor": 0.7, "activation": "swiglu", "shared_experts": 1, "bias": True},
     {"layer_overrides": {"1": {"num_experts": 3, "experts_per_token": 1}}, "capacity_factor": None},
 ]
@@ -50,7 +51,7 @@ def test_logits_match_a_float64_reference(fields):
         *({"position": position} for position in registry.options("position")),
         {"attention": "linear", "num_kv_heads": 2},
         {"attention": "low_rank", "low_rank.rank": 3, "num_kv_heads": 2},
-        {"attention": "recurrent", "recurrent.segment": 5, "recurrent.memory": 2, "position": "alibi"},
+        {"attention": "transformer_xl", "transformer_xl.segment": 5, "transformer_xl.memory": 2, "position": "alibi"},
         {"window": 2, "global_tokens": 1},
         {"ngram_length": 4, "ngram_buckets": 64, "num_layers": 1},
     ],
@@ -125,8 +126,8 @@ def test_full_layers_alternate_with_local_ones_unless_overridden():
 
 @pytest.mark.parametrize(("stop_gradient", "reached"), [(True, [8, 9]), (False, [6, 7, 8, 9])])
 def test_a_recurrent_memory_is_seen_but_takes_a_gradient_only_if_asked(stop_gradient, reached):
-    settings = {"recurrent.segment": 4, "recurrent.memory": 2, "recurrent.stop_gradient": stop_gradient}
-    module, variables = model({"num_layers": 1, "attention": "recurrent"} | settings)
+    settings = {"transformer_xl.segment": 4, "transformer_xl.memory": 2, "transformer_xl.stop_gradient": stop_gradient}
+    module, variables = model({"num_layers": 1, "attention": "transformer_xl"} | settings)
     gradient = jax.jit(jax.grad(lambda v: module.apply(v, np.arange(12)[None]).hidden[0, 9, 0]))(variables)
     assert np.flatnonzero(abs(gradient["params"]["embedding"]).sum(1)).tolist() == reached
 

@@ -21,9 +21,10 @@ from jaxformer.data.task import Task
 from jaxformer.evaluation.tasks.images import cider
 from jaxformer.evaluation.tasks.speech import Transcribe
 from jaxformer.kernels.cross_entropy import Readout
-from jaxformer.layers.signals import resized
-from jaxformer.models import Output
-from jaxformer.objectives import Model, Scores
+from jaxformer.layers.scores import Scores
+from jaxformer.models import ModelOutput
+from jaxformer.models.embedders import resized
+from jaxformer.objectives import Model
 from jaxformer.objectives.images import Align
 from jaxformer.tokenization.simple import ByteTokenizer
 
@@ -55,11 +56,17 @@ def test_a_transcript_opens_with_its_language_and_task_and_not_with_the_start_to
 def test_alignment_is_its_papers_loss_and_copies_are_no_rivals(loss):
     seen, read = np.random.default_rng(0).normal(size=(2, 4, 3))
     readout = Readout(jnp.full((1, 1), 2.0), bias=jnp.full(1, -1.0))
-    model = Model(lambda tokens, **_: Output(jnp.asarray(seen if tokens is None else read), readout, Scores()))
+    model = Model(lambda tokens, **_: ModelOutput(jnp.asarray(seen if tokens is None else read), readout, Scores()))
 
     def ours(captions):
         hashes = np.stack([np.arange(4), np.array(captions) + 10], 1)[..., None]
-        features = {"pixels": 0, "inputs": 0, "real": 0, "hashes": hashes, "weights": np.ones((4, 2), np.float32)}
+        features = {
+            "pixels": 0,
+            "inputs": 0,
+            "padding_mask": 0,
+            "hashes": hashes,
+            "weights": np.ones((4, 2), np.float32),
+        }
         term = Align(loss=loss)(model, features).losses["loss"]
         return float(term.sum / term.weight)
 

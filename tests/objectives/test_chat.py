@@ -17,7 +17,7 @@ import jaxformer
 from jaxformer import UserError
 from jaxformer.data.batches import evaluation_batch
 from jaxformer.data.corpus import prepare
-from jaxformer.decoding.prompts import as_chat, prompt_ids
+from jaxformer.inference.prompts import as_chat, prompt_ids
 from jaxformer.kernels.cross_entropy import Readout, log_likelihoods
 from jaxformer.tokenization.chat import exchange
 from jaxformer.tokenization.simple import ByteTokenizer

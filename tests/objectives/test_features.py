@@ -13,8 +13,8 @@ from jaxformer.data.corpus import prepare
 from jaxformer.data.examples import Batch
 from jaxformer.data.task import Task
 from jaxformer.data.vocabulary import specials_of
-from jaxformer.inspection.data import training_features
 from jaxformer.objectives.pieces import rows_of
+from jaxformer.reporting.inspection.data import training_features
 from jaxformer.tokenization import load_tokenizer
 
 END, MASK = 256, 257
@@ -65,7 +65,7 @@ def test_padding_has_no_weight_and_held_out_rows_do_not_depend_on_the_seed(objec
 
 def test_only_text_is_masked():
     row = of_text(task_of("masked_lm", rate=1.0, random_share=0, kept_share=0, seq_len=6), "ab")
-    assert (targets(row), row["inputs"][row["real"]].tolist()) == ([*b"ab"], [END, MASK, MASK, END])
+    assert (targets(row), row["inputs"][row["padding_mask"]].tolist()) == ([*b"ab"], [END, MASK, MASK, END])
 
 
 def test_masking_has_its_rates_even_in_short_rows():
@@ -94,10 +94,10 @@ def test_putting_the_spans_back_restores_the_text(text, seed, rate, span):
     row = of_text(task_of("span_corruption", rate=rate, mean_span=span), text, seed)
     spans = np.split(targets(row)[:-1], np.flatnonzero(np.array(targets(row)[:-1]) > END))[1:]
     filling = {each[0]: each[1:].tolist() for each in spans}
-    restored = [token for id_ in row["source"][row["source_real"]][1:-1] for token in filling.get(id_, [id_])]
+    restored = [token for id_ in row["source"][row["source_padding_mask"]][1:-1] for token in filling.get(id_, [id_])]
     assert bytes(restored).decode() == text
     assert all(list(filling.values())[:-1])
-    assert row["inputs"][row["real"]].tolist() == [END, *targets(row)[:-1]]
+    assert row["inputs"][row["padding_mask"]].tolist() == [END, *targets(row)[:-1]]
 
 
 def test_a_span_may_start_anywhere():
@@ -119,10 +119,12 @@ def test_a_full_row_fills_the_source_and_no_shorter_one_overflows(length, rate, 
 def test_denoising_moves_words_only_so_far_and_asks_for_the_text(seed):
     text = " a b c d e f g h i j k l"
     row = of_text(task_of("denoise", deletion=0, shuffle=2), text, seed)
-    words = [letter for letter in bytes(row["source"][row["source_real"]][1:-1].tolist()).decode() if letter != " "]
+    words = [
+        letter for letter in bytes(row["source"][row["source_padding_mask"]][1:-1].tolist()).decode() if letter != " "
+    ]
     assert targets(row) == [*text.encode(), END]
     assert max(abs(words.index(word) - place) for place, word in enumerate(text.split())) <= 2
-    assert of_text(task_of("denoise", deletion=0.9), text, seed)["source_real"].sum() < len(text)
+    assert of_text(task_of("denoise", deletion=0.9), text, seed)["source_padding_mask"].sum() < len(text)
 
 
 @given(text=texts, seed=seeds, whole=st.booleans())
@@ -142,12 +144,15 @@ def test_a_target_is_predicted_from_the_source_and_what_is_written_so_far(family
     (row,) = of_record(task_of("seq2seq", family=family), source="abc", target="de")
     assert targets(row) == [*b"de", END]
     if family == "encoder_decoder":
-        assert [row[name][row[real]].tolist() for name, real in (("source", "source_real"), ("inputs", "real"))] == [
+        assert [
+            row[name][row[real]].tolist()
+            for name, real in (("source", "source_padding_mask"), ("inputs", "padding_mask"))
+        ] == [
             [END, *b"abc", END],
             [END, *b"de"],
         ]
     else:
-        assert (row["inputs"][row["real"]].tolist(), row["places"][:3].tolist()) == (
+        assert (row["inputs"][row["padding_mask"]].tolist(), row["places"][:3].tolist()) == (
             [END, *b"abc", END, *b"de"],
             [4, 5, 6],
         )
@@ -163,7 +168,7 @@ def test_swapped_sentences_are_whole_and_look_like_the_others():
     seen = set()
     for seed in range(40):
         row = of_text(task, "half. One. Two! Three? Cut o", seed, whole=False)
-        seen.add((task.tokenizer.show(row["inputs"][row["real"]]), targets(row)[0]))
+        seen.add((task.tokenizer.show(row["inputs"][row["padding_mask"]]), targets(row)[0]))
     halves = [("One.", "Two! Three?"), ("One. Two!", "Three?")]
     assert seen == {("</s>{}</s>{}</s>".format(*pair[:: 1 - 2 * swap]), swap) for pair in halves for swap in (0, 1)}
 

@@ -57,7 +57,10 @@ def test_scores(objective):
     features, model, metrics = first_step(task_fields(objective))
     wanted = features["targets"][:, 0]
     if objective == "similarity":
-        a, b = (np.float64(model(features[side], real=features[f"{side}_real"]).hidden) for side in ("text", "pair"))
+        a, b = (
+            np.float64(model(features[side], padding_mask=features[f"{side}_padding_mask"]).hidden)
+            for side in ("text", "pair")
+        )
         found = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     else:
         found = np.float64(model.read(features).logits()[:, 0])
@@ -85,7 +88,10 @@ def test_smoothing_is_trained_on_and_left_out_of_the_loss():
 def test_negatives_come_from_every_device():
     settings = {"objective.contrastive.hard_negatives": True, "objective.contrastive.symmetric": True, "mesh.data": 8}
     features, model, metrics = first_step(task_fields("contrastive") | settings)
-    vectors = [np.float64(model(features[s], real=features[f"{s}_real"]).hidden) for s in ("text", "pair", "negative")]
+    vectors = [
+        np.float64(model(features[s], padding_mask=features[f"{s}_padding_mask"]).hidden)
+        for s in ("text", "pair", "negative")
+    ]
     text, pair, negative = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in vectors)
     there, back = text @ np.r_[pair, negative].T / 0.05, pair @ text.T / 0.05
     expected = np.mean([logsumexp(each, 1) - np.diag(each) for each in (there, back)])
@@ -146,7 +152,7 @@ def test_what_a_token_sees(family, sees_later):
     module, variables = model_with_weights(
         {"model.family": family, "objective.name": "masked_lm" if family == "encoder" else "causal_lm"}
     )
-    tokens, options = np.arange(12)[None], {"real": np.arange(12)[None] < 9}
+    tokens, options = np.arange(12)[None], {"padding_mask": np.arange(12)[None] < 9}
     options |= {"prefix": np.arange(12)[None] < 5} if family == "prefix_decoder" else {}
 
     def moved_by(place):

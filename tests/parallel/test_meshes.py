@@ -14,7 +14,7 @@ from jaxformer.training.setup import Inputs, Setup
 
 MODEL = {"model.num_heads": 8, "model.num_kv_heads": 2, "model.width": 32, "model.vocab_size": 264}
 MODEL |= {"model.dropout": 0.1, "model.init": "fan_in", "model.bias": True, "model.activation": "swiglu"}
-MODEL |= {"model.hidden_dim": 32, "model.qk_norm": True, "data.seq_len": 32, "optim.name": "sgd", "optim.lr": 0.1}
+MODEL |= {"model.mlp_dim": 32, "model.qk_norm": True, "data.seq_len": 32, "optim.name": "sgd", "optim.lr": 0.1}
 MOE = {"model.num_experts": 8, "model.capacity_factor": 1.0, "model.balance_loss": 0.5}
 slow = pytest.mark.slow
 _on_one_device = {}
@@ -49,7 +49,9 @@ def on(**sizes):
         ),
         pytest.param({"model.attention": "latent", "model.head_dim": 8}, on(tensor=4, context=2), marks=slow),
         pytest.param({"model.attention": "linear", "model.vocab_size": 259}, on(tensor=2, context=2), marks=slow),
-        pytest.param({"model.attention": "recurrent", "model.recurrent.segment": 8}, on(fsdp=2, context=2), marks=slow),
+        pytest.param(
+            {"model.attention": "transformer_xl", "model.transformer_xl.segment": 8}, on(fsdp=2, context=2), marks=slow
+        ),
         pytest.param({"model.ngram_length": 3, "model.ngram_buckets": 64}, on(tensor=2, context=4), marks=slow),
     ],
     ids=lambda fields: ",".join(f"{path.split('.')[-1]}={value}" for path, value in fields.items()) or "dense",
@@ -80,7 +82,7 @@ def test_memory_on_a_device_falls_as_weights_and_activations_are_split(tiny):
 
 @slow
 def test_tokens_go_to_their_experts_and_experts_stay_where_they_are(tiny):
-    text = compiled(tiny | MOE | {"model.hidden_dim": 40} | on(expert=8)).as_text()
+    text = compiled(tiny | MOE | {"model.mlp_dim": 40} | on(expert=8)).as_text()
     assert " all-to-all(" in text
     assert re.search(r"f32\[1,16,40\]", text)
     assert not re.search(r"f32\[8,16,40\]", text)

@@ -14,19 +14,19 @@ from support import REAL_DATA, command, typed
 import jaxformer
 from jaxformer import UserError
 from jaxformer.cli import main
-from jaxformer.config import shipped
+from jaxformer.core import shipped
 from jaxformer.planning.compiler import compiled, measure, traced_for
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.timing import score
 from jaxformer.planning.topology import topology_named
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 
 pytestmark = pytest.mark.gpu_compiler
 GIB = 2**30
 results = pytest.mark.results
 
-SMALL = {"model.num_layers": 3, "model.width": 512, "model.num_heads": 4, "model.hidden_dim": 1024}
+SMALL = {"model.num_layers": 3, "model.width": 512, "model.num_heads": 4, "model.mlp_dim": 1024}
 SMALL |= {"model.vocab_size": 1024, "model.scan_layers": True, "model.activation": "relu"}
 SMALL |= {"data.seq_len": 512, "data.mask_documents": False, "train.batch_size": 16, "data.train": ["unread.txt"]}
 

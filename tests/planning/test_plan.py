@@ -17,7 +17,7 @@ from jaxformer.planning.search import candidates
 from jaxformer.planning.topology import topology_named
 from jaxformer.training.setup import Inputs, Setup
 
-SMALL = {"model.num_layers": 3, "model.width": 512, "model.num_heads": 4, "model.hidden_dim": 1024}
+SMALL = {"model.num_layers": 3, "model.width": 512, "model.num_heads": 4, "model.mlp_dim": 1024}
 SMALL |= {"model.vocab_size": 1024, "model.dtype": "bfloat16", "model.scan_layers": True, "model.activation": "relu"}
 SMALL |= {"data.seq_len": 512, "data.mask_documents": False, "train.batch_size": 16, "data.train": ["unread.txt"]}
 

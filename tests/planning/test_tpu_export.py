@@ -8,7 +8,7 @@ import pytest
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning import blank
-from jaxformer.runs.resolving import validated
+from jaxformer.training.resolve import validated
 
 
 @pytest.mark.slow

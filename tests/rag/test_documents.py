@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from policies import ask, indexed, pdf, policy
 
 from jaxformer import UserError
-from jaxformer.config.rag import ChunkConfig
 from jaxformer.rag import documents, markup, store
+from jaxformer.rag.config import ChunkConfig
 from jaxformer.rag.metadata import date_of, front_matter
 
 RULE = "Staff get 25 days of annual leave."

@@ -3,8 +3,8 @@ import pytest
 from scipy.spatial.distance import cdist
 from support import prose
 
-from jaxformer.config.rag import RagConfig
 from jaxformer.rag import search
+from jaxformer.rag.config import RagConfig
 from jaxformer.rag.terms import term_ids, terms_of
 
 

@@ -11,8 +11,8 @@ from support import assert_trees_close, saved
 
 import jaxformer
 from jaxformer import Experiment, grid
+from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.parallel import lanes
-from jaxformer.runs.folder import RunFolder
 from jaxformer.sweeps import pacing
 from jaxformer.sweeps.pacing import Pace
 from jaxformer.training import loop, stepping

@@ -6,9 +6,9 @@ from support import typed
 
 import jaxformer
 from jaxformer import Experiment, Range, UserError, grid, leave_one_out, named, one_at_a_time, product, search, zipped
-from jaxformer.config import record
-from jaxformer.runs.resolving import validated
+from jaxformer.core import record
 from jaxformer.sweeps.plan import make_plan
+from jaxformer.training.resolve import validated
 
 
 def test_ways_to_ask_compose():
@@ -71,7 +71,7 @@ def test_matched_arms_spend_what_the_baseline_does(tiny):
     listed = jaxformer.sweep(Experiment(fields, arms, [0], match=["tokens", "parameters"]), "sweep", dry_run=True)
     plain, deep, big = listed["trials"]
     # A layer has 4 x 16^2 weights in attention, 2 x 16 for each hidden feature, and two norms.
-    assert deep["overrides"] == {"model.num_layers": 2, "model.hidden_dim": 16}
+    assert deep["overrides"] == {"model.num_layers": 2, "model.mlp_dim": 16}
     assert (plain["parameters"], deep["parameters"]) == (257 * 16 + 16 + 1056 + 2048, 257 * 16 + 16 + 2 * (1056 + 512))
     assert (big["overrides"]["train.steps"], big["tokens"]) == (50, 100 * 8 * 16)
     assert 0 < plain["estimated_seconds"] < listed["estimated_seconds"]
@@ -82,7 +82,7 @@ def test_matched_arms_spend_what_the_baseline_does(tiny):
     flops = [c.train.steps * c.model.family.flops(c.model, c.objective.name.lengths(c)) for c in own]
     assert abs(flops[1] / flops[0] - 1) == pytest.approx(wide.matched["gaps"]["flops"])
     assert wide.matched["gaps"]["flops"] < 0.02
-    for arm, message in (({"model.width": 64}, "within 5%"), ({"model.hidden_dim": 8}, "only the baseline")):
+    for arm, message in (({"model.width": 64}, "within 5%"), ({"model.mlp_dim": 8}, "only the baseline")):
         with pytest.raises(UserError, match=message):
             make_plan(Experiment(fields, [{}, arm], match="parameters"), {})
 

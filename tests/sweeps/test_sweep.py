@@ -10,14 +10,15 @@ from support import snapshot
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
-from jaxformer.config import shipped
+from jaxformer.core import shipped
 from jaxformer.sweeps.experiment import load_experiment
 from jaxformer.sweeps.plan import make_plan
-from jaxformer.training import loop, programs
+from jaxformer.training import compiled as programs
+from jaxformer.training import loop
 
 
 def test_four_rates_and_three_seeds_compile_the_step_once(tiny, caplog):
-    programs.programs_for.cache_clear()
+    programs.compiled_steps_for.cache_clear()
     experiment = Experiment(tiny, grid({"optim.lr": [1e-3, 1e-2, 1e-5, 1e4]}))
     with jax.log_compiles():
         result = jaxformer.sweep(experiment, "sweep")

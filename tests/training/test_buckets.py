@@ -16,11 +16,11 @@ from support import all_rows, flip, logged, prose, typed
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid, storage
+from jaxformer.checkpoints.checkpoints import saved_steps
+from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import files, tokens
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
-from jaxformer.runs.checkpoints import saved_steps
-from jaxformer.runs.metrics import read_metrics
 from jaxformer.training import loop
 
 TEXTS = {

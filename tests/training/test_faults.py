@@ -18,12 +18,12 @@ from support import DAMAGE, ROOT, command, config_file, flip, logged, run_json, 
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
+from jaxformer.checkpoints import checkpoints
+from jaxformer.checkpoints.checkpoints import Checkpoints, saved_steps
+from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.cli import main
-from jaxformer.config.reference import field_reference
-from jaxformer.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, MORE_SPACE
-from jaxformer.runs import checkpoints
-from jaxformer.runs.checkpoints import Checkpoints, saved_steps
-from jaxformer.runs.folder import RunFolder
+from jaxformer.cli.config_reference import field_reference
+from jaxformer.core.errors import LESS_MEMORY, LESS_MEMORY_IN_USE, MORE_SPACE
 
 
 def largest(folder):

@@ -15,11 +15,11 @@ from support import assert_trees_close, command, config_file, logged, prose, sav
 
 import jaxformer
 from jaxformer import UserError, storage
+from jaxformer.checkpoints import checkpoints
+from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import batches
 from jaxformer.data import rows as packing
 from jaxformer.models import weights
-from jaxformer.runs import checkpoints
-from jaxformer.runs.metrics import read_metrics
 from jaxformer.training import loop
 from jaxformer.training.setup import Inputs, Setup
 

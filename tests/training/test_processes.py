@@ -14,7 +14,7 @@ import pytest
 from spying import hashes
 from support import REAL_DATA, command, config_file, logged, prose, run_json
 
-from jaxformer.runs.checkpoints import saved_steps
+from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.storage import stamp_of
 
 

@@ -9,9 +9,9 @@ from support import assert_trees_close, logged, prose, saved, snapshot
 
 import jaxformer
 from jaxformer import UserError, storage
-from jaxformer.runs import manifest
-from jaxformer.runs.checkpoints import saved_steps
-from jaxformer.runs.folder import RunFolder
+from jaxformer.checkpoints import manifest
+from jaxformer.checkpoints.checkpoints import saved_steps
+from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.training import loop
 
 
@@ -125,7 +125,7 @@ def test_a_branch_takes_weights_optimizer_and_data_position(tiny, stop_at):
     with pytest.raises(UserError, match=r"no checkpoint at step 3. It has: \[2, 6\]"):
         jaxformer.train(tiny, "branch", start_from="trunk@3")
     with pytest.raises(UserError, match="does not fit this model"):
-        jaxformer.train(tiny | {"model.hidden_dim": 8}, "branch", start_from="trunk@2")
+        jaxformer.train(tiny | {"model.mlp_dim": 8}, "branch", start_from="trunk@2")
     stop_at(4, tiny, "branch", start_from="trunk@2")
     shutil.rmtree("trunk")
     assert jaxformer.train(tiny, "branch", start_from="trunk@2")["params_sha256"] == whole["params_sha256"]

@@ -5,7 +5,7 @@ import pytest
 from stepping import copy, start, step, trained
 from support import assert_trees_close, typed
 
-from jaxformer import registry
+from jaxformer.core import registry
 from jaxformer.models import Network
 from jaxformer.models.weights import by_path, matches
 from jaxformer.training.schedules import learning_rate

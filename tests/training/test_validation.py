@@ -10,10 +10,10 @@ from tasks import records, task_fields, write
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
+from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.cli import main
 from jaxformer.evaluation.scoring import Evaluation
 from jaxformer.models import weights
-from jaxformer.runs.checkpoints import saved_steps
 from jaxformer.training.setup import Inputs, Setup
 
 QUICK = {"eval.resamples": 100}

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.data.task import label_ids
-from jaxformer.decoding.prompts import encode, pair_ids
-from jaxformer.errors import UserError
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item
 from jaxformer.evaluation.task import Job
+from jaxformer.evaluation.tasks.generation import Writing
 from jaxformer.evaluation.tasks.language import OfText
-from jaxformer.evaluation.tasks.writing import Writing
-from jaxformer.registry import register
-from jaxformer.runs.loaded import Loaded
-from jaxformer.runs.loading import load, opened, same_on_any_device
+from jaxformer.inference.loading import load, opened, same_on_any_device
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import encode, pair_ids
+from jaxformer.training.config import Config
 
 
 @register("task", "needle")
@@ -155,7 +155,7 @@ class Rated(Unreferenced):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return tuple(dict.fromkeys((*super().roles(config), *self.asks * self.with_source)))
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         super().check_model(model, config)
         judge = opened(self.classifier or "")[1]
         if judge.head != "sequence" or (self.label or "").casefold() not in label_ids(judge.labels):

@@ -9,18 +9,18 @@ from typing import Any, Literal
 import scipy
 
 from jaxformer import storage
-from jaxformer.config.fields import setting
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.data.textfile import open_text
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.task import Job
-from jaxformer.registry import register
+from jaxformer.training.config import Config
 
 PIQA = ("sol1", "sol2")
 

@@ -9,24 +9,24 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy
 
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.config.record import changed_fields
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError, suggestion
+from jaxformer.core.record import changed_fields
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.media_folders import caption_of
 from jaxformer.data.records import Role
 from jaxformer.data.task import MAX_LABELS, label_ids
-from jaxformer.errors import UserError, suggestion
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices
 from jaxformer.evaluation.records import Item, renaming
 from jaxformer.evaluation.task import Job
+from jaxformer.inference.model import LoadedModel
+from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
 from jaxformer.objectives.images import IMAGE
 from jaxformer.objectives.sequences import LABEL
-from jaxformer.registry import register
-from jaxformer.runs.loaded import Loaded
+from jaxformer.training.config import Config
 
 MAX_WORDS = 200
 
@@ -38,7 +38,7 @@ class Classify(Prompted):
 
     metrics = {"accuracy": True, "precision": True, "recall": True, "f1": True, "ece": False}
     heads = ("sequence", "vocabulary", "embedding")
-    senses: ClassVar[tuple[str | None, ...]] = (None, "image")
+    modality: ClassVar[tuple[str | None, ...]] = (None, "image")
     libraries: ClassVar[tuple[str, ...]] = ("sklearn",)
     methods = ("names", "caption")
     asks = (FIRST, OPTIONAL_SECOND)
@@ -56,12 +56,12 @@ class Classify(Prompted):
         return (IMAGE, LABEL) if self._sees(config.model) else super().roles(config)
 
     def _sees(self, model: ModelConfig) -> bool:
-        return "image" in self.senses and model.family.senses == "image" and not model.family.causal
+        return "image" in self.modality and model.family.modality == "image" and not model.family.causal
 
     def answer_roles(self) -> tuple[Role, ...]:
         return (LABEL,)
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         zero_shot = self._sees(model.config) and model.config.family.takes_text_alone
         if self.caption and not zero_shot:
             raise UserError(f"{model.name} is no dual encoder, so eval.{self.option_name}.caption has no effect.")
@@ -170,7 +170,7 @@ class Robustness(Classify):
     metrics = {"drop_typos": False, "drop_upper": False, "drop_lower": False, "accuracy": True}
     metrics |= {"accuracy_typos": True, "accuracy_upper": True, "accuracy_lower": True}
     libraries = ()
-    senses = (None,)
+    modality = (None,)
     typo_rate: float = setting(
         0.15, "Share of the words in which a letter is swapped, lost or doubled.", above=0, maximum=1
     )

@@ -8,20 +8,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxformer import storage
-from jaxformer.config.fields import setting
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config, RecordFields
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data import public
+from jaxformer.data.config import RecordFields
 from jaxformer.data.records import Role
 from jaxformer.data.tables import NoHeader
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records, read_records
 from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.framing import FIRST, SCORE, SECOND
-from jaxformer.registry import register
-from jaxformer.runs.loaded import Loaded
+from jaxformer.training.config import Config
 
 DEPTH, QUERIES_AT_A_TIME = 100, 256
 ID = Role("id", ("_id", "id"), "label")
@@ -57,7 +58,7 @@ class Similarity(EvalTask):
             except UserError as error:
                 raise UserError(f"Read as two texts and a score: {error}\nRead by a header: {headed}") from None
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         super().check_model(model, config)
         if model.labels:
             raise UserError(f"{model.name} gives labels, not a score. Use the task classify.")

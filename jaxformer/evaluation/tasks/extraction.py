@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.data.task import label_ids
-from jaxformer.decoding.texts import Window, best_span, window_outputs
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
 from jaxformer.evaluation.task import EvalTask, Job
-from jaxformer.objectives import Objective, span_qa, tagging
-from jaxformer.registry import register
+from jaxformer.inference.texts import Window, best_span, window_outputs
+from jaxformer.objectives import span_qa, tagging
+from jaxformer.objectives.objective import Objective
+from jaxformer.training.config import Config
 
 _PREFIX = re.compile("^([BIES]-)?(.*)")
 

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
 from jaxformer.data import media
 from jaxformer.data.records import Role
-from jaxformer.decoding.images import describe
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.task import EvalTask, Job
 from jaxformer.evaluation.tasks.embeddings import embedded
+from jaxformer.inference.images import describe
+from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.images import CAPTIONS, IMAGE, QUESTION
-from jaxformer.registry import register
-from jaxformer.runs.loaded import Loaded
 from jaxformer.tokenization.words import words_of
+from jaxformer.training.config import Config
 
 RANKS = (1, 5, 10)
 
@@ -27,7 +27,7 @@ RANKS = (1, 5, 10)
 class OfCaptions(EvalTask):
     """The records of one image, with one question, are one item with all their captions."""
 
-    senses = ("image",)
+    modality = ("image",)
 
     def roles(self, config: Config) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS
@@ -115,7 +115,7 @@ class ImageRetrieval(OfCaptions):
     metrics = {f"{way}@{k}": True for way in ("text_to_image", "image_to_text") for k in RANKS}
     heads = ("embedding",)
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         super().check_model(model, config)
         if not model.config.family.takes_text_alone:
             raise UserError(f"The task image_retrieval needs a dual encoder, and {model.name} reads no text.")

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices
 from jaxformer.evaluation.records import Item
 from jaxformer.evaluation.task import Job
-from jaxformer.registry import register
+from jaxformer.training.config import Config
 
 TIE = 0
 

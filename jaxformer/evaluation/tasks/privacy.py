@@ -8,21 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformer.config.fields import setting
-from jaxformer.config.record import digest
-from jaxformer.config.schema import Config
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data.records import Keyed, Role
-from jaxformer.decoding.prompts import pair_ids
-from jaxformer.errors import UserError
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Records, chunks_of, parts_with
 from jaxformer.evaluation.task import EvalTask, Job
 from jaxformer.evaluation.tasks.language import OfText
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import pair_ids
 from jaxformer.objectives.framing import FIRST
-from jaxformer.registry import register
-from jaxformer.runs.loaded import Loaded
 from jaxformer.tokenization.words import words_of
+from jaxformer.training.config import Config
 
 FALSE_POSITIVES = 0.05
 
@@ -130,7 +130,7 @@ class Overlap(EvalTask):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return (FIRST._replace(usual=(*FIRST.usual, "source", "prompt", "question", "ctx")),)
 
-    def check_model(self, model: Loaded, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: Config) -> None:
         pass
 
     def read(self, sources: Sequence[str], config: Config) -> Records:

@@ -5,18 +5,18 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxformer.config.fields import setting
-from jaxformer.config.schema import Config
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.data import media
 from jaxformer.data.records import Role
-from jaxformer.decoding.speech import Clip, transcribe
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
 from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.objectives.speech import CLIP, LANGUAGE, span_of
-from jaxformer.registry import register
 from jaxformer.tokenization.words import UNSPACED, words_of
+from jaxformer.training.config import Config
 
 
 @register("task", "transcribe")
@@ -25,7 +25,7 @@ class Transcribe(EvalTask):
     """Word and character error rates: all the edits over all the references' words or characters."""
 
     metrics = {"wer": False, "cer": False}
-    senses = ("audio",)
+    modality = ("audio",)
     reads = ("decode.",)
     libraries = ("jiwer",)
     normalize: bool = setting(True, "Ignore letter case and punctuation, but for apostrophes within words.")

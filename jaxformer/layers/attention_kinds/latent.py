@@ -8,17 +8,17 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs, Projections, to_heads
-from jaxformer.layers.cache import Past
+from jaxformer.layers.cache import KVCache
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.layers.scores import Scores
-from jaxformer.registry import register
+from jaxformer.models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Latent(AttentionKind):
             return k, v
         return k[:, :, :1, : self._sizes(config)[1]], inputs.project.latent(inputs.source)[:, :, None]
 
-    def recall(self, module: Attention, q: Heads, past: Past, inputs: Inputs) -> tuple[Heads, Scores]:
+    def recall(self, module: Attention, q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
         """All heads attend to the latents: the keys' matrix moves onto the query, and the values' after the sum."""
         config, weights = module.config, nn.unbox(module.variables["params"])
         if not _folds(config):

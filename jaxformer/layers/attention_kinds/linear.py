@@ -7,14 +7,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxformer.config.fields import setting
-from jaxformer.config.model import ModelConfig
-from jaxformer.errors import UserError
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
 from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs
 from jaxformer.layers.cache import summed_attention
 from jaxformer.layers.linear import weight
 from jaxformer.layers.scores import Scores
-from jaxformer.registry import register
+from jaxformer.models.config import ModelConfig
 
 
 class WithoutLogits(AttentionKind):

@@ -1,0 +1,155 @@
+"""The files of a run folder."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.validate import Flat, flatten
+from jaxformer.parallel.config import Precision
+from jaxformer.training.config import Config
+
+FORMAT = 1
+OUR_NAMES = (
+    "manifest.json",
+    "config.json",
+    "result.json",
+    "cost.json",
+    "pauses.json",
+    "metrics.jsonl",
+    "tokenizer.model",
+    "checkpoints",
+    "source",
+    "tensorboard",
+    "evaluations",
+)
+
+
+def read_versioned(path: Path) -> dict[str, Any] | None:
+    """A manifest.json, a sweep.json or an evaluation.json, if there is one."""
+    content = storage.read_json(path)
+    if content is not None and not isinstance(content.get("jaxformer_format"), int):
+        raise UserError(f"{path} was not written by jaxformer. Use another folder.")
+    if content is not None:
+        check_format(path, content["jaxformer_format"])
+    return content
+
+
+def check_format(path: Path, number: int) -> None:
+    if number > FORMAT:
+        raise UserError(f"{path} has format {number}, and this jaxformer reads up to {FORMAT}. Upgrade it.")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def manifest(self) -> dict[str, Any] | None:
+        return read_versioned(self.path / "manifest.json")
+
+    def config(self) -> Flat | None:
+        tree = storage.read_json(self.path / "config.json")
+        fields = (
+            None if tree is None else {path.replace("hidden_dim", "mlp_dim"): x for path, x in flatten(tree).items()}
+        )
+        if fields and "model.matmul_precision" not in fields and (manifest := self.manifest()):
+            fields["model.matmul_precision"] = recorded_precision(manifest)["matmul_precision"]
+        return fields
+
+    def result(self) -> dict[str, Any] | None:
+        result = storage.read_json(self.path / "result.json")
+        if result is not None and not {"status", "metrics"} <= result.keys():
+            raise UserError(
+                f"{self.path / 'result.json'} is damaged. Delete it, and run the command that made it again."
+            )
+        return result
+
+    def cost(self) -> dict[str, Any] | None:
+        return storage.read_json(self.path / "cost.json")
+
+    def pauses(self) -> dict[str, dict[str, Any]]:
+        """Held-out metrics by the step at which the run was paused. The log stays as an unbroken run's."""
+        return storage.read_json(self.path / "pauses.json") or {}
+
+    def add_pause(self, step: int, metrics: dict[str, Any]) -> None:
+        storage.write_json(self.path / "pauses.json", self.pauses() | {str(step): metrics})
+
+    def tokenizer_model(self) -> bytes:
+        return storage.read_bytes(self.path / "tokenizer.model")
+
+    def saved_imports(self) -> list[str]:
+        """The run's own copies of the files that its config imports."""
+        names = [Path(name).name for name in (self.config() or {}).get("imports", ())]
+        return [str(storage.fetched(self._source(self.manifest() or {}) / name)) for name in names]
+
+    def _source(self, manifest: dict[str, Any]) -> Path:
+        # Code that changed under --on_change=keep made part of this run, so every version stays.
+        version = manifest["hashes"]["source"]
+        return self.path / "source" / ("" if version == manifest["first_source"] else version[:12])
+
+    def edited_since(self, manifest: dict[str, Any], config: Config) -> list[str]:
+        """The user's files that differ from the run's copies, or that it has no copy of."""
+        copies = ((name, text.encode(), self._source(manifest) / name) for name, text in config.user_source)
+        return [name for name, text, copy in copies if not copy.exists() or storage.read_bytes(copy) != text]
+
+    def holds_run(self) -> bool:
+        """False if a run may start here. A folder whose files a run would overwrite is refused."""
+        if (self.path / "sweep.json").exists():
+            raise UserError(f"{self.path} belongs to a sweep. Choose another --workdir.")
+        if (self.path / "evaluation.json").exists():
+            raise UserError(f"{self.path} belongs to an evaluation. Choose another --workdir.")
+        if self.manifest() is not None:
+            # The manifest is written first and the config last, so a creation that was cut short has no config.
+            if self.config() is None and self.metrics.exists():
+                raise UserError(f"{self.path} has lost its config.json. Restore it, or choose another --workdir.")
+            return self.config() is not None
+        if taken := [name for name in OUR_NAMES if (self.path / name).exists()]:
+            raise UserError(f"{self.path} holds a {taken[0]} but no run's manifest.json. Choose another --workdir.")
+        return False
+
+    def write(self, config: Config, manifest: dict[str, Any], tokenizer_model: bytes) -> None:
+        """Records a run that is about to take steps."""
+        (self.path / "result.json").unlink(missing_ok=True)
+        storage.write_json(self.path / "manifest.json", manifest)
+        storage.write_atomically(self.path / "tokenizer.model", tokenizer_model)
+        source = self._source(manifest)
+        for name, text in config.user_source:
+            storage.make_folder((source / name).parent, "Choose another --workdir.")
+            storage.write_atomically(source / name, text.encode())
+        storage.write_json(self.path / "config.json", record.nest(record.to_flat(config)))
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        storage.write_json(self.path / "result.json", result)
+
+    def set_aside(self) -> Path:
+        """Moves the run to a folder beside this one, and returns that."""
+        home = storage.absolute(self.path)
+        names = (home.parent / f"{home.name}.old{number}" for number in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
+        if Path.cwd().is_relative_to(home):
+            raise UserError(f"--on_change=rerun moves {home} aside, so run the command from outside it.")
+        # While these two are left, a move that was cut short still shows a stale run, and is asked for again.
+        storage.move(home, kept, last=("config.json", "manifest.json"))
+        return kept
+
+
+def recorded_precision(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What `describe_precision` wrote, or else what a run had that predates it."""
+    if "precision" in manifest:
+        return manifest["precision"]
+    # float32 was the default then, and matmuls were left to JAX, whose default is exact only on a CPU.
+    dtype = manifest["identity"].get("model.dtype", "float32")
+    matmuls = "highest" if manifest["devices"]["kind"] == "cpu" else "default"
+    return Precision(dtype, matmuls)._asdict() | {"auto": ["dtype"] * (dtype == "float32") + ["matmul_precision"]}

@@ -1,0 +1,104 @@
+"""metrics.jsonl, one line for each logged step, and the same numbers for TensorBoard and Weights & Biases."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxformer import storage
+from jaxformer.core import record
+from jaxformer.core.errors import from_extra
+from jaxformer.training.config import Config
+
+Metrics = dict[str, Any]
+
+
+def read_metrics(path: Path) -> Iterator[Metrics]:
+    """Every whole line. A live or killed run may have left half of one."""
+    for line in storage.read_bytes(path).splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            yield json.loads(line)
+
+
+def seconds_of_steps(path: Path, first_step: int, tokens_per_step: int) -> float:
+    """Without compiling, evaluating and saving."""
+    return max(seconds_by_row(list(read_metrics(path)), first_step, tokens_per_step), default=0)
+
+
+def seconds_by_row(rows: list[Metrics], first_step: int, tokens_per_step: int) -> Iterator[float]:
+    pairs = itertools.pairwise([{"step": first_step}, *rows])
+    each = ((b["step"] - a["step"]) * tokens_per_step / b["speed/tokens_per_second"] for a, b in pairs)
+    return itertools.accumulate(each)
+
+
+class NoLog:
+    """The log of every host but the first."""
+
+    last: Metrics = {}
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        pass
+
+    def publish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class MetricsLog(NoLog):
+    """Opens the log as it stood at `step`: what a killed run wrote after its last checkpoint is about to be redone."""
+
+    def __init__(self, path: Path, step: int, config: Config) -> None:
+        rows = [row for row in read_metrics(path) if row["step"] <= step]
+        self.last = rows[-1] if rows else {}
+        self._board = self._wandb = None
+        with contextlib.ExitStack() as opened:
+            folder, self._publish = opened.enter_context(storage.appendable(path.parent))
+            storage.write_atomically(folder / path.name, "".join(storage.to_json(row, None) for row in rows).encode())
+            self._file = opened.enter_context((folder / path.name).open("a", buffering=1))
+            if config.log.tensorboard:
+                from jaxformer.checkpoints.board import Board
+
+                self._board = Board(folder / "tensorboard", step + 1)
+                opened.callback(self._board.close)
+            if config.log.wandb:
+                self._wandb = _wandb_run(config, path.parent)
+                opened.callback(self._wandb.finish)
+            self._opened = opened.pop_all()
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        self.last = {"step": step} | metrics
+        self._file.write(storage.to_json(self.last, None))
+        if self._board:
+            self._board.write(step, metrics)
+        if self._wandb:
+            self._wandb.log(metrics, step)
+
+    def publish(self) -> None:
+        """Call it before a save: a resumed run never writes the lines up to its checkpoint again."""
+        self._publish()
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def _wandb_run(config: Config, folder: Path) -> Any:
+    """A resumed run goes on under its id, and a sweep's trials form a group."""
+    home, local = storage.absolute(folder), storage.on_disk(folder)
+    storage.make_folder(local, "Weights & Biases keeps its files there.")
+    return from_extra("wandb", "wandb").init(
+        project=config.log.wandb,
+        dir=local,
+        id=record.digest([str(home), record.identity(config), storage.read_json(home / "manifest.json")["hashes"]])[
+            :16
+        ],
+        name=home.name,
+        group=home.parent.name if (home.parent / "sweep.json").exists() else None,
+        config=record.to_flat(config),
+        resume="allow",
+        reinit="create_new",
+        settings={"console": "off", "quiet": True},
+    )

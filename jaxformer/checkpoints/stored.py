@@ -1,0 +1,63 @@
+"""Weights that are stored somewhere, and a run's checkpoint as such."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import jax
+
+from jaxformer import storage
+from jaxformer.checkpoints import checkpoints
+from jaxformer.core.errors import LESS_MEMORY, UserError, remedy_for
+
+Arrays = dict[str, jax.ShapeDtypeStruct]
+
+
+class Weights(Protocol):
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        """Some of the arrays by path, straight into their shardings."""
+
+    def identity(self, cache: Path) -> dict[str, str]:
+        """It changes whenever they do."""
+
+    def address(self) -> str:
+        """A name that opens exactly these again, from any folder."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        with self._reading():
+            stored = checkpoints.shapes(self.path)
+        return {path.removeprefix("params/"): shape for path, shape in stored.items() if path.startswith("params/")}
+
+    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        with self._reading():
+            return checkpoints.restore(self.path, {"params": wanted}, partial=True)["params"] if wanted else {}
+
+    def identity(self, cache: Path) -> dict[str, str]:
+        return {"step": self.path.name, "sha256": checkpoints.stamp(self.path)}
+
+    def address(self) -> str:
+        return f"{storage.absolute(self.path.parent.parent)}@{self.path.name}"
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            if remedy_for(error) == LESS_MEMORY:
+                raise
+            raise UserError(
+                f"{self.path} is damaged ({checkpoints.cause_of(error)}). Name another step. If it is the last, delete"
+                " the run's result.json and train again: it goes on from the checkpoint before."
+            ) from None

@@ -1,0 +1,44 @@
+"""How a trained model expects its rows, beyond what its architecture and its tokenizer say."""
+
+from typing import Any, NamedTuple
+
+from jaxformer.data.task import Task
+from jaxformer.tokenization.chat import end_token
+
+
+class Usage(NamedTuple):
+    ends_source: bool = False  # A separator closes the prompt.
+    reads_source: bool = False  # It has learnt to read a prompt apart from what it writes.
+    stop_tokens: tuple[int, ...] = ()  # They end an output, as the tokenizer's separator does.
+    max_tokens: int | None = None  # The length that texts were cut to.
+    source_tokens: int | None = None  # The same for sources, if the model has learnt to write from one.
+    piece: str = "first"  # Of a word, the one that carries its tag.
+    class_caption: str | None = None  # What a dual encoder has learnt to pair an image of a class with.
+
+    @classmethod
+    def of_run(cls, task: Task) -> "Usage":
+        config, objective = task.config, task.config.objective.name
+        stop_tokens = config.base.usage.stop_tokens if config.base else ()
+        chats = (objective.chats or objective.modality) and task.tokenizer.chat_template
+        if chats and (end := end_token(task.tokenizer)) not in (None, task.tokenizer.eos, *stop_tokens):
+            stop_tokens = (*stop_tokens, end)  # type: ignore[arg-type]
+        if config.base and not config.train.steps and config.base.head == objective.head == "vocabulary":
+            # It has learnt nothing of this objective's rows, and a T5 with no end to its source is lost.
+            return config.base.usage._replace(stop_tokens=stop_tokens)
+        apart = objective.chats and config.model.family.has_source
+        cut = None if objective.head == "vocabulary" else config.data.seq_len
+        source = config.data.seq_len if objective.ends_source else None
+        return cls(
+            objective.ends_source or apart,
+            objective.reads_source or apart,
+            stop_tokens,
+            cut,
+            source,
+            getattr(objective, "piece", "first"),
+            config.data.class_caption if objective.modality == "image" else None,
+        )
+
+    @classmethod
+    def stored(cls, facts: dict[str, Any]) -> "Usage":
+        usage = cls(**{name: facts[name] for name in cls._fields if name in facts})
+        return usage._replace(stop_tokens=tuple(usage.stop_tokens))

@@ -1,0 +1,1 @@
+"""Errors, the registry, settings and overrides. It knows no config section."""

@@ -1,0 +1,113 @@
+"""How a config field is declared: its default, its meaning, its limits and its role."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from jaxformer.core import registry
+
+
+@dataclass(frozen=True)
+class Field:
+    """What is known of one config field."""
+
+    default: Any
+    doc: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    above: float | None = None
+    below: float | None = None
+    traced: bool = False  # An argument of the compiled step: trials that differ in it share an executable.
+    zero_is_structure: bool = False  # Traced only if it is not zero.
+    execution: bool = False  # Says how a run executes, not what it computes, so it may change on resume.
+    per_layer: bool = False  # May appear in model.layer_overrides.
+    needs: str | None = None  # It has no effect while this field beside it has its default.
+    kind: str | None = None  # The value is the name of a registered option of this kind.
+    type: Any = None
+    name: str = ""
+
+    @property
+    def is_section(self) -> bool:
+        return dataclasses.is_dataclass(self.type)
+
+    def traces(self, value: Any) -> bool:
+        """Whether the value is only an argument of the compiled step."""
+        return self.traced and value is not None and bool(value or not self.zero_is_structure)
+
+
+def setting(default: Any, doc: str = "", **facts: Any) -> Any:
+    """Declares a dataclass field as a config field. `facts` are the limits and roles of `Field`."""
+    return dataclasses.field(default=default, metadata={"field": Field(default, doc, **facts)})
+
+
+def choice(kind: str, default: str, doc: str, **facts: Any) -> Any:
+    """Declares a field that names an option. The typed config holds the option itself, with its settings."""
+    return dataclasses.field(
+        default_factory=lambda: registry.options(kind)[default](),
+        metadata={"field": Field(default, doc, kind=kind, **facts)},
+    )
+
+
+def derived(default: Any) -> Any:
+    """Declares a field that validation fills in and users cannot set."""
+    return dataclasses.field(default=default, repr=False, metadata={"derived": True})
+
+
+def fields_of(cls: Any) -> tuple[Field, ...]:
+    """The config fields of a section or an option. A plain dataclass field counts as one with no limits."""
+    return _fields_of(cls)
+
+
+@cache
+def _fields_of(cls: Any) -> tuple[Field, ...]:
+    # The schema names option classes only for the type checker, so its annotations are taken as written.
+    hints = {} if registry.is_builtin(cls) else typing.get_type_hints(cls)
+    found = []
+    for field in dataclasses.fields(cls):
+        if not field.metadata.get("derived"):
+            facts = field.metadata.get("field", Field(field.default))
+            annotation = str if facts.kind else hints.get(field.name, field.type)
+            found.append(dataclasses.replace(facts, name=field.name, type=annotation))
+    return tuple(found)
+
+
+def all_fields(cls: type, prefix: str = "") -> Iterator[tuple[str, Field]]:
+    """Every leaf field under a section by its dotted path, with the settings of every registered option."""
+    for field in fields_of(cls):
+        if field.is_section:
+            yield from all_fields(field.type, f"{prefix}{field.name}.")
+            continue
+        yield prefix + field.name, field
+        for name, option in registry.options(field.kind).items() if field.kind else ():
+            for path, inner in all_fields(option, f"{prefix}{name}."):
+                yield path, dataclasses.replace(inner, per_layer=field.per_layer)
+
+
+def split_traced(option: Any) -> tuple[Any, dict[str, Any]]:
+    """Separates an option's structure from its traced numbers, and likewise for any option that it holds."""
+    structure, numbers = {}, {}
+    for field in fields_of(type(option)):
+        if isinstance(value := getattr(option, field.name), registry.Option):
+            structure[field.name], numbers[field.name] = split_traced(value)
+        elif field.traces(value):
+            structure[field.name], numbers[field.name] = 1.0, value
+    return dataclasses.replace(option, **structure), numbers
+
+
+def join_traced(option: Any, numbers: dict[str, Any]) -> Any:
+    joined = {name: join_traced(getattr(option, name), x) if isinstance(x, dict) else x for name, x in numbers.items()}
+    return dataclasses.replace(option, **joined)
+
+
+MAX_SEED = 2**32 - 1
+
+
+def chosen_options(node: Any) -> Iterator[registry.Option]:
+    for field in fields_of(type(node)):
+        if field.kind:
+            yield getattr(node, field.name)
+        if field.kind or field.is_section:
+            yield from chosen_options(getattr(node, field.name))

@@ -1,0 +1,139 @@
+"""Running the user's Python files, and remembering the text that ran."""
+
+import ast
+import contextlib
+import hashlib
+import importlib.util
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxformer.core import registry
+from jaxformer.core.errors import UserError
+from jaxformer.core.live_code import describe_live
+
+Source = dict[str, str]  # Python text by file name.
+Files = dict[str, Path]
+
+_last_imports: list[tuple[Path, Source]] = []
+_source_of_module: dict[str, Source] = {}
+_source_of_class: dict[type, Source] = {}
+
+
+def run_file(path: Path) -> types.ModuleType:
+    """Executes a file afresh, with the modules beside it that it imports."""
+    path = path.resolve()
+    with blaming(path):
+        files = _with_neighbours(path)
+        source = _texts(files)
+        module = types.ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:6]}")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
+        _source_of_module[module.__name__] = source
+        if len(source) > 1:
+            _forget_neighbours(path, files)
+        exec(compile(source[path.name], path, "exec"), vars(module))
+    return module
+
+
+def run_imports(paths: Sequence[str]) -> Source:
+    """Executes a config's `imports`, unless they are unedited since the last call. Returns their text."""
+    current = []
+    for name in paths:
+        path = Path(name).expanduser()
+        if not path.is_file():
+            raise UserError(f"imports names {name}, which is not a file. Give the path of a Python file.")
+        with blaming(path):
+            current.append((path.resolve(), _texts(_with_neighbours(path.resolve()))))
+    if current and current != _last_imports:
+        _last_imports.clear()
+        for path, _ in current:
+            run_file(path)
+        _last_imports.extend(current)
+    merged: Source = {}
+    for path, source in current:
+        for name, text in source.items():
+            merged[name if merged.get(name, text) == text else f"{path.parent.name}/{name}"] = text
+    return merged
+
+
+def source_of(cls: type) -> Source:
+    """The user's code behind an option, wherever it was defined: an import, a config file, a script or a notebook."""
+    if registry.is_builtin(cls):
+        return {}
+    if cls.__module__ in _source_of_module:
+        return _source_of_class.setdefault(cls, _source_of_module[cls.__module__])
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if cls not in _source_of_class:
+        _source_of_class[cls] = _texts(_with_neighbours(Path(file).resolve())) if file and Path(file).is_file() else {}
+    # A script or a notebook can change what its class does without changing any file.
+    return _source_of_class[cls] | {f"{cls.__name__}.txt": describe_live(cls)}
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Reports an exception from the user's file as a mistake at its line."""
+    try:
+        yield
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
+        line = frames[-1].lineno if frames else getattr(error, "lineno", None)
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        raise UserError(f"{path}{f', line {line}' if line else ''}: {cause}") from error
+
+
+def _texts(files: Files) -> Source:
+    return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+
+
+def _with_neighbours(path: Path) -> Files:
+    """A file, and the user's modules and packages that it imports, directly or not.
+
+    They are sought beside it, and in the folders above it that are on Python's path.
+    """
+    importable = {Path(entry).resolve() for entry in sys.path}
+    installed = {"site-packages", "dist-packages"}
+    roots = [path.parent, *(up for up in path.parents[1:] if up in importable and up.name not in installed)]
+    files: Files = {}
+    pending = [(path.parent, path)]
+    while pending:
+        root, file = pending.pop()
+        name = file.relative_to(root).as_posix()
+        if name in files:
+            continue
+        files[name] = file
+        for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and node.level:
+                package = file.parents[node.level - 1]
+                pending += [(package.parent, found) for found in package.rglob("*.py")]
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                modules = [node.module]
+            for top, folder in itertools.product(
+                {module.partition(".")[0] for module in modules} - {"jaxformer"}, roots
+            ):
+                pending += [
+                    (folder, found) for pattern in (f"{top}.py", f"{top}/**/*.py") for found in folder.glob(pattern)
+                ]
+    return files
+
+
+def _forget_neighbours(path: Path, files: Files) -> None:
+    """Makes the next import of each neighbour read today's text."""
+    if str(path.parent) in sys.path:
+        sys.path.remove(str(path.parent))
+    sys.path.insert(0, str(path.parent))
+    neighbours = {name: file for name, file in files.items() if name != path.name}
+    source = _texts(neighbours)
+    for name, file in neighbours.items():
+        module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        for stale in (module, module.partition(".")[0]):  # A package holds its old submodules as attributes.
+            sys.modules.pop(stale, None)
+        _source_of_module[module] = source
+        # Cached bytecode is matched by whole seconds and size, which a quick edit can leave the same.
+        with contextlib.suppress(OSError):
+            Path(importlib.util.cache_from_source(str(file))).unlink()
+    importlib.invalidate_caches()

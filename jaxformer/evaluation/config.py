@@ -1,0 +1,41 @@
+"""The fields under `eval`: what is scored, and how that chooses a checkpoint."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from jaxformer.core.errors import UserError
+from jaxformer.core.settings import choice, setting
+
+if TYPE_CHECKING:
+    from jaxformer.evaluation.task import EvalTask
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = setting(500, "Steps between evaluations. 0: only at the end.", minimum=0, execution=True)
+    task: "EvalTask" = choice("task", "loss", "What is scored on the held-out data, beside the objective's loss.")
+    data: tuple[str, ...] = setting((), "The task's validation sources in training. Empty: the objective's.")
+    test_data: tuple[str, ...] = setting((), "Its test sources. Empty: data.test, unless eval.data is set.")
+    limit: int | None = setting(
+        None, "Score the task on only the first so many records, except of test data.", minimum=1
+    )
+    batch_size: int = setting(16, "Rows that the task runs at a time.", minimum=1, execution=True)
+    max_tokens: int | None = setting(
+        None, "Tokens of a row, beyond which the task cuts a text. None: what the model was made for.", minimum=2
+    )
+    slices: tuple[str, ...] = setting((), "Fields of the records, such as language, to score each value of apart.")
+    resamples: int = setting(1000, "Of the bootstrap behind each interval.", minimum=100, maximum=100_000)
+    metric: str = setting("eval/loss", "The validation metric that ranks a run's checkpoints.")
+    choose: Literal["last", "best"] = setting("last", "The checkpoint that is the run's result and meets data.test.")
+    patience: int | None = setting(None, "Stop after so many evaluations with no new best.", minimum=1)
+
+    @property
+    def selects(self) -> bool:
+        """Whether validation decides what the result is."""
+        return self.choose == "best" or self.patience is not None
+
+    def check(self) -> None:
+        if not self.metric.startswith("eval/"):
+            raise UserError(f"eval.metric={self.metric} must start with eval/. Only validation data may choose.")
+        if self.selects and not self.every:
+            raise UserError("eval.choose=best and eval.patience need evaluations on the way. Set eval.every.")

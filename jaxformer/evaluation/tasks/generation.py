@@ -1,0 +1,153 @@
+"""Tasks that compare what a model writes with references."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.data.records import Role
+from jaxformer.evaluation import metrics
+from jaxformer.evaluation.metrics import Row, Statistic
+from jaxformer.evaluation.prompting import Prompted, Question
+from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.task import Job
+from jaxformer.inference.prompts import continues, prompt_ids
+from jaxformer.objectives.seq2seq import SOURCE, TARGET
+from jaxformer.tokenization.words import UNSPACED
+
+
+class Writing(Prompted):
+    reads = ("prompt.", "decode.")
+    asks: ClassVar[tuple[Role, ...]] = (SOURCE,)
+    template = "{{ source }}"
+    new_tokens: ClassVar[int] = 128
+    stops: ClassVar[tuple[str, ...]] = ("\n",)  # For a model that would run on.
+
+    def answer_roles(self) -> tuple[Role, ...]:
+        return (TARGET._replace(holds="texts"),)
+
+    def references(self, item: Item) -> list[str]:
+        if not (target := item.fields["target"]):
+            raise item.wrong("its list of references is empty. Fill it in, or delete the record.")
+        return [target] if isinstance(target, str) else target
+
+    def solution(self, item: Item) -> str:
+        return self.references(item)[0]
+
+    def asked(self, job: Job) -> list[Question]:
+        room = job.room_to_write(self.new_tokens)
+        return self.questions(job, lambda item: room)
+
+    def written(self, job: Job, questions: Sequence[Question]) -> list[Row]:
+        stops = self.stops if continues(job.model) and not job.config.prompt.chat else ()
+        outputs = job.write([prompt_ids(job.model, question.text) for question in questions], self.new_tokens, stops)
+        return [
+            question.row | {"prompt": question.text, "prediction": output["text"], "stop_reason": output["stop_reason"]}
+            for question, output in zip(questions, outputs, strict=True)
+        ]
+
+    def scores(self, prediction: str, references: list[str]) -> dict[str, float]:
+        return {}
+
+    def predict(self, job: Job) -> list[Row]:
+        rows = self.written(job, self.asked(job))
+        for row in rows:
+            row |= {"prediction": row["prediction"].strip(), "target": self.references(job.items[row["record"]])}
+            row |= self.scores(row["prediction"], row["target"])
+        return rows
+
+
+@register("task", "translate")
+@dataclass(frozen=True)
+class Translate(Writing):
+    """BLEU and chrF by sacrebleu, from 0 to 100, and the word error rate."""
+
+    metrics = {"bleu": True, "chrf": True, "wer": False}
+    libraries = ("sacrebleu", "jiwer")
+    template = "Text: {{ source }}\nTranslation:"
+    words: Literal["13a", "intl", "zh", "char", "none"] = setting("13a", "How sacrebleu splits a text for BLEU.")
+
+    def predict(self, job: Job) -> list[Row]:
+        text = "".join(self.solution(item) for item in job.items)
+        if self.words in ("13a", "intl", "none") and 2 * len(re.findall(f"[{UNSPACED}]", text)) > len(text):
+            job.warnings.append(
+                "The references have few spaces, so BLEU and WER mislead. Set eval.translate.words to zh or char."
+            )
+        return super().predict(job)
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        return metrics.together(metrics.bleu_and_chrf(rows, self.words), metrics.error_rate(rows))
+
+
+@register("task", "summarize")
+class Summarize(Writing):
+    """ROUGE F-scores against the best reference."""
+
+    metrics = {"rougeL": True, "rouge1": True, "rouge2": True}
+    libraries = ("rouge_score",)
+    template = "{{ source }}\nTL;DR:"
+
+    def scores(self, prediction: str, references: list[str]) -> dict[str, float]:
+        return metrics.rouge(prediction, references)
+
+
+@register("task", "answer")
+class Answer(Writing):
+    """Write a short answer, from a context if the record has one. The metrics are SQuAD's."""
+
+    metrics = {"f1": True, "exact_match": True}
+    asks = (
+        Role("question", ("question", "query", "prompt", "source")),
+        Role("context", ("context", "passage"), required=False),
+    )
+    template = "{% if context is defined %}{{ context }}\n{% endif %}Question: {{ question }}\nAnswer:"
+    new_tokens = 32
+
+    def answer_roles(self) -> tuple[Role, ...]:
+        return (Role("answers", ("answers", "answer", "target", "response"), "texts"),)
+
+    def own_template(self, job: Job) -> str:
+        return self.template
+
+    def references(self, item: Item) -> list[str]:
+        return item.fields["answers"] or [""]
+
+    def scores(self, prediction: str, references: list[str]) -> dict[str, float]:
+        return metrics.answer_scores(prediction, references)
+
+
+@register("task", "code")
+@dataclass(frozen=True)
+class Code(Writing):
+    """Complete code. Nothing is executed: samples.jsonl is for a pass@k runner in a sandbox of your own."""
+
+    metrics = {"edit_similarity": True, "exact_match": True}
+    libraries = ("rapidfuzz",)
+    new_tokens = 256
+    methods = ("samples",)
+    stops = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
+    samples: int = setting(
+        1, "Completions of each prompt. More than one needs decode.temperature.", minimum=1, maximum=1000
+    )
+
+    def answer_roles(self) -> tuple[Role, ...]:
+        solution = Role("target", ("canonical_solution", "completion", *TARGET.usual), "texts")
+        return solution, Role("task_id", ("task_id", "id"), "any", False)
+
+    def predict(self, job: Job) -> list[Row]:
+        if self.samples > 1 and not job.config.decode.sampling_temperature:
+            raise UserError("Without decode.temperature, all of eval.code.samples would be the same.")
+        alike = metrics.library("rapidfuzz.distance").Levenshtein.normalized_similarity
+        rows = self.written(job, [question for question in self.asked(job) for _ in range(self.samples)])
+        for row in rows:
+            item, code = job.items[row["record"]], row["prediction"].strip()
+            wanted = [text.strip() for text in self.references(item)]
+            row |= {"task_id": item.fields.get("task_id", row["record"]), "target": wanted}
+            row |= {"edit_similarity": max(alike(code, text) for text in wanted), "exact_match": int(code in wanted)}
+        return rows
+
+    def files(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
+        return {"samples.jsonl": [{"task_id": row["task_id"], "completion": row["prediction"]} for row in rows]}

@@ -1,0 +1,57 @@
+"""The fields under `decode` and `prompt`: how a model generates, and what it is asked."""
+
+from dataclasses import dataclass
+
+from jaxformer.core.errors import UserError
+from jaxformer.core.settings import setting
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    max_new_tokens: int | None = setting(
+        None, "Most tokens to write. None: 64, or what a task or a clip usually needs.", minimum=1, maximum=2**20
+    )
+    beams: int = setting(1, "Hypotheses that beam search keeps. 1: no search.", minimum=1, maximum=256)
+    length_penalty: float = setting(1.0, "A beam's log-probability is divided by its new tokens to this power.")
+    temperature: float | None = setting(
+        None, "Sample at this temperature. 0: greedy. None: greedy, or 1 under top_k or top_p.", minimum=0
+    )
+    top_k: int | None = setting(None, "Sample from so many of the likeliest tokens.", minimum=1, maximum=2**24)
+    top_p: float | None = setting(None, "Sample from the fewest tokens that have this probability.", above=0, maximum=1)
+    repetition_penalty: float = setting(1.0, "Divides the logits of tokens that the row has already.", above=0)
+    stop: tuple[str, ...] = setting((), "Texts that end an output, and are left out of it.")
+    schema: str | None = setting(None, "A JSON Schema that outputs must follow: a file, or the JSON itself.")
+    regex: str | None = setting(None, "A regular expression that outputs must match whole.")
+    language: str | None = setting(None, "The code of the language that is spoken. None: the model detects it.")
+    translate: bool = setting(False, "Write speech down in English, whatever is spoken.")
+
+    @property
+    def sampling_temperature(self) -> float:
+        return float(bool(self.top_k or self.top_p)) if self.temperature is None else self.temperature
+
+    def check(self) -> None:
+        if self.beams > 1 and (self.sampling_temperature or self.schema or self.regex):
+            raise UserError("Beam search neither samples nor follows a schema or a regex. Set beams to 1.")
+        if self.schema and self.regex:
+            raise UserError("An output follows a schema or a regex, not both.")
+        if "" in self.stop or (self.schema or "").isspace():
+            raise UserError("A stop text or a schema cannot be empty.")
+
+
+@dataclass(frozen=True)
+class PromptConfig:
+    template: str | None = setting(
+        None, "Jinja over a record's fields, such as 'Review: {{ text }}\\nMood:'. None: the task's own."
+    )
+    instruction: str | None = setting(None, "A text that comes once, before any examples.")
+    chat: bool = setting(False, "Send prompts through the model's chat template.")
+    system: str | None = setting(None, "The system message, under prompt.chat.")
+    shots: int = setting(0, "Solved examples before each question.", minimum=0)
+    examples: tuple[str, ...] = setting((), "The sources that they come from. Empty: the other evaluated records.")
+    draws: int = setting(1, "Times that each question is asked, with other examples in another order.", minimum=1)
+
+    def check(self) -> None:
+        if self.system and not self.chat:
+            raise UserError("A system message is part of a chat. Add --chat, or set prompt.chat.")
+        if not self.shots and (self.examples or self.draws > 1):
+            raise UserError("prompt.examples and prompt.draws are for solved examples. Set prompt.shots.")

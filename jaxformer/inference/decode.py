@@ -1,0 +1,123 @@
+"""A model as a source of next-token logits: over a cache, or by reading the whole row again for each token."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, Int
+
+from jaxformer.core import registry
+from jaxformer.inference.model import LoadedModel
+from jaxformer.kernels.few_rows import FEW_ROWS
+from jaxformer.layers.cache import PAST, SOURCE
+from jaxformer.layers.linear import TRANSPOSED
+from jaxformer.layers.precast import PRECAST
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.family import Network
+from jaxformer.models.heads import ModelOutput
+from jaxformer.models.weights import Tree, count
+from jaxformer.objectives.model import ARGUMENTS, Features
+from jaxformer.parallel.target import target
+
+MAX_COPIED_WEIGHTS = 2**30
+
+Logits = Float[Array, "rows vocab"]
+Cache = dict[str, Any]  # Under PAST and SOURCE, arrays whose first axis is the rows.
+
+
+def can_cache(config: ModelConfig) -> bool:
+    """Options from a user's file may look at other tokens in any way, unless their own class says `caches = True`."""
+    kinds = {type(option) for layer in config.layers for option in (layer.family, layer.attention, layer.position)}
+    return all(registry.can_cache(kind) for kind in kinds)
+
+
+def variables_of(model: LoadedModel) -> dict[str, Tree]:
+    """On a CPU, a model of modest size gets a second copy of its kernels. See `times_few_rows`."""
+    if model.mesh.devices.flat[0].platform != "cpu" or model.mesh.size > 1 or count(model.params) > MAX_COPIED_WEIGHTS:
+        return {"params": model.params}
+    if TRANSPOSED not in model.derived:
+        kernels = {path: x for path, x in flatten_dict(model.params).items() if path[-1] == "kernel" and x.ndim == 2}
+        model.derived[TRANSPOSED] = model.call(_transposed, (), unflatten_dict(kernels))
+    return {"params": model.params, TRANSPOSED: model.derived[TRANSPOSED]}
+
+
+def _transposed(config: ModelConfig, kernels: Tree) -> Tree:
+    return jax.tree.map(jnp.transpose, kernels)
+
+
+def with_precast(model: LoadedModel, variables: Tree, cache: Cache, max_cache_len: int, cached: bool) -> Tree:
+    """The variables with a copy of each weight that `read_token` would cast. The model keeps it for later calls."""
+    if model.config.dtype == "float32":
+        return variables
+    rows = len(jax.tree.leaves(cache)[0])
+    reads_transposed = TRANSPOSED in variables and rows * (1 if cached else max_cache_len) <= FEW_ROWS
+    if (key := f"{PRECAST} {reads_transposed}") not in model.derived:
+        model.derived[key] = model.call(_precast, (max_cache_len, cached), variables, cache)
+    return variables | {PRECAST: model.derived[key]}
+
+
+def _precast(config: ModelConfig, max_cache_len: int, cached: bool, variables: Tree, cache: Cache) -> Tree:
+    """The compiler drops the step itself, and keeps only the casts."""
+    zeros = jnp.zeros(len(jax.tree.leaves(cache)[0]), jnp.int32)
+    return decode_step(config, variables, cache, zeros, zeros, max_cache_len, cached, (PRECAST,))[1].get(PRECAST, {})
+
+
+def prefill(
+    config: ModelConfig, variables: Tree, features: Features, max_cache_len: int, cached: bool
+) -> tuple[Logits, Cache]:
+    arguments = {name: features[name] for name in ARGUMENTS if name in features}
+    output, kept = Network(config).apply(
+        variables, features["inputs"], **arguments, max_cache_len=max_cache_len * cached, mutable=[PAST, SOURCE]
+    )
+    if not cached:
+        for name in arguments.keys() & {"padding_mask", "prefix"}:
+            arguments[name] = _widened(arguments[name], max_cache_len)
+        kept = {PAST: _widened(features["inputs"], max_cache_len), SOURCE: arguments}
+    return _logits(output, features["padding_mask"].sum(1) - 1), {SOURCE: {}} | dict(kept)  # type: ignore[arg-type]
+
+
+def cache_bytes(config: ModelConfig, params: Tree, length: int) -> int:
+    """What a lone decoder keeps to write a row of this length. `params` may be just their shapes."""
+    features = {"inputs": jnp.zeros((1, 1), jnp.int32), "padding_mask": jnp.ones((1, 1), bool)}
+    _, cache = jax.eval_shape(lambda own: prefill(config, {"params": own}, features, length, True), params)
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+
+
+def decode_step(
+    config: ModelConfig,
+    variables: Tree,
+    cache: Cache,
+    tokens: Int[Array, "rows"],
+    positions: Int[Array, "rows"],
+    max_cache_len: int,
+    cached: bool,
+    filling: tuple[str, ...] = (),
+) -> tuple[Logits, Cache]:
+    """The memory that it returns also has the collections that it is `filling`."""
+    network: Any = Network(dataclasses.replace(config, scan_layers=False))  # A scan would stack the weights each time.
+    if not cached:
+        inputs = cache[PAST].at[jnp.arange(len(tokens)), positions].set(tokens)
+        arguments = cache[SOURCE] | {"padding_mask": jnp.arange(max_cache_len) <= positions[:, None]}
+        output, kept = network.apply(variables, inputs, **arguments, mutable=filling)
+        return _logits(output, positions), cache | kept | {PAST: inputs}
+    output, kept = network.apply(
+        variables | cache,
+        tokens[:, None],
+        positions=positions[:, None],
+        padding_mask=jnp.ones((len(tokens), 1), bool),
+        max_cache_len=max_cache_len,
+        stepping=True,
+        mutable=[PAST, *filling],
+    )
+    return _logits(output, jnp.zeros_like(positions)), cache | kept
+
+
+def _widened(x: Array, max_cache_len: int) -> Array:
+    return jnp.pad(x[:, :max_cache_len], ((0, 0), (0, max(max_cache_len - x.shape[1], 0))))
+
+
+def _logits(output: ModelOutput, places: Int[Array, "rows"]) -> Logits:
+    hidden = jnp.take_along_axis(output.hidden, places.clip(0)[:, None, None], axis=1)[:, 0]
+    return output.readout(hidden, few_rows=target().platform == "cpu")

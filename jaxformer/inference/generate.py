@@ -1,0 +1,125 @@
+"""`generate`: from prompts to texts."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxformer.core.errors import UserError
+from jaxformer.data import media
+from jaxformer.data.files import File
+from jaxformer.inference.generation import Stream, write
+from jaxformer.inference.images import describe
+from jaxformer.inference.loading import PathLike
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, prompt_ids, require_writer
+from jaxformer.inference.request import Request
+from jaxformer.inference.speech import Clip, transcribe
+from jaxformer.parallel import hosts
+from jaxformer.training.config import Config
+
+logger = logging.getLogger(__name__)
+
+MAX_OUTPUTS = 1_000_000
+FIELDS = ("seed", "decode.", "prompt.chat", "prompt.system", "eval.batch_size")
+_PATHS = {"seed": "seed", "chat": "prompt.chat", "system": "prompt.system", "batch_size": "eval.batch_size"}
+
+
+@hosts.on_all("generate")
+def generate(
+    model: PathLike | LoadedModel,
+    prompts: str | Sequence[str | Messages] = (),
+    *,
+    images: PathLike | Sequence[PathLike] | None = None,
+    audio: PathLike | Sequence[PathLike] | None = None,
+    samples: int = 1,
+    stream: Stream | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Writes `samples` outputs for each prompt, which is a text or a list of messages.
+
+    With `images`, a prompt is a question about one, and a lone image or question goes with all the others. With
+    `audio` there are no prompts, and each clip is transcribed.
+    `settings` are the fields under `decode`, such as max_new_tokens, and seed, chat, system and batch_size. A schema
+    may be a dict. `stream` is called with an output's index and each new piece of its text.
+    """
+    listed: Any = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
+    if not (stream is None or callable(stream)):
+        raise UserError("stream must be a function of an output's index and its new text.")
+    files = _files(images, audio, listed, stream)
+    if not 0 < samples * (count := max(len(listed), len(files))) <= MAX_OUTPUTS:
+        raise UserError(f"{count:,} prompts x {samples:,} samples must make 1 to {MAX_OUTPUTS:,} outputs.")
+    for number, prompt in enumerate(listed, 1):
+        if not isinstance(prompt, Sequence) or not len(prompt):
+            raise UserError(f"Prompt {number} is empty, or no text. Give the model something to go on from.")
+        if re.search(
+            "[\ud800-\udfff]",
+            prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str),
+        ):
+            raise UserError(f"Prompt {number} holds bytes that are not UTF-8.")
+    loaded, config = prepared(model, overrides, settings)
+    if samples > 1 and not config.decode.sampling_temperature:
+        raise UserError("Without a temperature every sample would be the same. Set one, such as 0.8.")
+
+    def for_each_output(items: Sequence[Any]) -> list[Any]:
+        return [items[index // samples % len(items)] for index in range(count * samples)]
+
+    if audio is not None:
+        outputs = transcribe(loaded, for_each_output(list(map(Clip, files))), config)
+    elif images is not None:
+        outputs = describe(loaded, for_each_output(files), for_each_output(listed or [""]), config, stream)
+    else:
+        texts = [_text_of(loaded, prompt, config) for prompt in listed]
+        ids, replies = [prompt_ids(loaded, text) for text in texts], all(isinstance(text, Marked) for text in texts)
+        outputs = write(
+            loaded, for_each_output(ids), config.decode, config.seed, config.eval.batch_size, stream, replies
+        )
+    if full := sum(output["stop_reason"] == "context" for output in outputs):
+        logger.warning(
+            "%d outputs stop early, at the end of the context of %d tokens.", full, loaded.config.max_positions
+        )
+    return {
+        "outputs": [{"prompt": index // samples} | output for index, output in enumerate(outputs)],
+        "cost": loaded.meter.report(loaded.config),
+    }
+
+
+def _files(images: Any, audio: Any, prompts: list[Any], stream: Stream | None) -> list[File]:
+    if audio is not None and (prompts or images is not None or stream):
+        raise UserError("Audio is transcribed as it is: with no prompt, no image and no streaming.")
+    if images is None and audio is None:
+        return []
+    files = media.named(images if audio is None else audio)
+    if min(len(files), len(prompts)) > 1 and len(files) != len(prompts):
+        raise UserError(
+            f"There are {len(files)} images and {len(prompts)} prompts. Give as many, or just one of either."
+        )
+    if not all(isinstance(prompt, str) for prompt in prompts):
+        raise UserError("A question about an image is a text, not a conversation.")
+    return files
+
+
+def prepared(
+    model: PathLike | LoadedModel, overrides: Mapping[str, Any] | None, settings: Mapping[str, Any]
+) -> tuple[LoadedModel, Config]:
+    """The model, and a config with `generate`'s settings."""
+    fields = dict(overrides or {})
+    for name, value in settings.items():
+        if name == "schema" and value is not None:
+            value = json.dumps(value) if isinstance(value, Mapping) else os.fspath(value)
+        if value is not None:
+            fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
+    request = Request.of(model, fields, FIELDS)
+    loaded, config = request.load(), request.config
+    require_writer(loaded, "Generating")
+    return loaded.metered(), config
+
+
+def _text_of(model: LoadedModel, prompt: str | Messages, config: Config) -> str:
+    if not isinstance(prompt, str):
+        return as_chat(model, [*conversation(config.prompt.system), *prompt])
+    return as_chat(model, conversation(config.prompt.system, prompt)) if config.prompt.chat else prompt

@@ -1,0 +1,71 @@
+"""What using a model costs: time, tokens, FLOPs, memory and energy."""
+
+import contextlib
+import importlib
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.family import Lengths
+
+RAPL = Path("/sys/class/powercap")
+
+
+class Meter:
+    """It runs from when it is made. Rates leave out the time spent compiling."""
+
+    def __init__(self, devices: Sequence[Any] = ()) -> None:
+        self.rows = Counter[Lengths]()  # Their real tokens.
+        self.compiling = self.running = self.writing = 0.0  # Seconds. Writing is a part of running.
+        self.new_tokens = 0
+        self.waits: list[float] = []  # Each batch's seconds to its first token.
+        self._devices, self._started, self._energy = devices, time.perf_counter(), _joules(devices)
+
+    def clock(self) -> float:
+        return time.perf_counter() - self.compiling
+
+    def report(self, config: ModelConfig) -> dict[str, Any]:
+        tokens = sum(count * lengths.tokens for lengths, count in self.rows.items())
+        spent = [after - before for before, after in zip(self._energy, _joules(self._devices), strict=False)]
+        energy = sum(spent) if spent and min(spent) >= 0 else None  # A counter that wrapped says nothing.
+        return {
+            "device": f"{len(self._devices)} x {self._devices[0].device_kind}",
+            "seconds": time.perf_counter() - self._started,
+            "compile_seconds": self.compiling,
+            "tokens": tokens,
+            "tokens_per_second": tokens / self.running if self.running else None,
+            "new_tokens": self.new_tokens,
+            "new_tokens_per_second": self.new_tokens / self.writing if self.writing else None,
+            "seconds_to_first_token": sum(self.waits) / len(self.waits) if self.waits else None,
+            # Training's count is of a forward pass and a backward pass of twice that.
+            "flops": sum(count * config.family.flops(config, lengths) for lengths, count in self.rows.items()) / 3,
+            "peak_memory_bytes": peak_memory(self._devices),
+            "energy_joules": energy,
+        }
+
+
+def peak_memory(devices: Sequence[Any]) -> int:
+    """Since the process started: of the fullest accelerator, or else of the process."""
+    peaks = [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]
+    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(peaks, default=process)
+
+
+def _joules(devices: Sequence[Any]) -> list[float]:
+    """The energy counters of whole chips, whatever else runs on them. None if the hardware shows none."""
+    with contextlib.suppress(Exception):  # Most counters need a permission, and NVML has errors of its own.
+        if devices[0].platform == "cpu":
+            zones = [zone for zone in sorted(RAPL.glob("intel-rapl:?")) if "package" in (zone / "name").read_text()]
+            return [int((zone / "energy_uj").read_text()) / 1e6 for zone in zones]
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+        # With only some of a machine's GPUs in use, JAX's numbers need not be NVML's.
+        if devices[0].platform == "gpu" and nvml.nvmlDeviceGetCount() == len(devices):
+            handles = map(nvml.nvmlDeviceGetHandleByIndex, range(len(devices)))
+            return [nvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3 for handle in handles]
+    return []

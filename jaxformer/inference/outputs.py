@@ -1,0 +1,55 @@
+"""One output as it grows on the host: its text, its stop strings, its constraint and its stream."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxformer.inference.constraints import Follower
+from jaxformer.tokenization.tokenizer import Ids
+
+
+@dataclass
+class Output:
+    show: Callable[[Ids], str]
+    ends: frozenset[int]  # Tokens that end it, and are no part of its text.
+    stops: Sequence[str]
+    budget: int
+    when_spent: str  # The stop reason at the end of the budget.
+    follower: Follower | None = None
+    stream: Callable[[str], None] | None = None
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    stop_reason: str | None = None
+    score: float = 0.0
+    opening: list[int] | None = None  # What a script had it write first.
+    _streamed: int = 0
+
+    def update(self, tokens: list[int], score: float) -> None:
+        """Takes all the tokens so far."""
+        if self.stop_reason:
+            return
+        ended = bool(tokens) and tokens[-1] in self.ends
+        complete = bool(self.follower and self.follower.consume(tokens[len(self.tokens) : len(tokens) - ended]))
+        self.tokens, self.text, self.score = tokens, self.show(tokens[: len(tokens) - ended]), score
+        if places := [place for stop in self.stops if (place := self.text.find(stop)) >= 0]:
+            self.text, self.stop_reason = self.text[: min(places)], "stop"
+        elif ended or complete:
+            self.stop_reason = "eos"
+        elif len(tokens) >= self.budget:
+            self.stop_reason = self.when_spent
+        if self.stream and (settled := self._settled()) > self._streamed:
+            self.stream(self.text[self._streamed : settled])
+            self._streamed = settled
+
+    def _settled(self) -> int:
+        """How much of the text can no longer turn out to be half a character or the start of a stop string."""
+        if self.stop_reason:
+            return len(self.text)
+        text = self.text.rstrip("\N{REPLACEMENT CHARACTER}")
+        open_ends = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return len(text) - max(open_ends, default=0)
+
+    def result(self) -> dict[str, Any]:
+        result = {"text": self.text, "stop_reason": self.stop_reason, "tokens": self.tokens, "score": self.score}
+        result |= {} if self.opening is None else {"opening": self.opening}
+        return result | (self.follower.verdict(self.text, self.stop_reason == "eos") if self.follower else {})

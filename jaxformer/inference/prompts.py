@@ -1,0 +1,73 @@
+"""From a text or a conversation to the ids that a model reads, and from its ids back to text."""
+
+import operator
+from itertools import takewhile
+
+from jaxformer.core.errors import UserError
+from jaxformer.data.tokens import checked_ids
+from jaxformer.inference.model import LoadedModel
+from jaxformer.objectives.pieces import present
+from jaxformer.objectives.seq2seq import Pair, framed_source
+from jaxformer.tokenization.chat import Messages, rendered
+from jaxformer.tokenization.tokenizer import Ids
+
+
+class Marked(str):
+    """What a chat template wrote. It spells its own special tokens, so none is added."""
+
+
+def require_writer(model: LoadedModel, what: str) -> None:
+    if not model.writes:
+        has = f"a {model.config.head} head" if model.config.head != "vocabulary" else "an encoder that fills in masks"
+        raise UserError(f"{what} needs a model that writes text, and {model.name} has {has}.")
+
+
+def continues(model: LoadedModel) -> bool:
+    """Whether it goes on with its prompt, as opposed to starting a text of its own."""
+    return not (model.usage.ends_source or model.config.family.has_source)
+
+
+def encode(model: LoadedModel, text: str) -> list[int]:
+    return checked_ids(model.text.encode(text), model.text.vocab_size, "the text").tolist()
+
+
+def prompt_ids(model: LoadedModel, text: str) -> list[int]:
+    """With the special tokens that the model was trained to expect."""
+    if isinstance(text, Marked):
+        return model.text.encode_marked(text).tolist()
+    ids = encode(model, text)
+    return framed_source(ids, model.text) if model.usage.ends_source else [*model.text.template(False).before, *ids]
+
+
+def pair_ids(model: LoadedModel, context: str, continuation: str) -> Pair:
+    """They are tokenised as one text. A token that reaches across the join belongs to the continuation."""
+    if not continues(model) or isinstance(context, Marked):
+        return prompt_ids(model, context), encode(model, continuation)
+    whole = prompt_ids(model, context + continuation)
+    shared = sum(takewhile(bool, map(operator.eq, prompt_ids(model, context.rstrip()), whole)))
+    return whole[:shared], whole[shared:]
+
+
+def cut_prompt(model: LoadedModel, ids: Ids, room: int) -> Ids:
+    """A source loses its end, as in training. A text that is to be continued loses its beginning."""
+    if len(ids) <= room:
+        return ids
+    if continues(model):
+        opening = [id_ for id_, own in zip(model.text.template(False).before, ids, strict=False) if id_ == own]
+        opening = opening[: room - 1]
+        return [*opening, *ids[len(ids) - room + len(opening) :]]
+    closing = present(model.text.eos) * model.usage.ends_source
+    return [*ids[: room - len(closing)], *closing]
+
+
+def as_chat(model: LoadedModel, messages: Messages, open_reply: bool = True) -> Marked:
+    """The conversation as the model's chat template writes it, up to the start of its reply."""
+    if not model.text.chat_template:
+        raise UserError(f"{model.name} has no chat template. Give it a plain prompt, without --chat or prompt.chat.")
+    return Marked(rendered(model.text, messages, open_reply))
+
+
+def conversation(system: str | None, *turns: str) -> list[dict[str, str]]:
+    """The user's turns and the model's alternate."""
+    messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(turns)]
+    return [{"role": "system", "content": system}, *messages] if system else messages

@@ -1,0 +1,105 @@
+"""The probability that a model gives to a continuation."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxformer.core.errors import UserError
+from jaxformer.inference.batches import batches, bucket, numbers
+from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import cut_prompt
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.family import Lengths
+from jaxformer.models.weights import Tree
+from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.seq2seq import NOTHING, Pair, laid_out, start_token
+from jaxformer.parallel.spanning import whole
+
+TOKENS_AT_A_TIME = 512  # Whose logits exist at once.
+MAX_ALTERNATIVES = 16
+
+
+class Likelihood(NamedTuple):
+    log_probabilities: np.ndarray  # Of each token, in float64.
+    greedy: bool  # Greedy decoding would have written exactly these.
+    cut: int  # Tokens of the context that did not fit.
+
+    @property
+    def total(self) -> float:
+        return float(self.log_probabilities.sum())
+
+
+def rows_of(model: LoadedModel, pairs: Sequence[Pair], rows: int, lengths: Lengths) -> Features:
+    """Contexts with their continuations, as in training."""
+    filled = [*pairs, *[NOTHING] * (rows - len(pairs))]
+    features = laid_out(filled, model.config.family, start_token(model.config, model.text), lengths)
+    if not model.usage.reads_source:
+        features.pop("prefix", None)
+    return features
+
+
+def likelihoods(
+    model: LoadedModel, pairs: Sequence[Pair], batch_size: int, context: int | None = None
+) -> list[Likelihood]:
+    """For each (context, continuation) of ids. A row has at most `context` tokens, by default the model's."""
+    apart, most = model.config.family.has_source, context or model.context
+    # Continuations that differ only in their last token, such as labels, share a row.
+    shared: dict[tuple[Any, Any], list[int]] = defaultdict(list)
+    for index, (source, target) in enumerate(pairs):
+        if not 0 < len(target) <= most:
+            said = model.text.show(target)[:40] or f"after {model.text.show(source)[-40:]}"
+            raise UserError(f"The text to score ({said!r}) has {len(target):,} tokens, and a row takes 1 to {most:,}.")
+        shared[tuple(cut_prompt(model, source, most if apart else most + 1 - len(target))), tuple(target[:-1])].append(
+            index
+        )
+    alternatives = min(max(map(len, shared.values()), default=1), MAX_ALTERNATIVES)
+    groups = [
+        (key, own[at : at + alternatives]) for key, own in shared.items() for at in range(0, len(own), alternatives)
+    ]
+
+    def lengths(source: int, target: int) -> Lengths:
+        return Lengths(target, source or 1) if apart else Lengths(max(source, 1) + target - 1, predicted=target)
+
+    exact = [lengths(len(source), len(start) + 1) for (source, start), _ in groups]
+    results: list[Any] = [None] * len(pairs)
+    for chosen, rows in batches(model, [each.tokens for each in exact], batch_size):
+        inputs, read, predicted = (max(exact[index][part] or 0 for index in chosen) for part in range(3))
+        length = bucket(inputs, most, steps=8)
+        padded = Lengths(length, read and bucket(read, most), None if apart else bucket(predicted, length, 1))
+        own = [groups[index] for index in chosen]
+        features = rows_of(model, [(key[0] or [0] * apart, pairs[same[0]][1]) for key, same in own], rows, padded)
+        features["targets"] = np.repeat(features["targets"][..., None], alternatives, -1)
+        for row, ((_, start), same) in enumerate(own):
+            features["targets"][row, len(start), : len(same)] = [pairs[index][1][-1] for index in same]
+        scores, best = map(whole, model.call(_score, (), model.params, features))
+        for row, ((source_ids, start), same) in enumerate(own):
+            model.meter.rows[exact[chosen[row]]] += 1
+            for place, index in enumerate(same):
+                size, (full, target) = len(start) + 1, pairs[index]
+                greedy = best[row, :size].tolist() == list(target)
+                results[index] = Likelihood(
+                    numbers(model, scores[row, :size, place].astype(np.float64)), greedy, len(full) - len(source_ids)
+                )
+    return results
+
+
+def _score(config: ModelConfig, params: Tree, features: Features) -> tuple[Array, Array]:
+    few = "places" in features and 2 * features["places"].shape[1] <= features["inputs"].shape[1]
+    output = Model.of(config, params).read(features | ({"output_positions": features["places"]} if few else {}))
+    hidden = output.hidden
+    if "places" in features:
+        hidden = jnp.take_along_axis(hidden, features["places"][..., None], axis=1)
+
+    def at_place(place: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = output.readout(place[0])
+        chosen = jnp.take_along_axis(logits, place[1], axis=-1)
+        return chosen - jax.nn.logsumexp(logits, axis=-1, keepdims=True), logits.argmax(-1)
+
+    by_place = hidden.swapaxes(0, 1), features["targets"].swapaxes(0, 1)
+    scores, best = jax.lax.map(at_place, by_place, batch_size=max(TOKENS_AT_A_TIME // len(hidden), 1))
+    return scores.swapaxes(0, 1), best.T

@@ -1,7 +1,0 @@
-"""Looking before and after training: at a model, at a batch, at a data set and at tokenizers."""
-
-from jaxformer.inspection.data import check_data
-from jaxformer.inspection.model import inspect
-from jaxformer.inspection.tokenizers import compare_tokenizers, train_tokenizer
-
-__all__ = ["check_data", "compare_tokenizers", "inspect", "train_tokenizer"]

@@ -1,0 +1,96 @@
+"""Segment-level recurrence. A layer's memory is its own input, so all segments of a row are computed at once."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.kernels.call import DistanceBias, Mask
+from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs
+from jaxformer.layers.cache import remember
+from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.scores import Scores
+from jaxformer.models.config import ModelConfig
+
+
+@register("attention", "transformer_xl")
+@dataclass(frozen=True)
+class TransformerXL(AttentionKind):
+    """Each segment of a row attends to itself and to a memory of the states before it, as in Transformer-XL."""
+
+    has_prefix = False
+    segment: int = setting(64, "Tokens in a segment.", minimum=1)
+    memory: int | None = setting(None, "Earlier tokens that a segment sees. None: one segment's worth.", minimum=0)
+    stop_gradient: bool = setting(True, "No gradient flows into the remembered states.")
+
+    @property
+    def _reach(self) -> int:
+        return self.segment if self.memory is None else self.memory
+
+    @property
+    def takes_distance_bias(self) -> bool:
+        return type(self).mix is TransformerXL.mix
+
+    def check_model(self, config: ModelConfig) -> None:
+        if config.global_tokens:
+            raise UserError(
+                "model.global_tokens cannot reach past the memory of transformer_xl attention. Set it to 0."
+            )
+
+    def mix(self, module: Attention, inputs: Inputs) -> tuple[Heads, Scores]:
+        config, context, (batch, length) = module.config, inputs.context, inputs.q.shape[:2]
+        size = min(self.segment, length)
+        starts = np.arange(0, length, size)
+        reach = min(self._reach, int(starts[-1]))
+
+        def spans(x: Array, first: int, last: int) -> Array:
+            """For each segment, as a row of its own, the places from first to last, counted from its start."""
+            x = jnp.pad(x, [(0, 0), (reach, -length % size)] + [(0, 0)] * (x.ndim - 2))
+            places = reach + starts[:, None] + np.arange(first, last)
+            return x[:, places].reshape(batch * len(starts), last - first, *x.shape[2:])
+
+        def keys_values(states: Array) -> tuple[Heads, Heads]:
+            k, v = inputs.keys_values(states)
+            return self.rotate(config, k, context.positions), v
+
+        own = keys_values(inputs.source)
+        if context.max_cache_len:
+            past = remember(
+                module, context, *own, min(self.segment + self._reach, config.window or context.max_cache_len)
+            )
+            if context.stepping:
+                earliest = context.positions - context.positions % self.segment - self._reach
+                past = past._replace(positions=jnp.where(past.positions < earliest, -1, past.positions))
+                return module.recall(self.rotate(config, inputs.q, context.positions), past, inputs)
+        remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if self.stop_gradient else own
+        k, v = (
+            jnp.concatenate([spans(old, -reach, 0), spans(new, 0, size)], axis=1)
+            for old, new in zip(remembered, own, strict=True)
+        )
+        documents = jnp.ones((batch, length), jnp.int32) if context.segment_ids is None else context.segment_ids
+        mask = Mask(context.causal, config.window, spans(documents, 0, size), spans(documents, -reach, size))
+        # A bias depends on the distance alone, so every segment has the same.
+        if isinstance(inputs.bias, DistanceBias):
+            distance = np.arange(1 - size, size + reach).clip(max=length - 1)
+            inputs = inputs._replace(bias=DistanceBias(inputs.bias.values[:, distance + length - 1]))
+        elif inputs.bias is not None:
+            distance = (np.arange(size)[:, None] - np.arange(-reach, size)).clip(max=length - 1)
+            inputs = inputs._replace(bias=inputs.bias[:, :, distance.clip(min=0), (-distance).clip(min=0)])
+        if inputs.dropout.keys is not None:
+            keys = jax.vmap(lambda key: jax.random.split(key, len(starts)))(inputs.dropout.keys)
+            inputs = inputs._replace(dropout=Dropout(keys.reshape(-1)))
+        q = spans(self.rotate(config, inputs.q, context.positions), 0, size)
+        mixed, scores = module.softmax(q, k, v, mask, inputs)
+        return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :length], scores
+
+    def mixing_products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
+        places = np.arange(length)
+        seen = (np.minimum(places % self.segment + self._reach, places) + 1).clip(max=config.window or length)
+        if not causal:
+            seen += np.minimum(~places % self.segment, length - 1 - places).clip(max=(config.window or length) - 1)
+        return 2 * config.num_heads * config.head_size * float(seen.mean())

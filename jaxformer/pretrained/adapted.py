@@ -1,0 +1,154 @@
+"""Weights in two parts: those that were trained, and those borrowed from a base, which a hash identifies."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer import storage
+from jaxformer.adaptation.arrays import Values
+from jaxformer.checkpoints.checkpoints import split_at
+from jaxformer.checkpoints.stored import Arrays, Weights
+from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
+from jaxformer.kernels.config import Quantization
+from jaxformer.layers.projection import Projection
+from jaxformer.parallel import spanning
+from jaxformer.parallel.mesh import one_device, sharding
+from jaxformer.pretrained.frozen import Frozen, arrays_of, by_layer, read_frozen, stored, stored_like
+
+if TYPE_CHECKING:
+    from jaxformer.pretrained.opening import Pretrained
+
+REMEDY = "Name the right base with --config.model.pretrained=MODEL."
+
+
+def hash_of(frozen: Mapping[str, Frozen]) -> str:
+    """It depends on the values alone, so a base may move, and may be a run, a folder or a hub model."""
+    return digest({path: each.sha256 for path, each in frozen.items()})
+
+
+def base_of(record: dict[str, Any], folder: Path) -> str:
+    """A run's base. If that is gone, it may have moved along with the run."""
+    name, step = split_at(record["base"])
+    if os.path.isabs(name) and os.path.isabs(record["folder"]) and not os.path.exists(name):
+        beside = storage.absolute(folder) / os.path.relpath(name, record["folder"])
+        return os.path.normpath(beside) + f"@{step}" * bool(step) if beside.exists() else record["base"]
+    return record["base"]
+
+
+@dataclass(frozen=True, eq=False)
+class Adapted:
+    """`shapes` and `read` are of a plain model, with any update merged. `variables` are as they were trained."""
+
+    name: str
+    own: Weights
+    open_base: Callable[[], "Pretrained"]
+    borrowed: frozenset[str]
+    sha256: str | None  # Of the borrowed ones. PEFT records none.
+    quantization: Quantization
+    constants: Mapping[str, float]
+    _hashed: dict[str, Frozen] = field(default_factory=dict)
+
+    @cached_property
+    def base(self) -> "Pretrained":
+        try:
+            return self.open_base()
+        except UserError as error:
+            raise UserError(
+                f"{self.name} holds only what was trained, and its base is missing: {error} {REMEDY}"
+            ) from None
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        theirs = self._weights.shapes if self.borrowed else {}
+        if lacking := self.borrowed - theirs.keys():
+            raise UserError(
+                f"{self.name} is an adapter for another base: {self.base.spec} has no {min(lacking)}. {REMEDY}"
+            )
+        shapes = {path: theirs[path] for path in self.borrowed}
+        for path, shape in self.own.shapes.items():
+            module, _, name = path.rpartition("/")
+            if name == "codes":
+                shapes[f"{module}/kernel"] = (*shape[:-2], shape[-2] * (1 + (self.quantization == "nf4")), shape[-1])
+            elif name != "scales" and not name.startswith("lora_"):
+                shapes[path] = shape
+        for path, (*_, inputs, rank) in ((p, x) for p, x in self.own.shapes.items() if p.endswith("/lora_a")):
+            kernel, b = shapes.get(path.replace("lora_a", "kernel"), ()), self.own.shapes.get(path[:-1] + "b", ())
+            if not kernel or (kernel[-2], *b[-2:]) != (inputs, rank, kernel[-1]):
+                raise UserError(f"{self.name} is damaged or for another base: {path} does not fit its matrix. {REMEDY}")
+        return shapes
+
+    def identity(self, cache: Path) -> dict[str, str]:
+        return self.own.identity(cache) | {
+            "base": self.sha256 or digest(self.borrowed and self._weights.identity(cache))
+        }
+
+    def address(self) -> str:
+        return self.own.address()
+
+    def variables(self, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> Values:
+        """`kind` may quantise a model that was trained without. An update stays apart, so no rounding erases it."""
+        values = self._unchecked(wanted, kind, cache)
+        self._check()
+        return values
+
+    def read(self, wanted: Arrays) -> Values:
+        merged = {}
+        for group in by_layer(wanted):
+            values = self._unchecked(group, self.quantization, None)
+            for path, like in group.items():
+                own = Projection.of(values, path.removesuffix("kernel")) if path.endswith("/kernel") else None
+                plain = own is None or (own.lora_a is None and path in values)
+                merged[path] = values[path] if plain else _merger(like.sharding)(own)
+        self._check()
+        return merged
+
+    @property
+    def _weights(self) -> Weights:
+        assert self.base.weights
+        return self.base.weights
+
+    def _unchecked(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
+        everywhere, own = sharding(next(iter(wanted.values())).sharding.mesh), Arrays()
+        modules = {path.removesuffix("/kernel") for path in wanted}
+        for path, like in wanted.items():
+            own |= {} if path in self.borrowed else stored_like(path, like, self.quantization)
+        for path, shape in self.own.shapes.items():
+            if path.rpartition("/lora_")[0] in modules:
+                own[path] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere)
+        values = {
+            name: x for path, array in self.own.read(own).items() for name, x in stored(path, array, kind).items()
+        }
+        constants = {path: np.float32(x) for path, x in self.constants.items() if path.rpartition("/")[0] in modules}
+        borrowed = self._borrow({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
+        return values | spanning.from_each_host(constants, everywhere) | borrowed
+
+    def _borrow(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
+        frozen = read_frozen(self._weights, wanted, kind, cache) if wanted else {}
+        self._hashed.update({path: dataclasses.replace(each, arrays={}) for path, each in frozen.items()})
+        return arrays_of(frozen)
+
+    def _check(self) -> None:
+        if not self.sha256:
+            return
+        rest, here = self.borrowed - self._hashed.keys(), sharding(one_device())
+        for group in by_layer({p: jax.ShapeDtypeStruct(self.shapes[p], jnp.float32, sharding=here) for p in rest}):
+            self._borrow(group, "none", None)
+        if hash_of(self._hashed) != self.sha256:
+            raise UserError(
+                f"{self.name} is an adapter for another base: the weights of {self.base.spec} are not those that it"
+                f" was trained on. {REMEDY}"
+            )
+
+
+@lru_cache(16)
+def _merger(placed: Any) -> Any:
+    return jax.jit(Projection.merged, out_shardings=placed)

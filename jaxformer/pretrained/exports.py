@@ -1,0 +1,77 @@
+"""`export`: a trained model as transformers reads it, or its low-rank updates as PEFT does."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer import storage
+from jaxformer.checkpoints.folder import FORMAT
+from jaxformer.checkpoints.stored import Arrays
+from jaxformer.core.errors import UserError
+from jaxformer.inference.loading import PathLike, opened, tokenizer_of
+from jaxformer.models.config import ModelConfig
+from jaxformer.objectives.seq2seq import start_token
+from jaxformer.pretrained.adapted import Adapted
+from jaxformer.pretrained.hf import exporting, peft
+from jaxformer.pretrained.hf.importing import Imported
+from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.weight_matching import differences
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    model: PathLike, out: PathLike, overrides: Mapping[str, Any] | None = None, *, adapter: bool = False
+) -> dict[str, Any]:
+    """Writes a folder that transformers loads, with any update merged, or says which options have no counterpart."""
+    source, config, arrays = opened(model, overrides)
+    if adapter:
+        return _export_adapter(source, config, arrays, out)
+    tokenizer = None if config.family.option_name == "vit" else tokenizer_of(source)
+    if config.family.has_source and tokenizer:
+        config = dataclasses.replace(config, start_token=start_token(config, tokenizer))
+
+    def read(path: str) -> np.ndarray:
+        return np.asarray(source.read({path: arrays[path]})[path])
+
+    readers: dict[str, Callable[[], np.ndarray]] = {path: partial(read, path) for path in arrays}
+    for path in arrays.keys() & {"patches/positions", "frames/positions"}:  # transformers would not adapt them.
+        family, table = config.family.with_own_table(jnp.asarray(read(path)))
+        config, readers[path] = dataclasses.replace(config, family=family), partial(np.asarray, table)
+    return exporting.export(
+        config,
+        readers,
+        tokenizer,
+        storage.path(out),
+        source.model_type,
+        source.usage.ends_source,
+        source.usage.stop_tokens,
+    )
+
+
+def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out: PathLike) -> dict[str, Any]:
+    weights = source.weights
+    if not (isinstance(weights, Adapted) and weights.constants and weights.borrowed):
+        raise UserError(
+            f"{source.spec} has no low-rank update of a pretrained model. --adapter is for adapt.method=lora or qlora."
+        )
+    if changed := [each for each in differences(weights.base, config) if not each.startswith("model.max_positions")]:
+        raise UserError(f"PEFT's format cannot change its base's settings: {', '.join(changed)}. Leave out --adapter.")
+    notes: dict[str, Any] = {"sha256": weights.sha256, "quantization": weights.quantization, "labels": config.labels}
+    notes |= {"usage": source.usage._asdict(), "jaxformer_format": FORMAT}
+    values, base = jax.device_get(weights.variables(arrays, weights.quantization)), weights.base
+    assert base.weights
+    if not isinstance(base.weights, Imported):
+        logger.warning(
+            "PEFT cannot open this adapter's base. Export %s too, and load the adapter onto that.", base.spec
+        )
+    own, template = sorted(arrays.keys() - weights.borrowed), source.fields.get("tokenizer.chat_template")
+    return peft.write(
+        config, values, own, base.weights.address(), source.model_type, notes, template, storage.path(out)
+    )

@@ -1,0 +1,92 @@
+"""Reading weights that will not change: quantised a layer at a time, hashed, and held once however many use them."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxformer.adaptation.arrays import Values, quantized_shapes, stored_paths
+from jaxformer.checkpoints.stored import Arrays, Weights
+from jaxformer.core.record import digest
+from jaxformer.kernels.config import Quantization
+from jaxformer.kernels.quantization import Quantized, quantize
+from jaxformer.models.weights import sha256
+from jaxformer.parallel import hosts
+from jaxformer.parallel.mesh import fitted
+
+
+@dataclass(eq=False)
+class Frozen:
+    """One weight."""
+
+    arrays: Values
+    sha256: str  # Of its values before they were quantised.
+
+
+_in_use = weakref.WeakValueDictionary[Any, Frozen]()
+_kept: list[list[Frozen]] = []
+
+
+def read_frozen(weights: Weights, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> dict[str, Frozen]:
+    """Given the `cache` that identifies the weights, arrays are shared with other readers, so none may be donated."""
+    identity = digest(weights.identity(cache)) if cache else object()
+    keys = {path: (identity, path, path in stored_paths(path, kind) or kind, x.sharding) for path, x in wanted.items()}
+    found = {path: known for path, key in keys.items() if (known := _in_use.get(key))}
+    if cache:  # Hosts collect garbage at different times, and all must read and hash the same arrays.
+        common = set.intersection(*map(set, hosts.gather(sorted(found), "sharing frozen weights")))
+        found = {path: known for path, known in found.items() if path in common}
+    for group in by_layer({path: x for path, x in wanted.items() if path not in found}):
+        for path, array in weights.read(group).items():
+            found[path] = _in_use[keys[path]] = Frozen(stored(path, array, kind), sha256(array))
+    return found
+
+
+def arrays_of(frozen: Mapping[str, Frozen]) -> Values:
+    return {path: array for each in frozen.values() for path, array in each.arrays.items()}
+
+
+def by_layer(wanted: Arrays) -> Iterator[Arrays]:
+    for _, group in itertools.groupby(sorted(wanted), lambda path: path.split("/")[:2]):
+        yield {path: wanted[path] for path in group}
+
+
+def stored_like(path: str, like: Any, kind: Quantization) -> Arrays:
+    """The shapes and shardings of what stands for a weight."""
+    if (names := stored_paths(path, kind)) == [path]:
+        return {path: like}
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=fitted(like.sharding, x.shape))
+        for name, x in zip(names, quantized_shapes(like.shape, kind), strict=True)
+    }
+
+
+def stored(path: str, array: jax.Array, kind: Quantization) -> Values:
+    if path in (parts := stored_like(path, array, kind)):
+        return parts
+    return dict(zip(parts, _quantizer(kind, *(x.sharding for x in parts.values()))(array), strict=True))
+
+
+@lru_cache(64)
+def _quantizer(kind: Quantization, *shardings: Any) -> Any:
+    return jax.jit(partial(quantize, kind=kind), out_shardings=Quantized(*shardings))
+
+
+@contextlib.contextmanager
+def keeping() -> Iterator[None]:
+    """Within this, each run's frozen weights outlive it, until the next run has taken those that it needs."""
+    _kept.append([])
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
+def keep(frozen: Iterable[Frozen]) -> None:
+    if _kept:
+        _kept[-1] = list(frozen)

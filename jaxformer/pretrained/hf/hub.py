@@ -1,0 +1,61 @@
+"""Fetching a model from the Hugging Face hub: its small files at once, and its weights when they are needed."""
+
+import contextlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jaxformer.core.errors import UserError
+
+DESCRIPTION = [
+    *("config.json", "modules.json", "?_Pooling/config.json", "sentence_bert_config.json"),
+    *("config_sentence_transformers.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *(
+        "generation_config.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+        "adapter_config.json",
+        "vocab.txt",
+        "vocab.json",
+        "merges.txt",
+        "spiece.model",
+        "tokenizer.model",
+    ),
+]
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_model.safetensors"]
+
+
+@cache
+def fetch(name: str, revision: str | None, weights: bool = False) -> Path:
+    """The folder in the hub's cache. Its name is the commit."""
+    from huggingface_hub import errors, hf_hub_download, snapshot_download, utils
+
+    class Quiet(utils.tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    spec = f"{name}@{revision}" if revision else name
+    try:
+        # The commit is that of config.json, as for transformers: a mirror may list one that it does not hold.
+        with contextlib.suppress(errors.EntryNotFoundError):  # An adapter has no such file.
+            revision = Path(hf_hub_download(name, "config.json", revision=revision, tqdm_class=Quiet)).parent.name
+        patterns, bar = (WEIGHTS, None) if weights else (DESCRIPTION, Quiet)
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+    except errors.HFValidationError:
+        raise UserError(f"{spec} is neither a folder nor a hub id such as openai-community/gpt2.") from None
+    except Exception as error:  # The client's transports have kinds of their own.
+        causes = (each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError))
+        status = next((cause.response.status_code for cause in causes), None)
+        if status in (401, 403, 404):
+            raise UserError(
+                f"{spec} is no folder, and the Hugging Face hub has no such model for you (HTTP {status}). Check the"
+                " spelling and the revision. A gated or private model needs `hf auth login`."
+            ) from None
+        cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"{spec} is no folder, is not in the Hugging Face cache, and cannot be downloaded ({cause})."
+            " Check the network and HF_HUB_OFFLINE, or download it elsewhere and name its folder."
+        ) from None

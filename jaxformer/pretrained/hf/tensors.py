@@ -1,0 +1,136 @@
+"""Reading safetensors files a slice at a time. No other format is opened, since a pickle can run code."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+
+from jaxformer import storage
+from jaxformer.core.errors import UserError
+from jaxformer.pretrained.hf.architecture import Tensor
+
+Shape = tuple[int, ...]
+FLOATS = ("F64", "F32", "F16", "BF16")
+BLOCK = 2**20  # Numbers that are read at a time.
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = storage.read_json(folder / "model.safetensors.index.json")
+    single = folder / "model.safetensors"
+    if single.exists():
+        return [single]
+    if not index:
+        pickles = [path.name for path in storage.children(folder) if path.suffix in (".bin", ".pt", ".pth", ".ckpt")]
+        only = f", only {pickles[0]}" if pickles else ""
+        raise UserError(
+            f"It has no model.safetensors{only}. Pickled weights can run code, so"
+            " jaxformer never opens them. If you trust them, load the model in transformers and call save_pretrained."
+        )
+    names = sorted(set(map(str, dict(index.get("weight_map") or {}).values())))
+    if absent := [name for name in names if Path(name).name != name or not (folder / name).exists()]:
+        raise UserError(f"model.safetensors.index.json lists {absent[0]}, which is not beside it. Download it again.")
+    return [folder / name for name in names]
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(storage.fetched(file), "numpy") as tensors:
+            yield tensors
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{file} is truncated or damaged ({error}). Delete it and download it again.") from None
+
+
+class Stored:
+    """The tensors of some files, by names without the body's prefix."""
+
+    def __init__(self, files: list[Path], prefixes: tuple[str, str]) -> None:
+        self.places: dict[str, tuple[Path, str]] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        for file in files:
+            with _opened(file) as tensors:
+                self.metadata |= tensors.metadata() or {}
+                for key in tensors.keys():  # noqa: SIM118 (it is no dict)
+                    name = key.removeprefix(prefixes[0]).removeprefix(prefixes[1])
+                    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                    if name in self.places:
+                        raise UserError(f"It stores {name} twice.")
+                    self.places[name], described = (file, key), tensors.get_slice(key)
+                    self.shapes[name], self.dtypes[name] = _flattened(described.get_shape()), described.get_dtype()
+
+    def alias(self, name: str, of: str) -> None:
+        self.places[name], self.shapes[name], self.dtypes[name] = self.places[of], self.shapes[of], self.dtypes[of]
+
+    def shape_of(self, tensor: Tensor) -> Shape:
+        shapes = {self.shapes[name] for name in tensor.names}
+        if len(shapes) > 1 or not min(shapes) or any(self.dtypes[name] not in FLOATS for name in tensor.names):
+            name = tensor.names[0]
+            raise UserError(f"{name} holds {self.dtypes[name]} of {self.shapes[name]}, which is not a plain weight.")
+        shape = list(shapes.pop())[:: -1 if tensor.transposed else 1]
+        shape[0] -= tensor.skipped
+        shape[-1] = -(-shape[-1] // tensor.part[1])
+        return (*[len(tensor.names)] * tensor.stacked, *shape)
+
+    def read(self, tensor: Tensor, index: tuple[slice, ...]) -> np.ndarray:
+        """Part of our array, in float32."""
+        shape = self.shape_of(tensor)
+        spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+        out = _aligned(tuple(map(len, spans)))
+        names = [tensor.names[expert] for expert in spans.pop(0)] if tensor.stacked else tensor.names
+        spans[0] = _shifted(spans[0], tensor.skipped)
+        spans[-1] = _shifted(spans[-1], tensor.part[0] * shape[-1])
+        for name, into in zip(names, out if tensor.stacked else [out], strict=True):
+            start, theirs = 0, into.T if tensor.transposed else into
+            for block in self._blocks(name, spans[:: -1 if tensor.transposed else 1]):
+                theirs[start : (start := start + len(block))] = block
+        return out
+
+    def on_devices(self, tensors: dict[str, Tensor], wanted: dict[str, Any]) -> dict[str, jax.Array]:
+        """Each device's part of each array is read on its own."""
+        return {
+            path: jax.make_array_from_callback(like.shape, like.sharding, partial(self.read, tensors[path]))
+            for path, like in wanted.items()
+        }
+
+    def equal(self, first: str, second: str) -> bool:
+        spans = [range(size) for size in self.shapes[first]]
+        blocks = zip(self._blocks(first, spans), self._blocks(second, spans), strict=True)
+        return self.shapes[first] == self.shapes[second] and all(np.array_equal(*pair) for pair in blocks)
+
+    def _blocks(self, name: str, spans: list[range]) -> Iterator[np.ndarray]:
+        (file, key), rows = self.places[name], max(BLOCK // max(int(np.prod(self.shapes[name][1:])), 1), 1)
+        for start in range(0, len(spans[0]), rows):
+            with _opened(file) as tensors:  # Anew each time, because the pages that it has touched stay resident.
+                wanted = spans[0][start : start + rows], *spans[1:]
+                index, part = tuple(slice(span.start, span.stop) for span in wanted), tensors.get_slice(key)
+                is_plain = tuple(part.get_shape()) == self.shapes[name]
+                yield (part if is_plain else tensors.get_tensor(key).reshape(self.shapes[name]))[index]
+
+
+def _flattened(shape: list[int]) -> Shape:
+    """As a vector or a matrix: without the axes that only broadcast, and with a convolution's inputs in one."""
+    if len(shape) in (1, 2):
+        return tuple(shape)
+    first, *rest = list(itertools.dropwhile((1).__eq__, shape)) or [1]
+    return (first, math.prod(rest)) if rest else (first,)
+
+
+def _shifted(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)
+
+
+def _aligned(shape: Shape) -> np.ndarray:
+    """A CPU device takes such an array over without copying it."""
+    size = 4 * int(np.prod(shape))
+    space = np.empty(size + 64, np.uint8)
+    start = -space.ctypes.data % 64
+    return space[start : start + size].view(np.float32).reshape(shape)

@@ -1,0 +1,181 @@
+"""What MODEL names, a run or a Hugging Face model, in one form."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxformer import storage
+from jaxformer.adaptation.arrays import declared_by
+from jaxformer.checkpoints import checkpoints
+from jaxformer.checkpoints.folder import check_format, recorded_precision
+from jaxformer.checkpoints.stored import Checkpoint, Weights
+from jaxformer.checkpoints.usage import Usage
+from jaxformer.core.errors import UserError
+from jaxformer.core.settings import all_fields
+from jaxformer.core.unset import is_inherited
+from jaxformer.core.validate import Flat
+from jaxformer.models.config import Head
+from jaxformer.pretrained.adapted import Adapted, base_of
+from jaxformer.pretrained.assembled import assembled
+from jaxformer.pretrained.hf import hub, peft
+from jaxformer.pretrained.hf.importing import Imported
+from jaxformer.training.config import Config
+
+MAX_BASES = 20
+
+_opening: list[str] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained:
+    spec: str
+    fields: Flat  # Under model and tokenizer.
+    head: Head
+    labels: tuple[str, ...]
+    tokenizer_model: bytes | None
+    weights: Weights | None  # None: it only lends its architecture and its tokenizer.
+    model_type: str | None = None  # In transformers, if the weights came from there.
+    hashes: dict[str, str] = field(default_factory=dict)  # Of a run's data.
+    usage: Usage = Usage()
+    run: Path | None = None  # Its folder, if it is one.
+    has_update: bool = False  # A low-rank one, which reading merges.
+    lacks: tuple[str, ...] = ()  # Patterns of the weights that start at random, if it is assembled from parts.
+    dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
+    not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.
+
+    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self.weights.read(wanted) if self.weights else {}
+
+    def has_head(self, head: Head, labels: tuple[str, ...]) -> bool:
+        return (self.head, self.labels) == (head, labels)
+
+    def offers(self, head: Head, labels: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+        """Its weights' shapes, without a classifier for other labels."""
+        stored, same = self.weights.shapes if self.weights else {}, self.has_head(head, labels)
+        return {path: shape for path, shape in stored.items() if same or not path.startswith("classifier")}
+
+
+def open_model(spec: str, base: str | None = None) -> Pretrained:
+    """RUN, RUN@STEP, RUN@best, a Hugging Face or PEFT folder, ID or ID@REVISION. `base` says where an adapter's is."""
+    if len(_opening) > MAX_BASES:
+        raise UserError(f"{_opening[0]} rests on more than the limit of {MAX_BASES} adapters, or on itself.")
+    _opening.append(spec)
+    try:
+        model = _open(spec, base)
+    finally:
+        _opening.pop()
+    if base and not (isinstance(model.weights, Adapted) and model.weights.borrowed):
+        raise UserError(f"model.pretrained has no effect on {spec}, which holds all its weights itself.")
+    return model
+
+
+def _open(spec: str, base: str | None) -> Pretrained:
+    name, revision = checkpoints.split_at(spec)
+    folder = storage.path(name)
+    if spec.count("+") == 1 and ("+" in revision or not folder.exists()):
+        image, text = (open_model(part) if part else None for part in spec.split("+"))
+        return assembled(spec, Pretrained(spec, {}, "vocabulary", (), None, None), image, text)
+    if (folder / "manifest.json").exists() and (folder / "checkpoints").exists():
+        return _run(spec, base)
+    if (folder / "sweep.json").exists() or (folder / "manifest.json").exists():
+        raise UserError(f"{name} has no checkpoint of its own. Name a run that has saved one, such as a sweep's trial.")
+    hub_id = None if folder.is_dir() else name
+    if revision and not hub_id:
+        raise UserError(f"{name} is a folder but no run, so it has no @{revision}.")
+    if hub_id and (folder.exists() or storage.in_bucket(name) or name.startswith((".", "/", "~"))):
+        raise UserError(
+            f"{name} {'is a file' if folder.exists() else 'does not exist'}. Name a model's folder or its hub id."
+        )
+    folder = hub.fetch(hub_id, revision or None) if hub_id else folder
+    if (folder / peft.SETTINGS).exists():
+        return _from_peft(spec, hub.fetch(hub_id, folder.name, weights=True) if hub_id else folder, base)
+    return _imported(spec, folder, hub_id, "" if hub_id else repr(storage.files_of(folder)))
+
+
+def _run(spec: str, base: str | None) -> Pretrained:
+    run, step = checkpoints.locate(spec)
+    config, manifest = run.config() or {}, run.manifest() or {}
+    weights: Weights = Checkpoint(run.checkpoints / str(step))
+    if record := manifest.get("adaptation"):
+        weights = Adapted(
+            spec,
+            weights,
+            lambda: open_model(base or base_of(record, run.path)),
+            frozenset(record["borrowed"]),
+            record["sha256"],
+            config["model.quantization"],
+            record["constants"],
+        )
+    return dataclasses.replace(of_run(spec, config, manifest, run.tokenizer_model(), weights), run=run.path)
+
+
+def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
+    base = open_model(named or peft.base_named(spec, folder))
+    file = peft.Adapter(spec, folder, base.fields, base.head, base.labels, base.model_type)
+    notes = file.notes
+    check_format(folder, notes.get("jaxformer_format", 1))
+    offered = base.offers(file.head, file.labels).keys()
+    borrowed = frozenset(offered & declared_by(file.model).keys() - file.shapes.keys())
+    return dataclasses.replace(
+        base,
+        spec=spec,
+        fields=base.fields | ({"tokenizer.chat_template": file.chat_template} if file.chat_template else {}),
+        has_update=True,
+        head=file.head,
+        labels=file.labels,
+        weights=Adapted(spec, file, lambda: base, borrowed, notes.get("sha256"), file.quantization, file.constants),
+        usage=Usage.stored(notes["usage"]) if "usage" in notes else base.usage,
+    )
+
+
+@lru_cache(8)
+def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str) -> Pretrained:
+    model = Imported(spec, folder, hub_id)
+    fields = model.fields | ({"tokenizer.kind": "file"} if model.tokenizer_model else {})
+    reads = model.model.family.has_source
+    usage = Usage(reads, reads, model.stop_tokens, model.max_tokens)
+    kind, dtype = model.architecture.model_type, "auto" if model.dtype == "bfloat16" else "float32"
+    return Pretrained(
+        spec, fields, model.head, model.labels, model.tokenizer_model, model, kind, usage=usage, dtype=dtype
+    )
+
+
+def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: bytes, weights: Weights) -> Pretrained:
+    known, facts = dict(all_fields(Config)), manifest["model"]
+    fields = {
+        path: value
+        for path, value in config.items()
+        if is_inherited(path) and not (path in known and known[path].execution)
+    }
+    fields |= {f"model.{name}": facts[name] for name in ("vocab_size", "max_positions")}
+    fields |= {"model.pretrained": None, "model.labels": [], "tokenizer.specials": facts["specials"]}
+    fields |= {"model.quantization": "none", "tokenizer.chat_template": facts.get("chat_template")}
+    own = f"model.{fields['model.family']}."  # A table of positions keeps its size, whatever the inputs' becomes.
+    for table, inputs in (("table_size", "image_size"), ("table_seconds", "seconds")):
+        if fields.get(own + table, 0) is None and fields.get(f"{own}image_width") in (None, fields[own + inputs]):
+            fields[own + table] = fields[own + inputs]
+    precision = recorded_precision(manifest)
+    return Pretrained(
+        spec,
+        fields,
+        facts["head"],
+        tuple(facts["labels"]),
+        tokenizer_model,
+        weights,
+        facts["model_type"],
+        manifest["hashes"],
+        Usage.stored(facts),
+        has_update=facts.get("has_update", False),
+        dtype="auto" if precision["dtype"] == "bfloat16" and "dtype" in precision["auto"] else precision["dtype"],
+        not_chosen=tuple(f"model.{name}" for name in precision["auto"]),
+    )
+
+
+def identities(config: Config) -> dict[str, dict[str, str]]:
+    """A manifest's record of every model that a run reads."""
+    models = ({"base": config.base} if config.base else {}) | dict(config.others)
+    return {name: model.weights.identity(config.cache) for name, model in models.items() if model.weights}

@@ -1,0 +1,124 @@
+"""Which of a pretrained model's weights another model takes. None is dropped or left random unless that is plain."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxformer.adaptation.arrays import Declared
+from jaxformer.checkpoints.stored import Arrays
+from jaxformer.core import record
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.unset import NOT_ARCHITECTURE
+from jaxformer.core.validate import Flat, with_head
+from jaxformer.models import heads
+from jaxformer.models.config import Head, ModelConfig
+from jaxformer.models.weights import matches
+from jaxformer.pretrained.opening import Pretrained
+
+logger = logging.getLogger(__name__)
+
+VOCABULARY_AXIS = {"embedding": 0, "readout/kernel": 1, "readout_bias": 0}
+
+
+def model_of(base: Pretrained, head: Head, overrides: Flat) -> ModelConfig:
+    model = with_head(base.fields | overrides, head).model
+    return dataclasses.replace(model, labels=base.labels if head == base.head else ())
+
+
+def to_read(
+    base: Pretrained, model: ModelConfig, declared: dict[str, Declared], mesh: Mesh, new: Sequence[str] | None = None
+) -> Arrays:
+    """The stored arrays that `model` takes, with the shardings of its own.
+
+    For a model that will be trained, `new` has the patterns of what the base may lack, beside a head and new tokens.
+    """
+    if base.weights is None:
+        return {}
+    stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
+    anew = () if new is None else (*new, *base.lacks)
+    wanted = {path: own.shape for path, own in declared.items() if path in offered or not matches(path, anew)}
+    same_head = base.has_head(model.head, model.labels)
+    problems, fresh = [], []
+    for path, shape in wanted.items():
+        if path not in offered and heads.is_head(path) and new_head and not same_head:
+            fresh.append(path.partition("/")[0])
+        elif path not in offered:
+            problems.append(f"it has no trained {path}")
+        elif not _grows(path, offered[path], shape, new_head):
+            problems.append(f"its {path} is {offered[path]}, not {shape}")
+    own = model_of(base, base.head, {})
+    pairs = [] if "decoder" in base.lacks else list(zip(own.layers, model.layers, strict=False))
+    if "vision" not in base.lacks and (towers := (own.family.tower(own), model.family.tower(model))) and all(towers):
+        pairs.append(towers)  # type: ignore[arg-type]
+    for its, ours in pairs:
+        if its.head_size != ours.head_size:  # The matrices may keep their shapes, and mean something else.
+            problems.append(f"its attention heads have {its.head_size} features, not {ours.head_size}")
+    spare = [path for path in stored if path not in wanted and not _may_go(path, model, same_head)]
+    if problems := problems + [f"its {path} would have no place" for path in spare]:
+        raise UserError(f"The weights of {base.spec} do not fit: {_some(problems)}. {_cause(base, model)}")
+    if fresh:
+        why = (
+            f"has the labels [{_some(base.labels)}], not [{_some(model.labels)}]"
+            if base.head == model.head
+            else "has another head"
+        )
+        warn_once(logger, f"{base.spec} {why}, so these start at random: {_some(fresh)}.")
+    if unused := [found[0] for path in stored if path not in wanted and (found := re.match(r"\w+/layer_\d+", path))]:
+        warn_once(logger, f"Not used from {base.spec}: {_some(unused)}.")
+    return {path: declared[path]._replace(shape=offered[path]).on(mesh) for path in wanted if path in offered}
+
+
+def grown(path: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A new token starts as the mean of the others, so that the model's predictions hardly move."""
+    if array.shape == shape:
+        return array
+    axis = VOCABULARY_AXIS[path]
+    return jnp.concatenate([array, array.mean(axis, keepdims=True).repeat(shape[axis] - array.shape[axis], axis)], axis)
+
+
+def _grows(path: str, stored: tuple[int, ...], wanted: tuple[int, ...], allowed: bool) -> bool:
+    axis = VOCABULARY_AXIS.get(path) if allowed else None
+    same_rank = len(stored) == len(wanted)
+    return same_rank and all(
+        a <= b if i == axis else a == b for i, (a, b) in enumerate(zip(stored, wanted, strict=True))
+    )
+
+
+def _may_go(path: str, model: ModelConfig, same_head: bool) -> bool:
+    if heads.is_head(path):
+        return not (same_head and path.partition("/")[0] in heads.PARTS[model.head])
+    if model.family.has_source and model.head != "vocabulary" and path.startswith("decoder/"):
+        return True
+    found = re.match(r"(\w+)/layer_(\d+)", path)
+    depths = {"encoder": model.encoder_layers, "vision": (model.family.tower(model) or model).num_layers}
+    return bool(found and int(found[2]) >= (depths.get(found[1]) or model.num_layers))
+
+
+def differences(base: Pretrained, model: ModelConfig) -> list[str]:
+    """The fields of the architecture that have other values than the base's own."""
+    its, ours = record.of_model(model_of(base, base.head, {})), record.of_model(model)
+    return [
+        f"{path}={ours[path]} (it has {value})"
+        for path, value in its.items()
+        if ours.get(path, value) != value and path.removeprefix("model.") not in NOT_ARCHITECTURE
+    ]
+
+
+def _cause(base: Pretrained, model: ModelConfig) -> str:
+    if model.family.tower(model) and model.family.option_name != base.fields["model.family"] and not base.lacks:
+        return "To take parts of a model, name IMAGE_ENCODER+TEXT_MODEL, and leave out a side that starts at random."
+    if changed := differences(base, model):
+        return f"These fields differ from its own: {', '.join(changed)}."
+    if base.head != model.head:
+        return f"It has a {base.head} head, not a {model.head} head."
+    return "Its files do not match its settings."
+
+
+def _some(items: Iterable[str], most: int = 3) -> str:
+    distinct = list(dict.fromkeys(items))
+    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)

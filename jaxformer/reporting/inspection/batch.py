@@ -1,0 +1,75 @@
+"""The batch of one of a run's steps, with each row's loss."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer import storage
+from jaxformer.checkpoints import checkpoints
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.core.errors import UserError
+from jaxformer.core.load import load_config
+from jaxformer.core.validate import validate
+from jaxformer.data.corpus import Corpus, prepare
+from jaxformer.inference.loading import load
+from jaxformer.objectives.model import Features, Model
+from jaxformer.reporting.inspection.data import described, training_features
+from jaxformer.training.config import Config
+
+
+def batch_of(spec: str, step: int) -> dict[str, Any]:
+    """Without a step in `spec`, the weights are the last that were saved before this batch, or else the first."""
+    run, saved = checkpoints.locate(spec)
+    corpus, manifest = _corpus_of(run), run.manifest() or {}
+    config, origin = corpus.task.config, manifest["started_from"] or {}
+    if not (first := origin.get("step", 0) + 1) <= step <= config.train.steps:
+        raise UserError(f"{run.path} takes the steps {first} to {config.train.steps}, not {step}.")
+    if not checkpoints.split_at(spec)[1]:
+        steps = checkpoints.saved_steps(run.checkpoints)
+        saved = max((each for each in steps if each < step), default=steps[0])
+    features = training_features(corpus, origin.get("row_offset", 0) + (step - 1) * config.train.batch_size)
+    losses = _row_losses(corpus, load(f"{run.path}@{saved}", {"model.dtype": corpus.task.model.dtype}), features)
+    rows = [row | {"loss": loss} for row, loss in zip(described(features, corpus.task), losses, strict=True)]
+    return {"step": step, "weights_of_step": saved, "rows": rows}
+
+
+def _corpus_of(run: RunFolder) -> Corpus:
+    manifest = run.manifest() or {}
+    fields: dict[str, Any] = (run.config() or {}) | {"imports": run.saved_imports()}
+    if manifest["data"].get("label_counts"):  # A pretrained model may have decided their order, and may be gone.
+        fields["model.labels"] = manifest["model"]["labels"]
+    fields["cache_dir"] = str(storage.absolute(Config(cache_dir=fields["cache_dir"]).cache))
+    started_in = Path(manifest["directory"])
+    config, tokenizer_model = validate(load_config(fields)), run.tokenizer_model()
+    with contextlib.chdir(started_in if started_in.is_dir() else "."):
+        corpus = prepare(config, tokenizer_model=tokenizer_model)
+    if corpus.hashes["train_data"] != manifest["hashes"]["train_data"]:
+        raise UserError(
+            f"The data of {run.path} has changed since it was trained on, so its batches cannot be rebuilt."
+        )
+    return corpus
+
+
+def _row_losses(corpus: Corpus, loaded: Any, features: Features) -> list[float | None]:
+    """The task's own loss, with no dropout. None if that takes another model too."""
+    objective, size = corpus.task.config.objective.name, len(next(iter(features.values())))
+
+    if objective.needs_others:
+        return [None] * size
+
+    @jax.jit
+    def loss(params: Any, features: Features, shares: jax.Array) -> jax.Array:
+        if objective.couples_examples:  # The other rows must be there, and count for next to nothing.
+            features = features | {"weights": features["weights"] * shares[:, None]}
+        term = objective(Model.of(loaded.config, params), features).losses["loss"]
+        return term.sum / term.weight
+
+    def of_row(place: int) -> float:
+        shown = features if objective.couples_examples else {name: x[place : place + 1] for name, x in features.items()}
+        return float(loss(loaded.params, shown, np.where(np.arange(size) == place, 1, 1e-20).astype(np.float32)))
+
+    with loaded.tracing():
+        return [None if np.isnan(value) else value for value in map(of_row, range(size))]

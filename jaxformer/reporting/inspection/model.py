@@ -1,0 +1,77 @@
+"""`inspect`: a model's parameters and FLOPs by part, and what its attention does with a text or an image."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.inference.decode import cache_bytes, can_cache
+from jaxformer.inference.loading import PathLike, load, opened
+from jaxformer.models import heads
+from jaxformer.models.weights import nested
+from jaxformer.reporting.attention import write_attention, write_image_attention
+from jaxformer.reporting.inspection.attention import attention_maps, image_maps
+from jaxformer.reporting.inspection.batch import batch_of
+from jaxformer.reporting.output import page_path
+
+DEFAULT_LENGTH = 512
+
+
+def inspect(
+    model: PathLike,
+    *,
+    text: str | None = None,
+    second: str | None = None,
+    image: PathLike | None = None,
+    output: PathLike = "attention.html",
+    step: int | None = None,
+    length: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """FLOPs are those of training on one row of `length`. `text` or `image` adds a page of maps, and `step` a batch."""
+    if (second is not None and (not text or image)) or (length is not None and length < 1):
+        raise UserError("A second text needs a first, and a length is at least 1.")
+    _, config, arrays = opened(model, overrides)
+    length = length or min(config.max_positions or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    parameters = Counter[str]()
+    for path, array in arrays.items():
+        parameters[_part_of(path)] += array.size
+    flops = config.family.flops_by_part(config, lengths := config.family.lengths(length))
+    result = {
+        "model": os.fspath(model),
+        "family": config.family.option_name,
+        "head": config.head,
+        "labels": list(config.labels),
+        "fields": record.of_model(config),
+        "parameters": parameters.total(),
+        "length": lengths.inputs,
+        "flops": sum(flops.values()),
+        "parts": {
+            part: {"parameters": parameters[part], "flops": flops.get(part, 0.0)} for part in {**parameters, **flops}
+        },
+    }
+    if config.head == "vocabulary" and config.family.option_name in ("decoder", "lstm") and can_cache(config):
+        result["cache_bytes"] = cache_bytes(config, nested(arrays), length)
+    if step is not None:
+        result["batch"] = batch_of(os.fspath(model), step)
+    if text is not None or image is not None:
+        page, loaded = page_path(output), load(model, {**(overrides or {}), "model.scan_layers": False})
+        if image is None:
+            write_attention(page, os.fspath(model), attention_maps(loaded, text or "", second))
+        else:
+            write_image_attention(page, os.fspath(model), *image_maps(loaded, image, text))
+        result["attention"] = str(page)
+    return result
+
+
+def _part_of(path: str) -> str:
+    names = path.split("/")
+    if heads.is_head(path):
+        return "head"
+    if len(names) == 1 or names[0] in ("ngrams", "lstm", "patches", "frames", "projector"):
+        return names[0]
+    if any(name.endswith("norm") for name in names):
+        return f"{names[0]}/norms"
+    return f"{names[0]}/{names[2] if names[1].startswith('layer_') else 'positions'}"

@@ -1,0 +1,58 @@
+"""Many configs that differ only in numbers, for a hundredth of the time that validating each would take."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+from jaxformer.core import record
+from jaxformer.core.registry import Option
+from jaxformer.core.validate import Flat
+from jaxformer.training.config import Config
+
+
+class Template:
+    """A validated config with the fields that it was made from, which become this template's own."""
+
+    def __init__(self, fields: ConfigDict, config: Config, numbers: Mapping[str, Any]) -> None:
+        self._config, references = config, dict(_references(fields, ""))
+        self._identity, self._defaults = record.identity(config), record.defaults(config)
+        # No field can follow one that is not a reference.
+        self._followed = {path: references.pop(path) for path in numbers if path in references}
+        self._others = list(references.values())
+        self._values = [reference.get() for reference in self._others]
+
+    def with_numbers(self, numbers: Mapping[str, Any]) -> tuple[Config, Flat] | None:
+        """The config and its `record.identity`. None if another field follows one of these, or one has no effect."""
+        for path, reference in self._followed.items():
+            reference.set(numbers[path], type_safe=False)
+        if numbers.keys() - self._defaults.keys() or [each.get() for each in self._others] != self._values:
+            return None
+        config = self._config
+        for path, value in numbers.items():
+            config = _replaced(config, path.split("."), value)
+        config.objective.name.check_config(config)
+        identity = {path: x for path, x in (self._identity | dict(numbers)).items() if x != self._defaults[path]}
+        return config, identity
+
+
+def _references(fields: Any, prefix: str) -> Iterator[tuple[str, FieldReference]]:
+    entries = fields.items(preserve_field_references=True) if isinstance(fields, ConfigDict) else fields.items()
+    for key, value in entries:
+        if isinstance(value, FieldReference):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, ConfigDict | dict):
+            yield from _references(value, f"{prefix}{key}.")
+
+
+def _replaced(node: Any, names: list[str], value: Any) -> Any:
+    name, *rest = names
+    if rest:  # A section goes by its field's name, and an option's settings by the option's.
+        held = {key: x for key, x in vars(node).items() if isinstance(x, Option) and x.option_name == name}
+        name = next(iter(held), name)
+        value = _replaced(getattr(node, name), rest, value)
+    changed = dataclasses.replace(node, **{name: value})
+    if hasattr(changed, "check"):
+        changed.check()
+    return changed

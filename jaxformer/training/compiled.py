@@ -1,0 +1,177 @@
+"""The compiled programs of a structure on a mesh, kept for every trial that can share them."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache, partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxformer.adaptation.arrays import Declared, as_stored, declared_by
+from jaxformer.adaptation.layout import Layout
+from jaxformer.kernels.choice import Choice
+from jaxformer.kernels.dispatch import recording_choices, recording_requests
+from jaxformer.layers.scores import Term
+from jaxformer.models.weights import Tree, by_path, check_patterns, map_by_path, nested
+from jaxformer.objectives.model import Features
+from jaxformer.parallel.mesh import sharding
+from jaxformer.parallel.runtime import compiler_options
+from jaxformer.parallel.target import target_of, tracing_on
+from jaxformer.training.start import initial_params
+from jaxformer.training.static_config import Hyperparams, StaticConfig
+from jaxformer.training.step import TrainState, eval_step, initial_state, train_step
+
+Shapes = tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]  # A tree of shapes, in a form that can be hashed.
+
+
+def shapes_of(tree: Tree) -> Shapes:
+    leaves, layout = jax.tree.flatten(tree)
+    return layout, tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves)
+
+
+class CompiledSteps:
+    """Creating this traces the step, which finds a config's remaining mistakes. Compiling waits until it is needed."""
+
+    compilations: ClassVar[int] = 0  # Of train steps, in this process.
+
+    def __init__(
+        self,
+        structure: StaticConfig,
+        mesh: Mesh,
+        features: Shapes,
+        numbers: Shapes,
+        choices: tuple[tuple[str, Choice], ...] = (),
+    ) -> None:
+        structure = structure.on(target_of(mesh))
+        self.structure, self.mesh = structure, mesh
+        self.replicated, self.by_rows = sharding(mesh), sharding(mesh, "batch")
+        self._features, self._numbers = jax.tree.unflatten(*features), jax.tree.unflatten(*numbers)
+        self._evaluators: dict[Shapes, Callable[..., dict[str, Term]]] = {}
+        self._initialisers: dict[Shapes, Callable[..., TrainState]] = {}
+        self.layout = layout = structure.layout
+        trained = dict.fromkeys(layout.trained, 0)
+        check_patterns(structure.no_decay, dict.fromkeys(layout.plain | layout.added, 0), "optim.no_decay")
+        check_patterns(structure.lr_patterns if trained else (), trained, "optim.lr_scales", "trained weight")
+        self.others = {name: declared_by(model) for name, model in structure.others}
+        frozen = {"base": _placed(layout.stored(True), mesh), "frozen": self.other_weights(mesh)}
+        self._number_shardings = dict.fromkeys(self._numbers, self.replicated) | jax.tree.map(
+            lambda x: x.sharding, frozen
+        )
+        self._numbers |= frozen
+        with (
+            tracing_on(mesh, structure.model.matmul_precision),
+            recording_choices(dict(choices)) as chosen,
+            recording_requests() as requests,
+        ):
+            params = nested(_placed(layout.stored(False), mesh))
+            state = jax.eval_shape(partial(initial_state, structure), params, self._numbers)
+            self._shardings = state_shardings(state, layout, mesh)
+            self.abstract_state = jax.tree.map(
+                lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), state, self._shardings
+            )
+            self.traced_step = jax.jit(
+                self.packed_step,
+                in_shardings=(self._shardings, self.by_rows, self._number_shardings, self.replicated),
+                out_shardings=(self._shardings, self.replicated),
+                donate_argnums=0,
+            ).trace(self.abstract_state, self._features, self._numbers, jax.ShapeDtypeStruct((), jnp.float32))
+        self.attention_choices, self.attention_requests = chosen, requests
+        self.attention_backends = sorted({choice.backend for choice in chosen.values()})
+
+    @property
+    def abstract_inputs(self) -> tuple[Features, Hyperparams]:
+        """The shapes of what a step takes beside its state."""
+        return self._features, self._numbers
+
+    def other_weights(self, mesh: Mesh) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+        """The arrays of the models that the objective consults, as they lie on a mesh."""
+        models = dict(self.structure.others)
+        return {name: _placed(as_stored(own, models[name].quantization), mesh) for name, own in self.others.items()}
+
+    def packed_step(self, *arguments: Any) -> tuple[TrainState, jax.Array]:
+        state, metrics = train_step(self.structure, *arguments)
+        self.metric_names = list(metrics)
+        # One small array to fetch, however much is logged.
+        return state, jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
+
+    @cached_property
+    def step(self) -> Callable[..., tuple[TrainState, jax.Array]]:
+        """(state, features, numbers, lr) -> (state, the values of `metric_names`). The old state is consumed."""
+        CompiledSteps.compilations += 1
+        return self.compile(self.traced_step)
+
+    @property
+    def step_bytes(self) -> int:
+        return bytes_of(self.step)
+
+    def initialise(self, numbers: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
+        """Creates the state straight into its shards. `pretrained` has weights by path, and is consumed."""
+
+        def create(numbers: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
+            return initial_state(self.structure, initial_params(self.structure, numbers, pretrained), numbers)
+
+        if (shapes := shapes_of(pretrained)) not in self._initialisers:
+            with self.tracing(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Some donated buffers")  # Those of a vocabulary that grows.
+                traced = jax.jit(create, out_shardings=self._shardings, donate_argnums=1).trace(numbers, pretrained)
+                self._initialisers[shapes] = self.compile(traced, runs_once=True)
+        # Waiting raises if memory ran out. On a CPU, reading any of the arrays would hang instead.
+        return jax.block_until_ready(self._initialisers[shapes](numbers, pretrained))
+
+    @cached_property
+    def scored_names(self) -> list[str]:
+        """The terms that `evaluate` returns."""
+        step = partial(eval_step, self.structure)
+        return list(jax.eval_shape(step, self.abstract_state.params, self._features, self._numbers))
+
+    def evaluate(self, params: Tree, numbers: Hyperparams, features: Features) -> dict[str, Term]:
+        shapes = shapes_of(features)
+        if shapes not in self._evaluators:
+            with self.tracing():
+                traced = jax.jit(
+                    partial(eval_step, self.structure),
+                    in_shardings=(self._shardings.params, self.by_rows, self._number_shardings),
+                    out_shardings=self.replicated,
+                ).trace(params, features, numbers)
+            self._evaluators[shapes] = self.compile(traced)
+        return self._evaluators[shapes](params, features, numbers)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """On this mesh, with the step's kernels."""
+        with tracing_on(self.mesh, self.structure.model.matmul_precision), recording_choices(self.attention_choices):
+            yield
+
+    def compile(self, traced: Any, runs_once: bool = False) -> Any:
+        platform = self.mesh.devices.flat[0].platform
+        return traced.lower().compile(compiler_options(platform, self.structure.deterministic, runs_once))
+
+
+compiled_steps_for = lru_cache(maxsize=32)(CompiledSteps)
+
+
+def bytes_of(step: Any) -> int:
+    """What the compiler says that a step takes of one device's memory, weights and optimizer included."""
+    used = step.memory_analysis()
+    held = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+    return held + used.temp_size_in_bytes
+
+
+def _placed(arrays: dict[str, Declared], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    return {path: own.on(mesh) for path, own in arrays.items()}
+
+
+def state_shardings(state: TrainState, layout: Layout, mesh: Mesh) -> TrainState:
+    """An optimizer's array lies as the weight whose path ends its own and whose shape it has. The rest are copied."""
+    shapes = {path: weight.shape for path, weight in by_path(state.params).items()}
+    axes = {path: x.sharding for path, x in _placed(layout.stored(False), mesh).items()}
+
+    def place(path: str, leaf: Any) -> Any:
+        names = path.split("/")
+        endings = ("/".join(names[start:]) for start in range(len(names)))
+        return next((axes[ending] for ending in endings if shapes.get(ending) == leaf.shape), sharding(mesh))
+
+    return map_by_path(place, state)

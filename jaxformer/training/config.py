@@ -1,0 +1,120 @@
+"""The root config, and the fields under `optim` and `train`. docs/config.md is generated from it."""
+
+import math
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxformer import storage
+from jaxformer.adaptation.config import AdaptConfig
+from jaxformer.checkpoints.config import CardConfig, CheckpointConfig, LogConfig
+from jaxformer.core.errors import UserError
+from jaxformer.core.settings import MAX_SEED, choice, derived, setting
+from jaxformer.core.values import literal
+from jaxformer.data.config import DataConfig, RetainConfig
+from jaxformer.evaluation.config import EvalConfig
+from jaxformer.inference.config import DecodeConfig, PromptConfig
+from jaxformer.models.config import ModelConfig
+from jaxformer.objectives.config import ObjectiveConfig
+from jaxformer.parallel.config import MeshConfig
+from jaxformer.rag.config import RagConfig
+from jaxformer.tokenization.config import TokenizerConfig
+
+if TYPE_CHECKING:
+    from jaxformer.data.records import Reading
+    from jaxformer.pretrained.opening import Pretrained
+    from jaxformer.training.optimizers import Optimizer
+    from jaxformer.training.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: "Optimizer" = choice("optimizer", "adamw", "The update rule.")
+    lr: float = setting(1e-3, "Peak learning rate.", minimum=0, traced=True)
+    schedule: "Schedule" = choice("schedule", "cosine", "How the rate falls after the warm-up.")
+    warmup_steps: int = setting(0, "Steps over which the rate rises linearly to its peak.", minimum=0, traced=True)
+    final_lr_fraction: float = setting(
+        0.1, "The last step's rate, as a share of the peak.", minimum=0, maximum=1, traced=True
+    )
+    weight_decay: float = setting(
+        0.1, "Each step shrinks matrices by rate x this, under every optimizer.", minimum=0, traced=True
+    )
+    no_decay: tuple[str, ...] = setting((), "Path patterns of matrices to leave undecayed, such as embedding.")
+    lr_scales: tuple[str, ...] = setting((), "Factors of the rate by path pattern, as in lora_b=16,embedding=0.1.")
+    layer_decay: float = setting(1.0, "Each block's rate over that of the one above it.", above=0)
+    clip_norm: float | None = setting(
+        1.0, "Scale gradients down to this global norm. None: no clipping.", above=0, traced=True
+    )
+
+    @property
+    def scales(self) -> list[tuple[str, float]]:
+        pairs = [(pattern.strip(), literal(x)) for pattern, _, x in (each.rpartition("=") for each in self.lr_scales)]
+        if not all(pattern and type(x) in (int, float) and 0 < x < math.inf for pattern, x in pairs):
+            raise UserError(
+                f"optim.lr_scales lists PATTERN=FACTOR, each factor above 0, not {','.join(self.lr_scales)}."
+                " adapt.freeze stops a weight altogether."
+            )
+        return pairs
+
+    def check(self) -> None:
+        _ = self.scales
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = setting(1000, "Optimizer steps. 0: only evaluate.", minimum=0, maximum=2**31 - 1)
+    batch_size: int = setting(16, "Rows in a step, over all devices and micro-batches.", minimum=1)
+    microbatches: int = setting(1, "Accumulate each step's gradient over this many parts.", minimum=1, execution=True)
+    max_loss: float | None = setting(
+        100.0, "A higher training loss counts as divergence, as a non-finite one does.", above=0
+    )
+    deterministic: bool = setting(False, "Use only repeatable GPU kernels. CPUs and TPUs always do.", execution=True)
+
+    def check(self) -> None:
+        if self.batch_size % self.microbatches:
+            raise UserError(
+                f"train.batch_size={self.batch_size} is not a multiple of train.microbatches={self.microbatches}."
+            )
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, "Decides initial weights, data order, dropout and sampling.", minimum=0, maximum=MAX_SEED)
+    imports: tuple[str, ...] = setting((), "Python files that register options of your own.", execution=True)
+    cache_dir: str | None = setting(
+        None,
+        "Token and compilation caches: a folder or a bucket. None: $JAXFORMER_CACHE, or ~/.cache/jaxformer.",
+        execution=True,
+    )
+    model: ModelConfig = field(default_factory=ModelConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    adapt: AdaptConfig = field(default_factory=AdaptConfig)
+    retain: RetainConfig = field(default_factory=RetainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    rag: RagConfig = field(default_factory=RagConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    card: CardConfig = field(default_factory=CardConfig)
+    # The user's code as it was when it ran, as (file name, text). A later edit cannot change what a run records.
+    user_source: tuple[tuple[str, str], ...] = derived(())
+    base: "Pretrained | None" = derived(None)  # What model.pretrained names.
+    others: "tuple[tuple[str, Pretrained], ...]" = derived(())  # The models that the objective consults, by its names.
+    settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
+    reading: "Reading | None" = derived(None)  # What is read from a source, if not what the objective needs.
+
+    def reading_as_usual(self) -> "Config":
+        """For files of another kind than the training data: without what `data` says of that one's form."""
+        kept = {name: getattr(self.data, name) for name in ("dir", "tfds_dir", "seq_len", "packing", "mask_documents")}
+        return replace(self, data=DataConfig(**kept))
+
+    @property
+    def cache(self) -> Path:
+        return storage.path(self.cache_dir or os.environ.get("JAXFORMER_CACHE") or storage.DEFAULT_CACHE)

@@ -1,0 +1,98 @@
+"""A config in two halves: the structure that is compiled in, and the numbers that the compiled step takes."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer.adaptation.config import AdaptConfig
+from jaxformer.adaptation.layout import Layout, freezes
+from jaxformer.core.settings import split_traced
+from jaxformer.data.task import Task
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.precision import resolved
+from jaxformer.objectives.categorical import as_trained
+from jaxformer.objectives.objective import Objective
+from jaxformer.parallel.target import Target
+from jaxformer.training.frozen_models import other_model
+from jaxformer.training.optimizers import Optimizer
+
+Hyperparams = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StaticConfig:
+    """Trials with equal structures share their executables."""
+
+    model: ModelConfig
+    adapt: AdaptConfig
+    supplied: frozenset[tuple[str, tuple[int, ...]]]  # The pretrained model's shapes, if any weight is frozen.
+    others: tuple[tuple[str, ModelConfig], ...]  # Their weights travel with the numbers, under "frozen".
+    objective: Objective
+    optimizer: Optimizer
+    microbatches: int
+    no_decay: tuple[str, ...]
+    lr_patterns: tuple[str, ...]
+    layer_decay: bool
+    layer_norms: bool
+    attention_logits: bool
+    expert_load: bool
+    deterministic: bool
+    user_source: tuple[tuple[str, str], ...]  # An option's class may stay while a global that it reads changes.
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.model, self.adapt, dict(self.supplied))
+
+    def on(self, device: Target) -> "StaticConfig":
+        """With the precision that "auto" means there."""
+        model = resolved(self.model, device)
+        others = tuple((name, resolved(other, device)) for name, other in self.others)
+        own = dataclasses.replace(self, model=model, others=others, optimizer=self.optimizer.for_dtype(model.dtype))
+        return self if own == self else own  # Its layout takes a trace to work out.
+
+
+def separate(task: Task, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
+    """Unless it `borrows`, the pretrained weights are not looked at, and the frozen ones are part of the state."""
+    config = task.config
+    method, method_numbers = split_traced(config.adapt.method)
+    supplied = (
+        config.base.offers(task.model.head, task.labels) if config.base and borrows and freezes(config.adapt) else {}
+    )
+    objective, objective_numbers = split_traced(as_trained(config))
+    optimizer, optimizer_numbers = split_traced(config.optim.name)
+    # Of the dropout rate, only whether it is zero is structure.
+    model = dataclasses.replace(task.model, pretrained=None, dropout=float(config.model.dropout > 0))
+    structure = StaticConfig(
+        model,
+        dataclasses.replace(config.adapt, method=method),
+        frozenset(supplied.items()),
+        tuple((name, other_model(name, other, task)) for name, other in config.others),
+        objective,
+        optimizer,
+        config.train.microbatches,
+        config.optim.no_decay,
+        tuple(pattern for pattern, _ in config.optim.scales),
+        config.optim.layer_decay != 1,
+        config.log.layer_norms,
+        config.log.attention_logits,
+        config.log.expert_load,
+        config.train.deterministic,
+        config.user_source,
+    )
+    numbers = {
+        "objective": objective_numbers,
+        "optimizer": optimizer_numbers,
+        "method": method_numbers,
+        "lr_scales": [factor for _, factor in config.optim.scales],
+        "layer_decay": config.optim.layer_decay,
+        "dropout": config.model.dropout,
+        "weight_decay": config.optim.weight_decay,
+        "clip_norm": config.optim.clip_norm or math.inf,
+        "max_loss": config.train.max_loss or math.inf,
+    }
+    return structure, jax.tree.map(np.float32, numbers) | {"seed": np.uint32(config.seed)}

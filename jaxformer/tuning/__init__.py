@@ -1,5 +1,0 @@
-"""Checking and timing attention backends on the device at hand."""
-
-from jaxformer.tuning.bench import bench_attention
-
-__all__ = ["bench_attention"]
