@@ -6,12 +6,14 @@ from typing import Literal
 from jaxformer.core.registry import Option, register
 from jaxformer.core.settings import setting
 
-# An "output" projection writes into the residual stream; a "readout" makes logits.
-Role = Literal["embedding", "input", "output", "readout", "router"]
+# What a parameter does. An "embedding" is a table that is looked up, an "output" projection writes into the residual
+# stream, a "readout" makes logits, a "router" picks experts, and any other matrix is "hidden". A "vector" is a bias or
+# a gain, and "lora" a factor of a low-rank update.
+ParamRole = Literal["embedding", "hidden", "output", "readout", "router", "vector", "lora"]
 
 
 class Init(Option):
-    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+    def deviation(self, role: ParamRole, fan_in: int, num_layers: int) -> float:
         raise NotImplementedError
 
 
@@ -22,7 +24,7 @@ class Normal(Init):
 
     std: float = setting(0.02, "The standard deviation.", above=0)
 
-    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+    def deviation(self, role: ParamRole, fan_in: int, num_layers: int) -> float:
         return self.std
 
 
@@ -30,7 +32,7 @@ class Normal(Init):
 class DepthScaled(Normal):
     """Like normal, with each branch's output projection divided by sqrt(2 x layers), as in GPT-2."""
 
-    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+    def deviation(self, role: ParamRole, fan_in: int, num_layers: int) -> float:
         return self.std / (2 * num_layers) ** 0.5 if role == "output" else self.std
 
 
@@ -38,7 +40,7 @@ class DepthScaled(Normal):
 class FanIn(Init):
     """1 / sqrt(inputs), and 1 / sqrt(width) for embeddings."""
 
-    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+    def deviation(self, role: ParamRole, fan_in: int, num_layers: int) -> float:
         return fan_in**-0.5
 
 
@@ -46,5 +48,5 @@ class FanIn(Init):
 class ZeroOutputs(Init):
     """Like fan_in, with output projections and an untied readout at zero, so each block starts as the identity."""
 
-    def deviation(self, role: Role, fan_in: int, num_layers: int) -> float:
+    def deviation(self, role: ParamRole, fan_in: int, num_layers: int) -> float:
         return 0.0 if role in ("output", "readout") else fan_in**-0.5

@@ -5,11 +5,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Float
 
 from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
 from jaxformer.kernels.quantization import Quantized, times_quantized
-from jaxformer.layers.init import Role
+from jaxformer.layers.init import ParamRole
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.models.config import ModelConfig
@@ -18,23 +19,44 @@ from jaxformer.parallel.precision import precision_for
 
 TRANSPOSED = "transposed"  # A collection with copies of the kernels, which a CPU generates faster from.
 NOISE = "noise"  # A collection with the `Dropout` of each low-rank update, in training.
+Axes = tuple[str | None, ...]  # Logical axes, which `parallel/mesh.py` places on devices.
+
+
+def default_axes(shape: tuple[int, ...], width: int) -> Axes:
+    """For FSDP: splits the first side that has the model's width, or else the longest."""
+    split = shape.index(width if width in shape else max(shape))
+    return tuple("width" if side == split else None for side in range(len(shape)))
+
+
+class Annotated(nn.Partitioned):
+    """A parameter as `init` returns it, boxed with the axes and the role that its maker gave. None leaves a default."""
+
+    role: ParamRole | None = struct.field(pytree_node=False, default=None)
+
+    def unbox(self, apply_constraint: bool = True) -> Any:
+        return self.value
 
 
 def weight(
     module: nn.Module,
     name: str,
     shape: tuple[int, ...],
-    axes: tuple[str | None, ...] | None = None,
+    axes: Axes | None = None,
     *,
+    role: ParamRole | None = None,
     mean: float = 0.0,
     std: float = 0.0,
 ) -> Array:
-    """A float32 parameter of `module`, drawn from a normal distribution. `axes` are its logical axes."""
+    """A float32 parameter of `module`, drawn from a normal distribution.
 
-    def draw(key: jax.Array) -> Array:
-        return mean + std * jax.random.normal(key, shape, jnp.float32) if std else jnp.full(shape, mean, jnp.float32)
+    With no `axes` or `role` it gets those of a bare `module.param`: see `models/params.py`.
+    """
 
-    return nn.unbox(module.param(name, nn.with_logical_partitioning(draw, axes or (None,) * len(shape))))
+    def draw(key: jax.Array) -> Annotated:
+        value = mean + std * jax.random.normal(key, shape, jnp.float32) if std else jnp.full(shape, mean, jnp.float32)
+        return Annotated(value, axes or (None,) * len(shape), role=role)
+
+    return nn.unbox(module.param(name, draw))
 
 
 class Linear(nn.Module):
@@ -43,8 +65,8 @@ class Linear(nn.Module):
     config: ModelConfig
     inputs: int
     outputs: int
-    axes: tuple[str | None, str | None]
-    role: Role = "input"
+    axes: tuple[str | None, str | None] | None = None  # None: FSDP splits the side that has the model's width.
+    role: ParamRole = "hidden"
     experts: int | None = None  # So many layers side by side, one for each entry of the input's first axis.
     biased: bool | None = None  # None: as the config says.
     std: float | None = None  # Likewise.
@@ -52,10 +74,12 @@ class Linear(nn.Module):
     def setup(self) -> None:
         std = self.config.deviation(self.role, self.inputs) if self.std is None else self.std
         count, axis = ((self.experts,), ("experts",)) if self.experts else ((), ())
+        shape = (self.inputs, self.outputs)
+        axes = self.axes or default_axes(shape, self.config.width)
         if not self.has_variable("params", "codes"):
-            self.kernel = weight(self, "kernel", (*count, self.inputs, self.outputs), (*axis, *self.axes), std=std)
+            self.kernel = weight(self, "kernel", (*count, *shape), (*axis, *axes), role=self.role, std=std)
         has_bias = self.config.bias and self.role not in ("readout", "router") if self.biased is None else self.biased
-        self.bias = weight(self, "bias", (*count, self.outputs), (*axis, self.axes[1])) if has_bias else None
+        self.bias = weight(self, "bias", (*count, self.outputs), (*axis, axes[1]), role="vector") if has_bias else None
 
     def projection(self) -> Projection:
         return Projection.of(nn.unbox(self.variables["params"]))
@@ -70,7 +94,7 @@ class Linear(nn.Module):
         return self.get_variable(TRANSPOSED, "kernel") if copied else self.matrix().T
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        own, experts = self.projection(), self.experts
+        stored, experts = self.projection(), self.experts
 
         def cast(name: str, weights: Array) -> Array:
             return precast(self, name, weights, x.dtype).astype(x.dtype)
@@ -82,22 +106,22 @@ class Linear(nn.Module):
             return jnp.matmul(flat_tokens(x), matrix, precision=precision).reshape(*x.shape[:-1], -1)
 
         def base(x: Array) -> Array:
-            if isinstance(own.kernel, Quantized):
-                return times_quantized(product, x, own.kernel)
+            if isinstance(stored.kernel, Quantized):
+                return times_quantized(product, x, stored.kernel)
             if self.has_variable(TRANSPOSED, "kernel") and x.size <= FEW_ROWS * self.inputs:
                 return times_few_rows(cast("rows", self.get_variable(TRANSPOSED, "kernel")), x, x.dtype)
-            return product(x, cast("kernel", own.kernel))
+            return product(x, cast("kernel", stored.kernel))
 
         def by_output(name: str, vector: Array) -> Array:
             return jnp.expand_dims(cast(name, vector), tuple(range(1, x.ndim - 1))) if experts else cast(name, vector)
 
         y = base(x)
-        if own.lora_a is not None:
+        if stored.lora_a is not None:
             seen = self._dropped(x)
-            narrow = product(seen, cast("lora_a", own.lora_a)) * jnp.asarray(own.lora_scale, x.dtype)
-            update = product(narrow, cast("lora_b", own.lora_b))
-            if own.lora_magnitude is not None:
-                gain = own.gain()
+            narrow = product(seen, cast("lora_a", stored.lora_a)) * jnp.asarray(stored.lora_scale, x.dtype)
+            update = product(narrow, cast("lora_b", stored.lora_b))
+            if stored.lora_magnitude is not None:
+                gain = stored.gain()
                 update = by_output("gain", gain) * update
                 update += by_output("excess", gain - 1) * (y if seen is x else base(seen))
             y += update

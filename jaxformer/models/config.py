@@ -12,7 +12,7 @@ from jaxformer.kernels.config import Quantization
 if TYPE_CHECKING:
     from jaxformer.layers.activations import Activation
     from jaxformer.layers.attention import AttentionKind
-    from jaxformer.layers.init import Init, Role
+    from jaxformer.layers.init import Init, ParamRole
     from jaxformer.layers.norms import Norm
     from jaxformer.layers.positions import Position
     from jaxformer.models.family import Family
@@ -186,9 +186,9 @@ class ModelConfig:
         """muP's factor. It is 1 without muP."""
         return self.width / (self.base_width or self.width)
 
-    def deviation(self, role: "Role", fan_in: int) -> float:
+    def deviation(self, role: "ParamRole", fan_in: int) -> float:
         """Of a weight's first values. Under muP: the base model's, shrunk as its inputs have grown."""
-        power = {"embedding": 0.0, "input": 0.5, "output": 0.5, "readout": 1.0, "router": 1.0}[role]
+        power = {"embedding": 0.0, "hidden": 0.5, "output": 0.5, "readout": 1.0, "router": 1.0}[role]
         return (
             self.init.deviation(role, max(round(fan_in / self.width_mult), 1), self.num_layers) / self.width_mult**power
         )
