@@ -14,6 +14,11 @@ class Usage(NamedTuple):
     source_tokens: int | None = None  # The same for sources, if the model has learnt to write from one.
     piece: str = "first"  # Of a word, the one that carries its tag.
     class_caption: str | None = None  # What a dual encoder has learnt to pair an image of a class with.
+    sampler: str | None = None  # The sampler that its objective asks for, which decode.sampler=auto then means.
+
+    def hashed(self) -> tuple[Any, ...]:
+        """What an evaluation's identity takes from it. Stored evaluations predate `sampler`."""
+        return self if self.sampler else self[: self._fields.index("sampler")]
 
     @classmethod
     def of_run(cls, task: Task) -> "Usage":
@@ -36,6 +41,7 @@ class Usage(NamedTuple):
             source,
             getattr(objective, "piece", "first"),
             config.data.class_caption if objective.modality == "image" else None,
+            objective.sampler,
         )
 
     @classmethod

@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 KINDS = {
     "activation": ("layers.activations.Activation", ""),
     "attention": ("layers.attention.AttentionKind", "layers.attention_kinds.*"),
+    "hf_model": ("pretrained.hf.HfModel", "pretrained.hf.families.*"),
     "init": ("layers.init.Init", ""),
     "method": ("adaptation.Method", "adaptation.lora"),
     "model": ("models.Family", "models.transformers models.lstm models.speech models.vision"),
@@ -26,6 +27,7 @@ KINDS = {
     "objective": ("objectives.Objective", "objectives.*"),
     "optimizer": ("training.optimizers.Optimizer", ""),
     "position": ("layers.positions.Position", ""),
+    "sampler": ("inference.samplers.Sampler", ""),
     "schedule": ("training.schedules.Schedule", ""),
     "source": ("data.sources.Source", ""),
     "task": ("evaluation.EvalTask", "evaluation.tasks.* rag.task"),
@@ -50,7 +52,7 @@ def register(kind: str, name: str) -> Callable[[OptionType], OptionType]:
     """Makes the decorated class the option `name` of a kind, such as "position" or "optimizer"."""
     if kind not in KINDS:
         raise UserError(f"There is no kind of option called {kind!r}. The kinds are: {', '.join(KINDS)}.")
-    if not name.isidentifier():
+    if not name.isidentifier() and kind != "hf_model":  # Those have transformers' names, such as xlm-roberta.
         raise UserError(f"The {kind} name {name!r} is part of config paths: use letters, digits and underscores.")
 
     def add(cls: OptionType) -> OptionType:

@@ -73,7 +73,7 @@ class Request:
                 loaded.derived["sha256"] = weights.sha256(loaded.params)
             return {
                 "sha256": loaded.derived["sha256"],
-                "fields": record.digest([_as_first_hashed(record.of_model(loaded.config)), loaded.usage]),
+                "fields": record.digest([_as_first_hashed(record.of_model(loaded.config)), loaded.usage.hashed()]),
             } | dict(loaded.changes)
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
         return identity_of(self.name, self.config, changes.get("model.pretrained")) | changes
@@ -82,7 +82,7 @@ class Request:
 def identity_of(spec: str, config: Config, base: str | None = None) -> dict[str, Any]:
     model = open_model(spec, base)
     assert model.weights
-    read = record.digest([_as_first_hashed(model.fields), model.usage, (model.tokenizer_model or b"").hex()])
+    read = record.digest([_as_first_hashed(model.fields), model.usage.hashed(), (model.tokenizer_model or b"").hex()])
     return model.weights.identity(config.cache) | {"fields": read}
 
 

@@ -34,6 +34,7 @@ class Objective(Option):
     needs_others: ClassVar[bool] = False  # Its own loss takes one of `other_models`.
     replays_text: ClassVar[bool] = False  # Among replayed records, `examples` takes those with just a text too.
     modality: ClassVar[str | None] = None  # "image" or "audio", if each record has one as its first role.
+    sampler: ClassVar[str | None] = None  # The sampler that its models generate with, if they need a special one.
     brings: ClassVar[tuple[str, ...]] = ()  # Patterns of the weights that `changes` adds to a pretrained model.
     regularisers: ClassVar[tuple[str, ...]] = ()  # Settings that the held-out metrics do not depend on.
     scales: ClassVar[tuple[str, ...]] = ()  # Settings that the loss depends on, and the other metrics do not.
