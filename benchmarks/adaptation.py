@@ -15,7 +15,7 @@ import jaxformer
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.models.weights import by_path
 from jaxformer.reporting.evaluation import bracketed
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 from jaxformer.training.setup import Inputs, Setup
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -26,7 +26,7 @@ TEXT |= {"data.seq_len": LENGTH, "train.batch_size": BATCH, "mesh.data": 1}
 
 
 def setup_of(fields: dict[str, Any]) -> Setup:
-    return Setup(Inputs.of(validated("sft", TEXT | fields)))
+    return Setup(Inputs.of(*resolve("sft", TEXT | fields)))
 
 
 def speed(python: str, rounds: int) -> None:

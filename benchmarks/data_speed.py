@@ -19,7 +19,6 @@ from unittest import mock
 
 import numpy as np
 
-from jaxformer import load_config
 from jaxformer.data import tokens
 from jaxformer.data.batches import TrainingBatches, prefetched
 from jaxformer.data.corpus import Corpus, prepare
@@ -51,7 +50,7 @@ def write_corpus(path: Path, size: int, paragraphs: int) -> Path:
 
 
 def config_of(corpus: Path, cache: Path, fields: dict[str, Any]) -> Config:
-    return resolve(load_config({"data.train": str(corpus), "cache_dir": str(cache)} | fields))
+    return resolve({"data.train": str(corpus), "cache_dir": str(cache)} | fields)[0]
 
 
 @contextmanager

@@ -25,7 +25,7 @@ import jaxformer
 from jaxformer.parallel import runtime
 from jaxformer.rag.retrieval import Retriever
 from jaxformer.rag.settings import Models, configured
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 from jaxformer.training.setup import Inputs, Setup
 
 Work = Callable[[], Any]
@@ -44,7 +44,7 @@ def steps(setup: Setup, count: int) -> Work:
 
 
 def training(config: str, fields: dict[str, Any], count: int) -> Work:
-    return steps(Setup(Inputs.of(validated(config, fields))), count)
+    return steps(Setup(Inputs.of(*resolve(config, fields))), count)
 
 
 def generating(batch: int) -> Work:

@@ -12,11 +12,11 @@ import numpy as np
 
 import jaxformer
 from jaxformer.data.batches import evaluation_batch
-from jaxformer.data.corpus import prepare
 from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
 from jaxformer.reporting.inspection.data import training_features
 from jaxformer.training.resolve import resolve
+from jaxformer.training.setup import corpus_of
 
 CONFIGS = (
     *("lstm_lm", "fim", "prefix_lm", "masked_lm", "span_corruption", "denoise", "translate", "contrastive", "distil"),
@@ -67,7 +67,7 @@ def baseline(task: Task, train: Features, held_out: Features) -> tuple[str, floa
 
 def measure(name: str) -> bool:
     jaxformer.prepare_data(name, workers=1)
-    corpus = prepare(resolve(jaxformer.load_config(name)))
+    corpus = corpus_of(*resolve(name))
     task, data = corpus.task, corpus.held_out["eval"]
     size, steps = task.config.train.batch_size, task.config.train.steps
     train = joined([training_features(corpus, step * size) for step in range(steps)])

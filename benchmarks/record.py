@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.data.public import locate
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 
 TARGET = 1.88
 
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--torch", required=True, help="a Python that has PyTorch")
     parser.add_argument("--seeds", nargs="+", type=int, default=[401, 402, 403], help="ones that no search has used")
     arguments = parser.parse_args()
-    config = validated("shakespeare_record", None)
+    config = resolve("shakespeare_record", None)[0]
     text, rounds = locate(config.data.train[0], config), []
     print("| Seed | Seconds | Loss | PyTorch's seconds | Its loss | Ratio |\n|---|---|---|---|---|---|")
     for seed in arguments.seeds:

@@ -18,7 +18,7 @@ import jaxformer
 from jaxformer import Experiment, Range, grid, product, search
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 
 HERE = Path(__file__).parent
 CONFIG = "lm_tiny:steps=200"
@@ -39,7 +39,7 @@ def timed(*command: Any, **variables: str) -> tuple[float, float, Any]:
 
 def speed(arguments: argparse.Namespace, scratch: Path) -> None:
     """From the command's start to its end. The tokens are cached for all, and compiled programs for none."""
-    corpus = prepare(validated(CONFIG, {}))
+    corpus = prepare(resolve(CONFIG, {})[0])
     for name, data in (("train", corpus.train[0]), ("eval", corpus.held_out["eval"])):
         count = min(data.count, 20_000)
         np.save(scratch / name, gather([(data, row) for row in range(count)], count, data.size, False).tokens)

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     )
     from jaxformer.checkup import bench_machine
     from jaxformer.core.errors import UserError
-    from jaxformer.core.load import default_config, load_config
     from jaxformer.core.registry import register
     from jaxformer.core.settings import setting
     from jaxformer.inference.generate import generate
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from jaxformer.sweeps.arms import Range, grid, leave_one_out, named, one_at_a_time, product, search, zipped
     from jaxformer.sweeps.experiment import Experiment
     from jaxformer.sweeps.sizing import plan_sweep
+    from jaxformer.training.load import default_config, load_config
 
 # `plan` needs JAX's CUDA plugin on machines with no GPU. There its check of the driver would log a long traceback.
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
@@ -85,7 +85,6 @@ __getattr__ = exports(
         "api": "dataframe evaluate evaluate_rag model_card prepare_data report reproduce sweep train",
         "checkup": "bench_machine",
         "core.errors": "UserError",
-        "core.load": "default_config load_config",
         "core.registry": "register",
         "core.settings": "setting",
         "inference.generate": "generate",
@@ -100,6 +99,7 @@ __getattr__ = exports(
         "sweeps.arms": "Range grid leave_one_out named one_at_a_time product search zipped",
         "sweeps.experiment": "Experiment",
         "sweeps.sizing": "plan_sweep",
+        "training.load": "default_config load_config",
     },
 )
 

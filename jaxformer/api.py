@@ -12,15 +12,14 @@ from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.manifest import code_version
 from jaxformer.core import record
 from jaxformer.core.errors import UserError, from_extra
-from jaxformer.core.load import ConfigLike, typed_overrides
+from jaxformer.core.load import ConfigLike
 from jaxformer.core.validate import flatten
-from jaxformer.data.corpus import prepare
 from jaxformer.data.public import fetch_missing
 from jaxformer.evaluation import command
 from jaxformer.evaluation.folder import RESULT
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
-from jaxformer.pretrained.opening import identities
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.rag import store
 from jaxformer.rag.config import RagConfig
 from jaxformer.reporting.card import card_text
@@ -39,7 +38,8 @@ from jaxformer.sweeps.runner import Executor, Launch
 from jaxformer.sweeps.slurm import Slurm
 from jaxformer.training import branch, reproduction, run
 from jaxformer.training.config import Config
-from jaxformer.training.resolve import validated
+from jaxformer.training.load import typed_overrides
+from jaxformer.training.resolve import resolve
 from jaxformer.training.resume import OnChange
 from jaxformer.training.setup import corpus_of
 
@@ -61,13 +61,15 @@ def train(
     `start_from` is RUN@STEP. `on_change` says what to do if the data or the source has changed since the folder was
     started. A run that diverges, fails or is stopped says so in `status`; a mistake in the input raises UserError.
     """
-    typed = validated(config, overrides)
+    typed, opened = resolve(config, overrides)
     hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
     parent = None
     if start_from and workdir is None:
-        parent = hosts.run_on_main(branch.find_origin, start_from, typed, corpus_of(typed).hashes)["checkpoint"]
-    folder = _folder(workdir, _name(config, "run"), [record.identity(typed), parent], [typed])
-    return run.train(typed, folder, start_from, on_change)
+        parent = hosts.run_on_main(branch.find_origin, start_from, typed, opened, corpus_of(typed, opened).hashes)[
+            "checkpoint"
+        ]
+    folder = _folder(workdir, _name(config, "run"), [record.identity(typed), parent], [(typed, opened)])
+    return run.train(typed, folder, start_from, on_change, opened=opened)
 
 
 @hosts.on_all("sweep")
@@ -105,7 +107,9 @@ def sweep(
     name = name or "-".join([_name(experiment.config, "sweep"), *(path.rpartition(".")[2] for path in axes[:3])])
     # With stages, each seed has a base of its own, and added seeds must find the same folder.
     configs = [
-        each.config for each in plan.kinds.values() if not each.stage and each.config.seed == plan.trials[0].config.seed
+        (each.config, each.opened)
+        for each in plan.kinds.values()
+        if not each.stage and each.config.seed == plan.trials[0].config.seed
     ]
     fixed = {path: value for path, value in record.identity(plan.base).items() if path not in axes}
     folder = _folder(workdir, name, [fixed, axes], configs)
@@ -255,9 +259,9 @@ def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: in
     """Downloads a config's public sets and builds its token cache, by default with a process for each core."""
     if workers is not None and workers < 1:
         raise UserError(f"workers must be at least 1, not {workers}.")
-    typed = validated(config, overrides)
+    typed, opened = resolve(config, overrides)
     downloaded = fetch_missing(typed)
-    corpus = prepare(typed, workers)
+    corpus = corpus_of(typed, opened, workers=workers)
     return (
         corpus.counts
         | {"downloaded": downloaded}
@@ -269,16 +273,19 @@ def _name(spec: Any, otherwise: str) -> str:
     return Path(os.fspath(spec).partition(":")[0]).stem if isinstance(spec, str | os.PathLike) else otherwise
 
 
-def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequence[Config]) -> Path:
+def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequence[tuple[Config, OpenedModels]]) -> Path:
     """A default folder is named by everything that could make it stale, so a change leads to a fresh one."""
     if workdir is not None:
         return storage.path(workdir)
     inputs = sorted(
-        {record.digest([corpus_of(config).hashes, config.user_source, identities(config)]) for config in configs}
+        {
+            record.digest([corpus_of(config, opened).hashes, config.user_source, opened.identities(config.cache)])
+            for config, opened in configs
+        }
     )
     code = code_version()["sha256"] if code_version()["checkout"] else None
     usual = Path("runs", f"{name}-{record.digest([question, inputs, code])[:8]}")
-    if any(config.model.dtype != "float32" for config in configs):
+    if any(config.model.dtype != "float32" for config, _ in configs):
         return usual
     # A question does not tell float32 from "auto", which may mean bfloat16 in the usual folder.
     apart, swept = usual.with_name(f"{usual.name}-float32"), stored_precision(usual)

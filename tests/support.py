@@ -15,12 +15,13 @@ import numpy as np
 from jaxformer import load_config
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.checkpoints.usage import Usage
-from jaxformer.core.validate import flatten, with_head
+from jaxformer.core.validate import flatten
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
 from jaxformer.models.family import abstract_params
+from jaxformer.models.fields import model_config
 from jaxformer.models.weights import by_path
 from jaxformer.tokenization.simple import ByteTokenizer
 from jaxformer.training.resolve import resolve
@@ -54,7 +55,7 @@ def tiny_fields(corpus):
 
 
 def typed(fields):
-    return resolve(load_config(fields))
+    return resolve(fields)[0]
 
 
 def model_with_weights(fields, length=12, vocab=23):
@@ -70,9 +71,9 @@ def model_with_weights(fields, length=12, vocab=23):
 def loaded(fields=None, context=48, scale=0.3, **usage):
     """A model over bytes with large random weights."""
     fields = {"model.width": 16, "model.num_heads": 4, "model.num_layers": 2, "model.vocab_size": 257} | (fields or {})
-    config = with_head(
+    config = model_config(
         flatten(load_config(fields | {"model.max_positions": context})), usage.pop("head", "vocabulary")
-    ).model
+    )
     rng, shapes = np.random.default_rng(0), nn.unbox(abstract_params(config))
     params = jax.tree.map(lambda x: jax.numpy.asarray(rng.normal(x.ndim == 1, scale, x.shape), np.float32), shapes)
     reads = config.family.has_source or config.family.has_prefix

@@ -15,7 +15,6 @@ import jaxformer
 from jaxformer.adaptation.layout import freezes
 from jaxformer.adaptation.lora import Lora
 from jaxformer.checkpoints.folder import FORMAT
-from jaxformer.checkpoints.usage import Usage
 from jaxformer.core import record
 from jaxformer.core.errors import warn_once
 from jaxformer.core.shipped import PACKAGE
@@ -24,7 +23,7 @@ from jaxformer.data.task import Task
 from jaxformer.data.vocabulary import specials_of
 from jaxformer.parallel import hosts
 from jaxformer.parallel.runtime import core_count
-from jaxformer.pretrained.opening import identities
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
 from jaxformer.training.precision import describe_precision
 
@@ -51,9 +50,12 @@ def library_versions(modules: tuple[str, ...] = ()) -> dict[str, str]:
     return {"python": platform.python_version()} | {name: metadata.version(name) for name in (*LIBRARIES, *more)}
 
 
-def describe(config: Config, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
+def describe(config: Config, opened: OpenedModels, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
     """The manifest of a run that starts now."""
-    source, leaks = record.digest(config.user_source), [*_leaks(config, corpus), *_doubts_of_base(config)]
+    source, leaks = (
+        record.digest(config.user_source),
+        [*_leaks(config, opened, corpus), *_doubts_of_base(config, opened)],
+    )
     for leak in leaks:
         warn_once(logger, leak)
     return {
@@ -68,10 +70,10 @@ def describe(config: Config, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
         },
         "precision": describe_precision(config),
         "hashes": corpus.hashes | {"source": source},
-        "pretrained": identities(config),
+        "pretrained": opened.identities(config.cache),
         "first_source": source,
         "identity": record.identity(config),
-        "model": describe_model(corpus.task),
+        "model": describe_model(corpus.task, opened),
         "task": _task(config),
         "data": corpus.counts,
         "warnings": corpus.warnings + leaks,
@@ -81,7 +83,7 @@ def describe(config: Config, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
     }
 
 
-def describe_model(task: Task) -> dict[str, Any]:
+def describe_model(task: Task, opened: OpenedModels) -> dict[str, Any]:
     """What the config leaves open, so that the model can be loaded without its data or its objective."""
     config, model = task.config, task.model
     return {
@@ -90,10 +92,10 @@ def describe_model(task: Task) -> dict[str, Any]:
         "vocab_size": model.vocab_size,
         "max_positions": model.max_positions,
         "specials": list(specials_of(config)),
-        **Usage.of_run(task)._asdict(),
+        **opened.usage(task, config.train.steps)._asdict(),
         "chat_template": task.tokenizer.given_template,
         "has_update": isinstance(config.adapt.method, Lora),
-        "model_type": config.base and config.base.model_type,
+        "model_type": opened.base and opened.base.model_type,
     }
 
 
@@ -108,8 +110,8 @@ def _task(config: Config) -> dict[str, Any]:
     }
 
 
-def _leaks(config: Config, corpus: Corpus) -> list[str]:
-    models, ours = [*filter(None, [config.base]), *dict(config.others).values()], corpus.hashes
+def _leaks(config: Config, opened: OpenedModels, corpus: Corpus) -> list[str]:
+    models, ours = [*filter(None, [opened.base]), *opened.frozen.values()], corpus.hashes
     return [
         f"{model.spec} trained on documents that are held out here. Keep its data.holdout and data.split_seed."
         for model in models
@@ -119,8 +121,8 @@ def _leaks(config: Config, corpus: Corpus) -> list[str]:
     ]
 
 
-def _doubts_of_base(config: Config) -> Iterator[str]:
-    base, kind = config.base, config.model.quantization
+def _doubts_of_base(config: Config, opened: OpenedModels) -> Iterator[str]:
+    base, kind = opened.base, config.model.quantization
     if not (base and base.weights) and freezes(config.adapt) and config.train.steps:
         yield "This run has no model.pretrained, so the weights that it freezes are random."
     if base and base.has_update and kind != "none":

@@ -21,15 +21,12 @@ class Usage(NamedTuple):
         return self if self.sampler else self[: self._fields.index("sampler")]
 
     @classmethod
-    def of_run(cls, task: Task) -> "Usage":
+    def of_run(cls, task: Task, stop_tokens: tuple[int, ...] = ()) -> "Usage":
+        """After training on the task. `stop_tokens` are those of the model that training started from."""
         config, objective = task.config, task.config.objective.name
-        stop_tokens = config.base.usage.stop_tokens if config.base else ()
         chats = (objective.chats or objective.modality) and task.tokenizer.chat_template
         if chats and (end := end_token(task.tokenizer)) not in (None, task.tokenizer.eos, *stop_tokens):
             stop_tokens = (*stop_tokens, end)  # type: ignore[arg-type]
-        if config.base and not config.train.steps and config.base.head == objective.head == "vocabulary":
-            # It has learnt nothing of this objective's rows, and a T5 with no end to its source is lost.
-            return config.base.usage._replace(stop_tokens=stop_tokens)
         apart = objective.chats and config.model.family.has_source
         cut = None if objective.head == "vocabulary" else config.data.seq_len
         source = config.data.seq_len if objective.ends_source else None

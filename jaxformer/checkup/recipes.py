@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.core.load import load_config
 from jaxformer.parallel.target import Target
+from jaxformer.training.load import load_config
 
 RECIPES = ("llama_1b", "gpt2_124m")
 STEPS_A_LINE, LINES = 2, 5  # Of a recipe's log. The first line is not timed, since the device is still warming up.

@@ -15,79 +15,54 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from jaxformer.core import record, shipped, user_code, values
-from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.errors import UserError
 from jaxformer.core.settings import Field, all_fields
-from jaxformer.core.unset import Default, is_architecture, is_inherited, unset_paths
-from jaxformer.core.validate import field_at, flatten, imports_of
-from jaxformer.training.config import Config
+from jaxformer.core.unset import Default
+from jaxformer.core.validate import field_at, flatten
 
 logger = logging.getLogger(__name__)
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
 _folders: list[Path] = []  # Of the config and experiment files that are running, innermost last.
+_IMPORTS = Field((), type=tuple[str, ...])
+Finish: TypeAlias = Callable[[ConfigDict | Mapping[str, Any], Mapping[str, Any]], ConfigDict]  # Applies overrides.
 
 
-def default_config(imports: Sequence[str] = ()) -> ConfigDict:
-    """Every field at its default, the settings of the options that `imports` registers included."""
-    config = _section()
-    config.imports = _beside_file(imports_of({"imports": imports}))
-    return _completed(config)
+def editable(
+    cls: type, config: ConfigDict | Mapping[str, Any], imports: Any = None, tracked: tuple[str, ...] = ()
+) -> ConfigDict:
+    """A copy of `config` with every field of the dataclass `cls`, those of the options that its imports register too.
 
-
-def load_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """An editable config from a shipped name, a Python file or a run's config.json, as `NAME` or `NAME:k=v,...`."""
-    if isinstance(config, str | os.PathLike):
-        config = _from_file(os.fspath(config))
-    return with_overrides(config, overrides or {})
-
-
-def with_overrides(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
-    """A copy with new values at dotted paths. Text is read as the field's type, and references follow."""
+    `imports` replaces the config's own. Under the `tracked` prefixes, `unset_paths` can tell defaults from set values.
+    """
     # deepcopy, unlike ConfigDict(config), leaves no reference shared with the original.
     config = copy.deepcopy(config) if isinstance(config, ConfigDict) else _from_mapping(config)
-    if "imports" in overrides:  # First, because it may define the other fields.
-        imports = overrides["imports"]
-        _assign(config, "imports", values.from_text(imports, tuple[str, ...]) if isinstance(imports, str) else imports)
-    _assign(config, "imports", _beside_file(imports_of(flatten(config))))
-    config = _completed(config)
-    changes = typed_overrides(overrides)
-    if changes.get("model.pretrained") and not flatten(config)["model.pretrained"]:
-        _forget_architecture(config, changes)
-    for path, value in changes.items():
-        if path != "imports":
-            _assign(config, path, value)
+    if imports is not None:
+        assign(config, "imports", values.from_text(imports, tuple[str, ...]) if isinstance(imports, str) else imports)
+    present = flatten(config)
+    present["imports"] = _beside_file(values.checked(present.get("imports", ()), _IMPORTS, "imports"))
+    assign(config, "imports", present["imports"])
+    user_code.run_imports(present["imports"])
+    known = dict(all_fields(cls))
+    for path in present:
+        field_at(path, known)
+    for path in known.keys() - present.keys():
+        assign(config, path, Default(known[path].default) if path.startswith(tracked) else known[path].default)
     return config
 
 
-def _forget_architecture(config: ConfigDict, changes: Mapping[str, Any]) -> None:
-    """A config for a model from scratch describes that model, and not the pretrained one that replaces it."""
-    known, present, unset = dict(all_fields(Config)), flatten(config), unset_paths(config)
-    forgotten = [path for path in present if is_architecture(path, known[path]) and path not in unset]
-    for path in forgotten:
-        *sections, leaf = path.split(".")
-        node = reduce(operator.getitem, sections, config)
-        if isinstance(node, ConfigDict):
-            with node.unlocked():
-                del node[leaf]
-        _assign(config, path, Default(known[path].default))
-    if lost := [path for path in forgotten if path not in changes and present[path] != known[path].default]:
-        warn_once(logger, f"model.pretrained brings its own model, in place of the config's {', '.join(lost)}.")
+def reset(config: ConfigDict, path: str, default: Any) -> None:
+    """Makes a tracked field count as unset again."""
+    *sections, leaf = path.split(".")
+    node = reduce(operator.getitem, sections, config)
+    if isinstance(node, ConfigDict):
+        with node.unlocked():
+            del node[leaf]
+    assign(config, path, Default(default))
 
 
-def typed_overrides(overrides: Mapping[str, Any], known: Mapping[str, Field] | None = None) -> dict[str, Any]:
-    """Overrides checked against their fields. The imports that define those fields must have run."""
-    known = known or dict(all_fields(Config))
-    typed = {}
-    for path, value in flatten(overrides).items():
-        field = field_at(path, known)
-        typed[path] = values.checked(
-            values.from_text(value, field.type) if isinstance(value, str) else value, field, path
-        )
-    return typed
-
-
-def warn_of_unused(overrides: Mapping[str, Any], configs: Sequence[Config]) -> None:
+def warn_of_unused(overrides: Mapping[str, Any], configs: Sequence[Any]) -> None:
     """Warns of overrides that set an option which none of the configs chooses."""
     used = {path for config in configs for path in record.to_flat(config)}
     for path in flatten(overrides).keys() - used:
@@ -131,16 +106,18 @@ def pairs_in(text: str) -> dict[str, str]:
     return {key.strip(): value for key, _, value in pairs}
 
 
-def _from_file(spec: str) -> ConfigDict:
+def from_file(spec: str, finish: Finish) -> ConfigDict:
+    """Reads NAME or NAME:k=v,... `finish` runs while relative imports are still sought beside the file."""
     name, arguments = name_and_arguments(spec)
     path = shipped.find("configs", _beside_file([name])[0] if name.endswith((".py", ".json")) else name)
     if path.suffix != ".json":
-        return call_in_file(path, "get_config", lambda get_config: _call_get_config(get_config, arguments))
+        return call_in_file(path, "get_config", lambda get_config: finish(*_call_get_config(get_config, arguments)))
     with user_code.blaming(path):
-        return with_overrides(json.loads(path.read_bytes()), pairs_in(arguments))
+        return finish(json.loads(path.read_bytes()), pairs_in(arguments))
 
 
-def _call_get_config(get_config: Callable[..., Any], text: str) -> ConfigDict:
+def _call_get_config(get_config: Callable[..., Any], text: str) -> tuple[Any, dict[str, str]]:
+    """The config, and those of the arguments that are overrides of it."""
     parameters = inspect.signature(get_config).parameters
     first = next(iter(parameters.values()), None)
     overrides = {}
@@ -155,7 +132,7 @@ def _call_get_config(get_config: Callable[..., Any], text: str) -> ConfigDict:
         config = call_with_pairs(get_config, {key: value for key, value in pairs.items() if key not in overrides})
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"get_config() must return a ConfigDict, but it returned {config!r}.")
-    return with_overrides(config, overrides)
+    return config, overrides
 
 
 def _beside_file(paths: Sequence[str]) -> tuple[str, ...]:
@@ -170,22 +147,12 @@ def _section() -> ConfigDict:
 def _from_mapping(tree: Mapping[str, Any]) -> ConfigDict:
     config = _section()
     for path, value in flatten(tree).items():
-        _assign(config, path, value)
+        assign(config, path, value)
     return config
 
 
-def _completed(config: ConfigDict) -> ConfigDict:
-    present = flatten(config)
-    user_code.run_imports(imports_of(present))
-    known = dict(all_fields(Config))
-    for path in present:
-        field_at(path, known)
-    for path in known.keys() - present.keys():
-        _assign(config, path, Default(known[path].default) if is_inherited(path) else known[path].default)
-    return config
-
-
-def _assign(node: Any, path: str, value: Any) -> None:
+def assign(node: Any, path: str, value: Any) -> None:
+    """Sets a dotted path. Fields that refer to it follow."""
     head, _, rest = path.partition(".")
     if not isinstance(node, ConfigDict):  # A plain dict, which a user may give as a section.
         node[head] = _section() if rest and head not in node else node[head] if rest else value
@@ -194,4 +161,4 @@ def _assign(node: Any, path: str, value: Any) -> None:
         with node.unlocked(), node.ignore_type() if node.is_type_safe else contextlib.nullcontext():
             node[head] = _section() if rest else value
     if rest:
-        _assign(node[head], rest, value)
+        assign(node[head], rest, value)

@@ -1,15 +1,12 @@
-"""A validated config as plain data: what config.json holds, and what two configs are compared by."""
+"""Any dataclass of settings as plain data: what config.json holds, and what two configs are compared by."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from jaxformer.core.settings import Field, fields_of
 from jaxformer.core.validate import Flat
-from jaxformer.models.config import ModelConfig
-from jaxformer.parallel.config import FLOAT32, PATHS
-from jaxformer.training.config import Config
 
 
 def digest(value: Any) -> str:
@@ -17,46 +14,35 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def to_flat(config: Config) -> Flat:
+def to_flat(config: Any, prefix: str = "") -> Flat:
     """Every field that has an effect. The settings of options that were not chosen are left out."""
-    return {path: value for path, _, value in _entries(config)}
+    return {entry.path: entry.value for entry in _entries(config, prefix)}
 
 
-def of_model(model: ModelConfig) -> Flat:
-    """The deciding fields of a model, or of one of its layers."""
-    return {path: value for path, field, value in _walk(model, "model.") if not field.execution}
+def deciding(config: Any, prefix: str = "") -> Flat:
+    """The fields that decide a run's result, as opposed to how it is executed."""
+    return {entry.path: entry.value for entry in _entries(config, prefix) if entry.decides}
 
 
-def deciding(config: Config) -> Flat:
-    """The fields that decide a run's result."""
-    also = "eval.every" if config.eval.selects else None  # It decides which steps can be chosen.
-    return {path: value for path, field, value in _entries(config) if not field.execution or path == also}
-
-
-def defaults(config: Config) -> Flat:
+def defaults(config: Any) -> Flat:
     """The default of each field in `to_flat`."""
-    return {path: _plain(field.default) for path, field, _ in _entries(config)}
+    return {entry.path: _plain(entry.field.default) for entry in _entries(config, "")}
 
 
-def identity(config: Config) -> Flat:
+def identity(config: Any) -> Flat:
     """The deciding fields that differ from their defaults, so a field added by a release renames nothing."""
-    # float32 was the default before "auto", so it is left out too, and stored trials keep their names.
-    default, former = defaults(config), FLOAT32.as_fields().items()
-    return {path: x for path, x in deciding(config).items() if x != default[path] and (path, x) not in former}
+    return {entry.path: entry.value for entry in _entries(config, "") if entry.decides and not entry.is_default}
 
 
-def changed_fields(config: Config, prefixes: tuple[str, ...]) -> Flat:
-    """The part of `identity` whose paths start so."""
+def changed_fields(config: Any, prefixes: tuple[str, ...]) -> Flat:
+    """The part of `identity` whose paths start with one of the prefixes."""
     return {path: value for path, value in identity(config).items() if path.startswith(prefixes)}
 
 
-def changes(stored: Flat, config: Config) -> dict[str, tuple[Any, Any]]:
-    """(old, new) for each field that differs. A field that `stored` predates had its default.
-
-    A precision of "auto" differs from nothing, since it means whatever is stored.
-    """
+def changes(stored: Flat, config: Any) -> dict[str, tuple[Any, Any]]:
+    """(old, new) for each field that differs. A field that `stored` predates had its default."""
     old = defaults(config) | stored
-    new = {path: value for path, value in to_flat(config).items() if not (path in PATHS and value == "auto")}
+    new = {entry.path: entry.value for entry in _entries(config, "") if not entry.is_automatic}
     return {path: (old[path], value) for path, value in new.items() if old[path] != value}
 
 
@@ -75,31 +61,47 @@ def nest(flat: Flat) -> dict[str, Any]:
     return tree
 
 
-def _entries(config: Config) -> Iterable[tuple[str, Field, Any]]:
-    layers = {}
-    for index, change in enumerate(config.model.layer_changes):
-        if change:
-            layers[str(index)] = nest(
-                {path: value for path, _, value in _walk(config.model.layers[index], "", dict(change))}
-            )
-    for path, field, value in _walk(config, ""):
-        yield path, field, (layers or None) if path == "model.layer_overrides" else value
+def only(section: Any, names: Container[str]) -> dict[str, Any]:
+    """Some of a section's fields, with the settings of the options that they name, nested as in config.json."""
+    return nest({entry.path: entry.value for entry in _entries(section, "", names)})
 
 
-def _walk(node: Any, prefix: str, only: Mapping[str, Any] | None = None) -> Iterable[tuple[str, Field, Any]]:
+class _Entry(NamedTuple):
+    path: str
+    field: Field
+    value: Any
+    decides: bool
+
+    @property
+    def is_default(self) -> bool:
+        former = self.field.former_default
+        return self.value == _plain(self.field.default) or (former is not None and self.value == former)
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.value is not None and self.value == self.field.automatic
+
+
+def _entries(node: Any, prefix: str, names: Container[str] | None = None) -> Iterator[_Entry]:
+    """A section that holds a field in another form than the user writes gives the latter from `as_recorded()`."""
+    recorded = node.as_recorded() if hasattr(node, "as_recorded") else {}
     for field in fields_of(type(node)):
-        value = getattr(node, field.name)
-        if only is not None and field.name not in only:
+        if names is not None and field.name not in names:
             continue
         if field.needs and getattr(node, field.needs) == getattr(type(node), field.needs):
             continue
+        path, value = prefix + field.name, recorded.get(field.name, getattr(node, field.name))
+        decides = not field.execution or bool(field.decides_if and getattr(node, field.decides_if))
         if field.is_section:
-            yield from _walk(value, f"{prefix}{field.name}.")
+            yield from _entries(value, f"{path}.")
         elif field.kind:
-            yield prefix + field.name, field, value.option_name
-            yield from _walk(value, f"{prefix}{value.option_name}.")
+            options = value if field.is_list else (value,)
+            names_chosen = [option.option_name for option in options]
+            yield _Entry(path, field, names_chosen if field.is_list else names_chosen[0], decides)
+            for option in options:
+                yield from _entries(option, f"{prefix}{option.option_name}.")
         else:
-            yield prefix + field.name, field, _plain(value)
+            yield _Entry(path, field, _plain(value), decides)
 
 
 def _plain(value: Any) -> Any:

@@ -23,8 +23,14 @@ class Field:
     traced: bool = False  # An argument of the compiled step: trials that differ in it share an executable.
     zero_is_structure: bool = False  # Traced only if it is not zero.
     execution: bool = False  # Says how a run executes, not what it computes, so it may change on resume.
-    per_layer: bool = False  # May appear in model.layer_overrides.
+    per_layer: bool = False  # Each layer of a model may have its own value.
     needs: str | None = None  # It has no effect while this field beside it has its default.
+    decides_if: str | None = (
+        None  # An execution field decides the result after all while this attribute beside it holds.
+    )
+    former_default: Any = None  # A run's name leaves this value out too, so that stored trials keep their names.
+    automatic: Any = None  # The value that lets the program choose. It agrees with whatever a run has stored.
+    known_as: tuple[str, ...] = ()  # What other codebases call the field, for "Did you mean".
     kind: str | None = None  # The value is the name of a registered option of this kind.
     type: Any = None
     name: str = ""
@@ -32,6 +38,10 @@ class Field:
     @property
     def is_section(self) -> bool:
         return dataclasses.is_dataclass(self.type)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.default, tuple)
 
     def traces(self, value: Any) -> bool:
         """Whether the value is only an argument of the compiled step."""
@@ -43,12 +53,18 @@ def setting(default: Any, doc: str = "", **facts: Any) -> Any:
     return dataclasses.field(default=default, metadata={"field": Field(default, doc, **facts)})
 
 
-def choice(kind: str, default: str, doc: str, **facts: Any) -> Any:
-    """Declares a field that names an option. The typed config holds the option itself, with its settings."""
-    return dataclasses.field(
-        default_factory=lambda: registry.options(kind)[default](),
-        metadata={"field": Field(default, doc, kind=kind, **facts)},
-    )
+def choice(kind: str, default: str | tuple[str, ...], doc: str, **facts: Any) -> Any:
+    """Declares a field that names an option, or several if the default is a tuple.
+
+    The typed config holds the options themselves, with their settings.
+    """
+
+    def make() -> Any:
+        if isinstance(default, str):
+            return registry.options(kind)[default]()
+        return tuple(registry.options(kind)[name]() for name in default)
+
+    return dataclasses.field(default_factory=make, metadata={"field": Field(default, doc, kind=kind, **facts)})
 
 
 def derived(default: Any) -> Any:
@@ -69,7 +85,8 @@ def _fields_of(cls: Any) -> tuple[Field, ...]:
     for field in dataclasses.fields(cls):
         if not field.metadata.get("derived"):
             facts = field.metadata.get("field", Field(field.default))
-            annotation = str if facts.kind else hints.get(field.name, field.type)
+            of_names = tuple[str, ...] if facts.is_list else str
+            annotation = of_names if facts.kind else hints.get(field.name, field.type)
             found.append(dataclasses.replace(facts, name=field.name, type=annotation))
     return tuple(found)
 
@@ -107,7 +124,10 @@ MAX_SEED = 2**32 - 1
 
 def chosen_options(node: Any) -> Iterator[registry.Option]:
     for field in fields_of(type(node)):
-        if field.kind:
-            yield getattr(node, field.name)
-        if field.kind or field.is_section:
-            yield from chosen_options(getattr(node, field.name))
+        value = getattr(node, field.name)
+        if field.is_section:
+            yield from chosen_options(value)
+        elif field.kind:
+            for option in value if field.is_list else (value,):
+                yield option
+                yield from chosen_options(option)

@@ -4,14 +4,6 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from jaxformer.core.settings import Field
-
-# These say how to train, whichever weights training starts from.
-NOT_ARCHITECTURE = (
-    *("pretrained", "dropout", "attention_dropout", "labels", "chat_template"),
-    *("dtype", "matmul_precision", "quantization"),
-)
-
 
 class Default(FieldReference):
     """A default that a pretrained model may replace, as long as nobody has assigned to the field."""
@@ -29,14 +21,6 @@ class Default(FieldReference):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-
-
-def is_inherited(path: str) -> bool:
-    return path.startswith(("model.", "tokenizer."))
-
-
-def is_architecture(path: str, field: Field) -> bool:
-    return is_inherited(path) and not field.execution and path.partition(".")[2] not in NOT_ARCHITECTURE
 
 
 def unset_paths(config: ConfigDict, prefix: str = "") -> set[str]:

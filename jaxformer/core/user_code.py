@@ -10,10 +10,12 @@ import traceback
 import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.live_code import describe_live
+from jaxformer.core.settings import chosen_options
 
 Source = dict[str, str]  # Python text by file name.
 Files = dict[str, Path]
@@ -58,6 +60,15 @@ def run_imports(paths: Sequence[str]) -> Source:
         for name, text in source.items():
             merged[name if merged.get(name, text) == text else f"{path.parent.name}/{name}"] = text
     return merged
+
+
+def source_behind(imports: Sequence[str], *configs: Any) -> tuple[tuple[str, str], ...]:
+    """(file name, text) of the imports, and of the user's options that these dataclasses of settings choose."""
+    source = run_imports(imports)
+    for config in configs:
+        for option in chosen_options(config):
+            source |= source_of(type(option))
+    return tuple(sorted(source.items()))
 
 
 def source_of(cls: type) -> Source:

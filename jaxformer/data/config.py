@@ -42,7 +42,7 @@ class DataConfig:
     weights: tuple[float, ...] = setting((), "Each training source's share of the rows. Empty: by size.", minimum=0)
     eval: tuple[str, ...] = setting((), "Validation sources. Empty: hold out part of the training data.")
     test: tuple[str, ...] = setting((), "Test sources, scored once at the end as test/loss.")
-    seq_len: int = setting(128, "Tokens in a row.", minimum=1)
+    seq_len: int = setting(128, "Tokens in a row.", minimum=1, known_as=("block_size",))
     holdout: float = setting(0.1, "Share of the training text held out when data.eval is empty.", above=0, below=1)
     holdout_max_bytes: int = setting(16_000_000, "Aim at this much held-out text if the share is more.", minimum=1)
     split_seed: int = setting(

@@ -25,7 +25,7 @@ from jaxformer.data.sources import parts_of
 from jaxformer.data.split import Split, choose_split, count_among, overlap
 from jaxformer.data.task import Task, choose_labels
 from jaxformer.data.text import TextShard, hash_of, write_text
-from jaxformer.data.vocabulary import learn_tokenizer, ready_tokenizer, tokenizer_of
+from jaxformer.data.vocabulary import learn_tokenizer, tokenizer_of
 from jaxformer.data.workers import Job, build_all
 from jaxformer.tokenization.tokenizer import Tokenizer
 from jaxformer.training.config import Config
@@ -86,10 +86,16 @@ class Corpus:
         return self.task.tokenizer
 
 
-def prepare(config: Config, workers: int | None = None, tokenizer_model: bytes | None = None) -> Corpus:
+def prepare(
+    config: Config,
+    workers: int | None = None,
+    tokenizer_model: bytes | None = None,
+    label_sets: Sequence[tuple[str, ...]] = (),
+) -> Corpus:
     """Reads, cleans, splits, tokenises and packs. Given `tokenizer_model`, it uses that instead of training one.
 
-    `workers` is the most processes to use. None: one for each core.
+    `workers` is the most processes to use. None: one for each core. `label_sets` are the labels of pretrained heads,
+    whose order is kept if the data has the same ones.
     """
     data, objective = config.data, config.objective.name
     if not data.train:
@@ -104,9 +110,11 @@ def prepare(config: Config, workers: int | None = None, tokenizer_model: bytes |
     training = [shard for shards in texts["train"] for shard in shards]
     training_key = [content["train"], dataclasses.astuple(split)]
 
-    model = tokenizer_model or ready_tokenizer(config) or learn_tokenizer(config, training, split)
+    model = tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split)
     seen = count_labels(config, training, split) if objective.has_labels else Counter()
-    task = Task(config, tokenizer_of(config, model), choose_labels(config, seen) if seen else objective.labels)
+    task = Task(
+        config, tokenizer_of(config, model), choose_labels(config, seen, label_sets) if seen else objective.labels
+    )
     replayed = read_all(config.retain.replayed, replay.reading(config), workers) if config.retain.replayed else {}
     named = [source for part in PARTS for source in zip(getattr(data, part), texts[part], strict=True)]
     make = Encoded(task, model, [*named, *replayed.items()], workers).side

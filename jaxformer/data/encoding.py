@@ -54,7 +54,6 @@ class Encoded:
         config, root = self._task.config, self._task.config.cache
         jobs: list[tuple[Job, Any]] = []
         if self._of_records:
-            config = _without_weights(config)
             for records in examples.records_in(text):
                 folder = cache.entry_path(root, "examples", self._key, text.digest, repr(records))
                 build = partial(_write_examples, config, self._model, self._task.labels, text, records, name)
@@ -84,14 +83,6 @@ def _examples_key(task: Task) -> Any:
         config.model.labels,
         task.seq_len,
         objective.packed_size(config),
-    )
-
-
-def _without_weights(config: Config) -> Config:
-    """A worker has no use for them, and some hold arrays on a device."""
-    others = tuple((name, dataclasses.replace(model, weights=None)) for name, model in config.others)
-    return dataclasses.replace(
-        config, base=config.base and dataclasses.replace(config.base, weights=None), others=others
     )
 
 

@@ -60,19 +60,17 @@ def label_ids(labels: Sequence[str], listed: bool = False) -> dict[str, int]:
     return by_place | {name: id_ for case in (str.casefold, str) for id_, name in enumerate(map(case, labels))}
 
 
-def choose_labels(config: Config, seen: Counter[str]) -> tuple[str, ...]:
+def choose_labels(config: Config, seen: Counter[str], pretrained: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     """The config's labels, or a teacher's or a pretrained head's if the data has the same, or else the data's own."""
     if config.model.labels:
         return config.model.labels
-    for model in (*dict(config.others).values(), config.base):
-        if not model or model.head != config.model.head:
-            continue
-        ids = label_ids(model.labels)
+    for known in pretrained:
+        ids = label_ids(known)
         found = {ids.get(label, ids.get(label.casefold())) for label in seen}
         # Two classes numbered 0 and 1 are not the first two of three, but a corpus may well lack a tag.
         by_name = config.model.head == "token" and not any(map(_is_integer, seen))
-        if None not in found and (by_name or len(found) == len(model.labels)):
-            return model.labels
+        if None not in found and (by_name or len(found) == len(known)):
+            return known
     spellings = {label.casefold(): label for label, _ in sorted(seen.items(), key=lambda item: (item[1], item[0]))}
     labels = sorted(spellings.values(), key=int if all(map(_is_integer, seen)) else str)
     if not 2 <= len(labels) <= MAX_LABELS:

@@ -22,14 +22,6 @@ from jaxformer.training.config import Config
 SAMPLE_WINDOW_BYTES = 2**13
 
 
-def ready_tokenizer(config: Config) -> bytes | None:
-    """The tokenizer's model, if no text is needed to make it. A student from scratch takes its teacher's."""
-    for model in (config.base, *dict(config.others).values()):
-        if model and model.tokenizer_model and config.tokenizer.kind.reads_text:
-            return model.tokenizer_model
-    return config.tokenizer.kind.ready()
-
-
 def specials_of(config: Config) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*config.tokenizer.specials, *config.objective.name.specials(config))))
 

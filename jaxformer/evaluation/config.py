@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int = setting(500, "Steps between evaluations. 0: only at the end.", minimum=0, execution=True)
+    every: int = setting(
+        500, "Steps between evaluations. 0: only at the end.", minimum=0, execution=True, decides_if="selects"
+    )
     task: "EvalTask" = choice("task", "loss", "What is scored on the held-out data, beside the objective's loss.")
     data: tuple[str, ...] = setting((), "The task's validation sources in training. Empty: the objective's.")
     test_data: tuple[str, ...] = setting((), "Its test sources. Empty: data.test, unless eval.data is set.")

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
@@ -12,8 +13,7 @@ from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core import user_code
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import typed_overrides
-from jaxformer.core.validate import flatten, with_head
+from jaxformer.core.validate import build, flatten
 from jaxformer.inference.model import LoadedModel
 from jaxformer.kernels.config import Quantization
 from jaxformer.models.config import ModelConfig
@@ -26,8 +26,10 @@ from jaxformer.pretrained import weight_matching
 from jaxformer.pretrained.adapted import Adapted
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
 from jaxformer.pretrained.opening import Pretrained, open_model
+from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
 from jaxformer.training.config import Config
+from jaxformer.training.load import typed_overrides
 
 PathLike = str | os.PathLike[str]
 
@@ -86,21 +88,20 @@ def same_on_any_device(model: str) -> dict[str, str]:
 
 
 def tokenizer_of(base: Pretrained) -> Tokenizer | None:
-    settings = with_head(base.fields, base.head).tokenizer
+    settings = build(TokenizerConfig, base.fields, "tokenizer.")
     if not base.tokenizer_model:
         return None
     return load_tokenizer(settings.kind, base.tokenizer_model, settings.specials, settings.chat_template)
 
 
-def base_model(config: Config, mesh: Mesh, kind: Quantization = "none", read: bool = True) -> LoadedModel:
-    """The pretrained model as it is, with its own head, run as the config runs its own."""
-    base, own = config.base, config.model
-    assert base and base.weights
-    fields = {"model.attention_backend": own.attention_backend, "model.quantization": kind}
-    model = weight_matching.model_of(base, base.head, fields | Precision.of(own).as_fields())
-    frozen = (
-        read_frozen(base.weights, weight_matching.to_read(base, model, declared_by(model), mesh), kind, config.cache)
-        if read
-        else {}
-    )
-    return as_loaded(base, model, arrays_of(frozen), mesh)
+def base_model(
+    base: Pretrained, like: ModelConfig, mesh: Mesh, cache: Path | None = None, kind: Quantization = "none"
+) -> LoadedModel:
+    """The pretrained model with its own head, run in the precision of `like`. Without a `cache` it has no weights."""
+    assert base.weights
+    fields = {"model.attention_backend": like.attention_backend, "model.quantization": kind}
+    model = weight_matching.model_of(base, base.head, fields | Precision.of(like).as_fields())
+    if cache is None:
+        return as_loaded(base, model, {}, mesh)
+    wanted = weight_matching.to_read(base, model, declared_by(model), mesh)
+    return as_loaded(base, model, arrays_of(read_frozen(base.weights, wanted, kind, cache)), mesh)

@@ -6,17 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxformer.core import record
+from jaxformer.core import record, user_code
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import load_config, warn_of_unused
-from jaxformer.core.validate import Flat, flatten, user_source_of, with_head
+from jaxformer.core.load import warn_of_unused
+from jaxformer.core.validate import Flat, build, flatten
 from jaxformer.inference.loading import PathLike, load, opened
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import weights
 from jaxformer.models.family import Family
+from jaxformer.models.fields import model_fields
 from jaxformer.parallel import runtime
 from jaxformer.pretrained.opening import open_model
 from jaxformer.training.config import Config
+from jaxformer.training.load import load_config
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class Request:
         if changes and isinstance(model, LoadedModel):
             raise UserError(f"{min(changes)} cannot change in a model that is loaded. Give it to `load`.")
         flat = flatten(load_config({}, fields))
-        config = with_head(flat, "vocabulary")
+        config = build(Config, flat)
         if unused := [path for path in fields if not path.startswith((*usable, "imports", "cache_dir"))]:
             known = ", ".join(path + "*" * path.endswith(".") for path in (*usable, "model.", "mesh."))
             raise UserError(f"{unused[0]} has no effect here. These have: {known}.")
         warn_of_unused(fields, [config])
-        return cls(model, dataclasses.replace(config, user_source=user_source_of(config)), changes)
+        return cls(
+            model, dataclasses.replace(config, user_source=user_code.source_behind(config.imports, config)), changes
+        )
 
     @property
     def name(self) -> str:
@@ -73,7 +77,7 @@ class Request:
                 loaded.derived["sha256"] = weights.sha256(loaded.params)
             return {
                 "sha256": loaded.derived["sha256"],
-                "fields": record.digest([_as_first_hashed(record.of_model(loaded.config)), loaded.usage.hashed()]),
+                "fields": record.digest([_as_first_hashed(model_fields(loaded.config)), loaded.usage.hashed()]),
             } | dict(loaded.changes)
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
         return identity_of(self.name, self.config, changes.get("model.pretrained")) | changes

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option, is_builtin
 from jaxformer.core.settings import choice, chosen_options, derived, setting
@@ -36,7 +37,7 @@ class ModelConfig:
     encoder_layers: int | None = setting(
         None, "Blocks in the encoder of an encoder-decoder. None: num_layers.", minimum=1, maximum=10_000
     )
-    width: int = setting(128, "Size of the residual stream.", minimum=1)
+    width: int = setting(128, "Size of the residual stream.", minimum=1, known_as=("d_model", "hidden_size"))
     num_heads: int = setting(4, "Query heads.", minimum=1, per_layer=True)
     num_kv_heads: int | None = setting(
         None,
@@ -129,10 +130,16 @@ class ModelConfig:
         None, "Turns on muP: a rate that was tuned at this width holds at others. None: no scaling.", minimum=1
     )
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "Type of the computation, over float32 weights. auto: bfloat16 on a TPU or a GPU from Ampere on."
+        "auto",
+        "Type of the computation, over float32 weights. auto: bfloat16 on a TPU or a GPU from Ampere on.",
+        automatic="auto",
+        former_default="float32",
     )
     matmul_precision: Literal["auto", "highest", "high", "default"] = setting(
-        "auto", "JAX's precision for float32 matmuls on an accelerator. auto: highest, true float32. high allows TF32."
+        "auto",
+        "JAX's precision for float32 matmuls on an accelerator. auto: highest, true float32. high allows TF32.",
+        automatic="auto",
+        former_default="highest",
     )
     layer_overrides: dict = setting(
         None, 'Fields that differ in some layers, by index or slice: {"0": {"qk_norm": True}, "1::2": {"window": 64}}.'
@@ -209,6 +216,11 @@ class ModelConfig:
             )
             for number, change in enumerate(changes, 1)
         )
+
+    def as_recorded(self) -> dict[str, Any]:
+        """config.json lists layer_overrides by index, whichever slices the user wrote."""
+        changes = {index: dict(change) for index, change in enumerate(self.layer_changes) if change}
+        return {"layer_overrides": {str(i): record.only(self.layers[i], names) for i, names in changes.items()} or None}
 
     def check_layer(self) -> None:
         if self.head_dim is None and self.width % self.num_heads:

@@ -7,14 +7,15 @@ from jax.sharding import Mesh
 from jaxformer.core.errors import UserError
 from jaxformer.data.batches import blank_batch
 from jaxformer.data.task import Task
-from jaxformer.data.vocabulary import ready_tokenizer, specials_of, tokenizer_of
+from jaxformer.data.vocabulary import specials_of, tokenizer_of
 from jaxformer.kernels.choice import expecting_checks
-from jaxformer.objectives.model import Features
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.tokenization.simple import Characters
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE, Bpe
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer
 from jaxformer.training.compiled import CompiledSteps, shapes_of
 from jaxformer.training.config import Config
+from jaxformer.training.resolve import open_models
 from jaxformer.training.static_config import separate
 
 UNKNOWN_VOCAB_SIZE = 256  # Enough for the characters of most texts in one alphabet.
@@ -32,20 +33,21 @@ class _StandIn(Tokenizer):
         return ""
 
 
-def trace(config: Config, mesh: Mesh) -> CompiledSteps:
-    structure, numbers = separate(task(config), borrows=False)
+def trace(config: Config, mesh: Mesh, opened: OpenedModels | None = None) -> CompiledSteps:
+    opened = opened or open_models(config)
+    blank = task(config, opened)
+    structure, numbers = separate(blank, opened, borrows=False)
+    features = config.objective.name.features(blank_batch(config, is_packed(config)), blank)
     with expecting_checks():
-        return CompiledSteps(structure, mesh, shapes_of(features(config)), shapes_of(numbers))
+        return CompiledSteps(structure, mesh, shapes_of(features), shapes_of(numbers))
 
 
-def features(config: Config) -> Features:
-    return config.objective.name.features(blank_batch(config, is_packed(config)), task(config))
-
-
-def task(config: Config) -> Task:
-    objective, models = config.objective.name, (*dict(config.others).values(), config.base)
-    known = config.model.labels or next((each.labels for each in models if each and each.head == objective.head), ())
-    return Task(config, _tokenizer(config)[0], (known or ("0", "1")) if objective.has_labels else objective.labels)
+def task(config: Config, opened: OpenedModels) -> Task:
+    objective = config.objective.name
+    known = config.model.labels or next(iter(opened.label_sets(objective.head)), ())
+    return Task(
+        config, _tokenizer(config, opened)[0], (known or ("0", "1")) if objective.has_labels else objective.labels
+    )
 
 
 def is_packed(config: Config) -> bool:
@@ -53,15 +55,16 @@ def is_packed(config: Config) -> bool:
     return not config.objective.name.keys and config.data.mask_documents and config.data.packing != "none"
 
 
-def _tokenizer(config: Config) -> tuple[Tokenizer, bool]:
+def _tokenizer(config: Config, opened: OpenedModels) -> tuple[Tokenizer, bool]:
     """The real one or one of its size, and whether the data could change the size of the embedding table."""
     settings, rows = config.tokenizer, config.model.vocab_size
 
     def no_text(limit: int | None) -> Iterator[str]:
         raise _NeedsText
 
+    ready = opened.tokenizer_model(settings.kind) or settings.kind.ready()
     try:
-        return tokenizer_of(config, ready_tokenizer(config) or settings.kind.train(settings, no_text)), False
+        return tokenizer_of(config, ready or settings.kind.train(settings, no_text)), False
     except _NeedsText:
         certain = isinstance(settings.kind, Bpe)  # It learns exactly as many pieces as it is asked for.
         ids = settings.vocab_size or (
@@ -74,9 +77,9 @@ def _tokenizer(config: Config) -> tuple[Tokenizer, bool]:
     return tokenizer, not (certain or rows)
 
 
-def assumptions(config: Config) -> Iterator[str]:
+def assumptions(config: Config, opened: OpenedModels) -> Iterator[str]:
     if is_packed(config):
         yield "Rows hold packed documents. Attention's FLOPs are counted as if each row were one document."
-    size = task(config).model.vocab_size
-    if _tokenizer(config)[1]:
+    size = task(config, opened).model.vocab_size
+    if _tokenizer(config, opened)[1]:
         yield f"The text decides the vocabulary, which is taken to be {size:,}. Set model.vocab_size to fix it."

@@ -13,14 +13,15 @@ from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.topology import Topology, devices_of
 from jaxformer.planning.usage import Outcome, given_memory
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, bytes_of
 from jaxformer.training.config import Config
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def traced_for(config: Config, topology: Topology) -> CompiledSteps:
-    return blank.trace(config, make_mesh(config, devices_of(topology.name)))
+def traced_for(config: Config, topology: Topology, opened: OpenedModels | None = None) -> CompiledSteps:
+    return blank.trace(config, make_mesh(config, devices_of(topology.name)), opened)
 
 
 def compiled(programs: CompiledSteps, topology: Topology) -> Any:
@@ -31,13 +32,15 @@ def compiled(programs: CompiledSteps, topology: Topology) -> Any:
     return compile_without_gpu(programs.traced_step, options, programs.mesh.devices.flat[0])
 
 
-def measure(config: Config, topology: Topology) -> Outcome:
+def measure(config: Config, topology: Topology, opened: OpenedModels | None = None) -> Outcome:
     """Where there is too little memory to make a program, the estimate stands in for what that would have shown."""
-    programs = traced_for(config, topology)
+    programs = traced_for(config, topology, opened)
     sizes, given = dict(programs.mesh.shape), given_memory(programs, programs.mesh)
 
     def too_large() -> Outcome:
-        return Estimator(config, topology)(config, sizes)._replace(backends=programs.attention_backends, fits=False)
+        return Estimator(config, topology, opened)(config, sizes)._replace(
+            backends=programs.attention_backends, fits=False
+        )
 
     if sum(given) > topology.bytes_available:
         return too_large()

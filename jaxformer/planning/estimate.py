@@ -21,6 +21,7 @@ from jaxformer.planning import blank
 from jaxformer.planning.forward import Matmul, forward_pass
 from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
 
 
@@ -37,11 +38,11 @@ class Weight(NamedTuple):
 class Estimator:
     """Traces a config once, and scales what it finds to any mesh, remat and micro-batches."""
 
-    def __init__(self, config: Config, topology: Topology) -> None:
+    def __init__(self, config: Config, topology: Topology, opened: OpenedModels | None = None) -> None:
         whole = dataclasses.replace(config.train, microbatches=1)
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1), train=whole)
         with targeting(topology.target), choosing_only():
-            self.programs = blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]))
+            self.programs = blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]), opened)
             self._matmuls, self._calls = forward_pass(self.programs)
         self.topology, self._model = topology, (model := self.programs.structure.model)
         self._itemsize = jnp.dtype(model.dtype).itemsize

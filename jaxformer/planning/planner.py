@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import ConfigLike, typed_overrides
+from jaxformer.core.load import ConfigLike
 from jaxformer.models.weights import matches
 from jaxformer.parallel.mesh import mesh_sizes
 from jaxformer.planning import blank, timing
@@ -14,9 +14,11 @@ from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.search import candidates, examine
 from jaxformer.planning.topology import Topology, devices_of, gpu_memory_fraction, topology_named
 from jaxformer.planning.usage import Outcome, searched_fields
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
-from jaxformer.training.resolve import validated
+from jaxformer.training.load import typed_overrides
+from jaxformer.training.resolve import resolve
 
 
 def plan(
@@ -28,27 +30,27 @@ def plan(
     where `overrides` sets them, and answers for the best setting that fits or else for the smallest.
     """
     hardware = topology_named(topology)
-    typed = validated(config, overrides)
+    typed, opened = resolve(config, overrides)
     if not search:
-        return plan_as_it_is(typed, hardware)
+        return plan_as_it_is(typed, opened, hardware)
     given = typed_overrides(overrides or {})
     kept = {path: value for path, value in searched_fields(typed).items() if path in given and value not in (0, -1)}
     _check_divides(kept, hardware)
     devices_of(hardware.name)  # A missing compiler is reported before any work is done.
-    ranked = candidates(typed, Estimator(typed, hardware), kept)
-    tried = examine(ranked, lambda guess: measure(guess.config, hardware))
+    ranked = candidates(typed, Estimator(typed, hardware, opened), kept)
+    tried = examine(ranked, lambda guess: measure(guess.config, hardware, opened))
     listed = [
         {"overrides": each.settings, "fits": each.fits, "bytes_per_device": each.size, "score": timing.score(each)}
         for each in tried
     ]
     found = {"overrides": tried[0].settings if tried[0].fits else None, "candidates": len(ranked), "tried": listed}
-    return _describe(tried[0]) | {"search": found}
+    return _describe(tried[0], opened) | {"search": found}
 
 
-def plan_as_it_is(config: Config, hardware: Topology) -> dict[str, Any]:
+def plan_as_it_is(config: Config, opened: OpenedModels, hardware: Topology) -> dict[str, Any]:
     _check_divides(searched_fields(config), hardware)
     mesh_sizes(config, hardware.chips, hardware.chip.kind)  # A mistake in the mesh is told without a compiler.
-    return _describe(measure(config, hardware))
+    return _describe(measure(config, hardware, opened), opened)
 
 
 def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
@@ -58,7 +60,7 @@ def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
         raise UserError(f"{asked} does not divide the {topology.chips} devices of {topology.name}.")
 
 
-def _describe(outcome: Outcome) -> dict[str, Any]:
+def _describe(outcome: Outcome, opened: OpenedModels) -> dict[str, Any]:
     config, topology, programs = outcome.config, outcome.topology, outcome.programs
     model, lengths = programs.structure.model, config.objective.name.lengths(config)
     bounds = timing.bounds(outcome)
@@ -91,7 +93,7 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
         "collectives": collectives,
         "bounds": bounds,
         "min_step_seconds": max(bounds.values()),
-        "notes": [*blank.assumptions(config), *_notes(outcome)],
+        "notes": [*blank.assumptions(config, opened), *_notes(outcome)],
     }
 
 

@@ -12,11 +12,12 @@ from jaxformer.checkpoints.stored import Arrays, Weights
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import all_fields
-from jaxformer.core.validate import Flat, with_head
+from jaxformer.core.validate import Flat
 from jaxformer.data.modalities import ImageConfig
 from jaxformer.models import heads
 from jaxformer.models.config import Head
 from jaxformer.models.encoder_config import EncoderConfig
+from jaxformer.models.fields import model_config, model_fields
 
 if TYPE_CHECKING:
     from jaxformer.pretrained.opening import Pretrained
@@ -77,7 +78,7 @@ def assembled(spec: str, blank: "Pretrained", image: "Pretrained | None", text: 
 
 
 def _encoder_fields(image: "Pretrained") -> Flat:
-    model = with_head(image.fields, image.head).model
+    model = model_config(image.fields, image.head)
     tower = model.family.tower(model)
     if tower is None:
         raise UserError(f"{image.spec} has no image encoder. That comes first, before the + and the text model.")
@@ -85,5 +86,5 @@ def _encoder_fields(image: "Pretrained") -> Flat:
         raise UserError(f"The layers of {image.spec} differ, and those of an encoder beside a text model cannot.")
     family: Any = model.family.explicit(model)
     own = {path: getattr(family, path) for path, _ in all_fields(ImageConfig)}
-    known, its = dict(all_fields(EncoderConfig, "model.")), record.of_model(tower)
+    known, its = dict(all_fields(EncoderConfig, "model.")), model_fields(tower)
     return own | {path.replace("model.", "encoder.", 1): value for path, value in its.items() if path in known}

@@ -1,6 +1,7 @@
 """What MODEL names, a run or a Hugging Face model, in one form."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -15,15 +16,15 @@ from jaxformer.checkpoints.folder import check_format, recorded_precision
 from jaxformer.checkpoints.stored import Checkpoint, Weights
 from jaxformer.checkpoints.usage import Usage
 from jaxformer.core.errors import UserError
-from jaxformer.core.settings import all_fields
-from jaxformer.core.unset import is_inherited
 from jaxformer.core.validate import Flat
+from jaxformer.data.task import Task
 from jaxformer.models.config import Head
 from jaxformer.pretrained.adapted import Adapted, base_of
 from jaxformer.pretrained.assembled import assembled
 from jaxformer.pretrained.hf import hub, peft
 from jaxformer.pretrained.hf.importing import Imported
-from jaxformer.training.config import Config
+from jaxformer.pretrained.inherited import INHERITED, inherited_fields
+from jaxformer.tokenization.tokenizer import TokenizerKind
 
 MAX_BASES = 20
 
@@ -57,6 +58,41 @@ class Pretrained:
         """Its weights' shapes, without a classifier for other labels."""
         stored, same = self.weights.shapes if self.weights else {}, self.has_head(head, labels)
         return {path: shape for path, shape in stored.items() if same or not path.startswith("classifier")}
+
+
+@dataclass(frozen=True)
+class OpenedModels:
+    """The pretrained models that a run's config names. They travel beside the config, which stays plain data."""
+
+    base: Pretrained | None = None  # model.pretrained.
+    frozen: Mapping[str, Pretrained] = field(default_factory=dict)  # A teacher or a reference, by the objective's name.
+
+    @property
+    def tokenizer_source(self) -> Pretrained | None:
+        """The model whose tokenizer the run takes."""
+        return next((model for model in (self.base, *self.frozen.values()) if model and model.tokenizer_model), None)
+
+    def tokenizer_model(self, kind: TokenizerKind) -> bytes | None:
+        source = self.tokenizer_source
+        return source.tokenizer_model if source and kind.reads_text else None
+
+    def label_sets(self, head: Head) -> list[tuple[str, ...]]:
+        """The labels of each model that has this head, a teacher's first."""
+        return [model.labels for model in (*self.frozen.values(), self.base) if model and model.head == head]
+
+    def identities(self, cache: Path) -> dict[str, dict[str, str]]:
+        """A manifest's record of every model that the run reads."""
+        models = {"base": self.base, **self.frozen}
+        return {name: model.weights.identity(cache) for name, model in models.items() if model and model.weights}
+
+    def usage(self, task: Task, steps: int) -> Usage:
+        """How the model will expect its rows after training on the task for so many steps."""
+        base = self.base
+        usage = Usage.of_run(task, base.usage.stop_tokens if base else ())
+        if base and not steps and base.head == task.model.head == "vocabulary":
+            # It has learnt nothing of this objective's rows, and a T5 with no end to its source is lost.
+            return base.usage._replace(stop_tokens=usage.stop_tokens)
+        return usage
 
 
 def open_model(spec: str, base: str | None = None) -> Pretrained:
@@ -145,11 +181,11 @@ def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str) -> Pretr
 
 
 def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: bytes, weights: Weights) -> Pretrained:
-    known, facts = dict(all_fields(Config)), manifest["model"]
+    known, facts = inherited_fields(), manifest["model"]
     fields = {
         path: value
         for path, value in config.items()
-        if is_inherited(path) and not (path in known and known[path].execution)
+        if path.startswith(INHERITED) and not (path in known and known[path].execution)
     }
     fields |= {f"model.{name}": facts[name] for name in ("vocab_size", "max_positions")}
     fields |= {"model.pretrained": None, "model.labels": [], "tokenizer.specials": facts["specials"]}
@@ -173,9 +209,3 @@ def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: b
         dtype="auto" if precision["dtype"] == "bfloat16" and "dtype" in precision["auto"] else precision["dtype"],
         not_chosen=tuple(f"model.{name}" for name in precision["auto"]),
     )
-
-
-def identities(config: Config) -> dict[str, dict[str, str]]:
-    """A manifest's record of every model that a run reads."""
-    models = ({"base": config.base} if config.base else {}) | dict(config.others)
-    return {name: model.weights.identity(config.cache) for name, model in models.items() if model.weights}

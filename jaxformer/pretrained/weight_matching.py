@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 
 from jaxformer.adaptation.arrays import Declared
 from jaxformer.checkpoints.stored import Arrays
-from jaxformer.core import record
 from jaxformer.core.errors import UserError, warn_once
-from jaxformer.core.unset import NOT_ARCHITECTURE
-from jaxformer.core.validate import Flat, with_head
+from jaxformer.core.validate import Flat
 from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
+from jaxformer.models.fields import model_config, model_fields
 from jaxformer.models.weights import matches
+from jaxformer.pretrained.inherited import NOT_ARCHITECTURE
 from jaxformer.pretrained.opening import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ VOCABULARY_AXIS = {"embedding": 0, "readout/kernel": 1, "readout_bias": 0}
 
 
 def model_of(base: Pretrained, head: Head, overrides: Flat) -> ModelConfig:
-    model = with_head(base.fields | overrides, head).model
+    model = model_config(base.fields | overrides, head)
     return dataclasses.replace(model, labels=base.labels if head == base.head else ())
 
 
@@ -101,7 +101,7 @@ def _may_go(path: str, model: ModelConfig, same_head: bool) -> bool:
 
 def differences(base: Pretrained, model: ModelConfig) -> list[str]:
     """The fields of the architecture that have other values than the base's own."""
-    its, ours = record.of_model(model_of(base, base.head, {})), record.of_model(model)
+    its, ours = model_fields(model_of(base, base.head, {})), model_fields(model)
     return [
         f"{path}={ours[path]} (it has {value})"
         for path, value in its.items()

@@ -15,8 +15,8 @@ import filelock
 from jaxformer import storage
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import ConfigLike, load_config
-from jaxformer.core.validate import flatten, with_head
+from jaxformer.core.load import ConfigLike
+from jaxformer.core.validate import build, flatten
 from jaxformer.data import public
 from jaxformer.inference.loading import PathLike
 from jaxformer.rag import store
@@ -27,6 +27,7 @@ from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import KEPT, Models, configured, kept, same_embedder
 from jaxformer.rag.terms import term_ids
 from jaxformer.training.config import Config
+from jaxformer.training.load import load_config
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def index(
     folder, taken = store.folder_of(index), {}
     if config is not None:
         flat = flatten(load_config(config))
-        taken = record.changed_fields(with_head(flat, "embedding"), KEPT[:2])
+        taken = record.changed_fields(build(Config, flat), KEPT[:2])
         if flat["eval.task"] == "rag":
             taken["rag.embedder"] = _embedder_of(config, flat)
     settings = configured((store.facts_of(folder) or {}).get("settings"), taken, overrides)

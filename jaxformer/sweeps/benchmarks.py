@@ -17,7 +17,6 @@ from jaxformer.evaluation.scoring import Evaluation
 from jaxformer.inference.loading import base_model, load
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
-from jaxformer.pretrained.opening import identities
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
@@ -78,9 +77,9 @@ def trained(trial: Trial, workdir: Path, result: dict[str, Any]) -> Subject:
 
 def untrained(trial: Trial, workdir: Path, data: str) -> Subject:
     """`data` is a digest of the trial's data and source."""
-    config = within(trial.config, workdir)
-    weights = record.digest([trial.name, data, identities(config)])
-    return Subject(lambda: _as_it_starts(Inputs.of(config)), weights, "untrained")
+    opened = within(trial.opened, workdir)
+    weights = record.digest([trial.name, data, opened.identities(trial.config.cache)])
+    return Subject(lambda: _as_it_starts(Inputs.of(trial.config, opened)), weights, "untrained")
 
 
 def first_of_each_base(plan: Plan) -> list[Trial]:
@@ -94,10 +93,10 @@ def first_of_each_base(plan: Plan) -> list[Trial]:
 
 def _as_it_starts(inputs: Inputs) -> LoadedModel:
     """A pretrained model is asked as it was trained to be, not as its trials will be."""
-    config, base = inputs.config, inputs.config.base
+    config, base = inputs.config, inputs.opened.base
     as_it_was = base and base.weights and not base.lacks and base.head == config.model.head
-    if as_it_was and freezes(config.adapt):  # A prompt, a prefix or quantising would change it already.
-        return base_model(config, inputs.mesh)
+    if base and as_it_was and freezes(config.adapt):  # A prompt, a prefix or quantising would change it already.
+        return base_model(base, config.model, inputs.mesh, config.cache)
     setup = Setup(inputs)
     model = inputs.validation.model(setup.variables(setup.initial_state().params))
     return dataclasses.replace(model, usage=base.usage) if base and as_it_was else model

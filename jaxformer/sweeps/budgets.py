@@ -7,7 +7,6 @@ from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.sweeps.trials import Trial
-from jaxformer.training.config import Config
 from jaxformer.training.setup import corpus_of
 from jaxformer.training.static_config import separate
 
@@ -31,10 +30,11 @@ class Budget(NamedTuple):
     evaluation_flops: float
 
     @classmethod
-    def of(cls, config: Config) -> "Budget":
+    def of(cls, trial: Trial) -> "Budget":
         """It needs the data, but no device and no traced step."""
-        corpus, steps = corpus_of(config), config.train.steps
-        structure, lengths = separate(corpus.task)[0], config.objective.name.lengths(config)
+        config = trial.config
+        corpus, steps = corpus_of(config, trial.opened), config.train.steps
+        structure, lengths = separate(corpus.task, trial.opened)[0], config.objective.name.lengths(config)
         layout, rows = structure.layout, steps * config.train.batch_size
         row = structure.model.family.flops(structure.model, lengths)
         evaluations = max(-(-steps // config.eval.every), 1) if config.eval.every else 1
@@ -73,7 +73,7 @@ class Matcher:
     def _budget(self, arm: Flat) -> Budget:
         trial = self._trial_of(arm)
         if trial.kind not in self._budgets:
-            every = [Budget.of(each.config) for each in (*trial.stages, trial)]
+            every = [Budget.of(each) for each in (*trial.stages, trial)]
             totals = {what: sum(each.spent(what) for each in every) for what in ("tokens", "flops")}
             self._budgets[trial.kind] = every[-1]._replace(**totals)  # type: ignore[arg-type]
         return self._budgets[trial.kind]

@@ -50,7 +50,7 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
     checked = Checked({}, {}, _directions(plan, benchmarks))
     for kind, first in plan.kinds.items():
         with blaming(plan.labels[first.arm]), hosts.together("checking a trial"):
-            inputs = Inputs.of(first.config if here else _on_any_device(first.config))
+            inputs = Inputs.of(first.config if here else _on_any_device(first.config), first.opened)
             checked.manifests[kind] = manifest = inputs.manifest()
             for trial in begun[kind]:
                 folder = RunFolder(workdir / trial.name)

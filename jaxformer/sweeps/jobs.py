@@ -104,9 +104,9 @@ class Sweep:
     def _is_scored(self, trial: Trial, result: dict[str, Any]) -> bool:
         return bool(self.benchmarks) and result["status"] == "done" and not (trial.tunes or trial.stage)
 
-    def set_up(self, config: Config) -> Setup:
-        """With the step that the trials of this config will take."""
-        return settled_setup(Inputs.of(config), rank=self._rank)
+    def set_up(self, trial: Trial, config: Config) -> Setup:
+        """With the step that the trial will take under this variant of its config."""
+        return settled_setup(Inputs.of(config, within(trial.opened, self.workdir)), rank=self._rank)
 
     def do(self, job: Job, stop: StopRequest, seat: Seat | None = None, copies: int | None = None) -> None:
         """Raises InUse if another launcher is at it. A trial's own failure is recorded, and not raised.
@@ -156,9 +156,16 @@ class Sweep:
         role = f"stage {trial.stage}" if trial.stage else "tuning" if trial.tunes else "trial"
         pause = f", up to step {job.until}" if job.until else ""
         logger.info("%s: %s, seed %d%s", role.capitalize(), self.plan.labels[trial.arm], trial.config.seed, pause)
-        config, folder = within(trial.config, self.workdir), self.workdir / job.name
+        opened, folder = within(trial.opened, self.workdir), self.workdir / job.name
         result = run.train(
-            config, folder, on_change=self.on_change, stop=stop, until=job.until, seat=seat, rank=self._rank
+            trial.config,
+            folder,
+            on_change=self.on_change,
+            stop=stop,
+            opened=opened,
+            until=job.until,
+            seat=seat,
+            rank=self._rank,
         )
         if result["status"] == "diverged":
             logger.warning("The trial in %s diverged. %s", folder, result["reason"])

@@ -44,7 +44,7 @@ def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
 
 
 def _cost(trial: Trial, here: bool) -> dict[str, Any]:
-    budget, devices = Budget.of(trial.config), list(make_mesh(trial.config).devices.flat) if here else jax.devices()
+    budget, devices = Budget.of(trial), list(make_mesh(trial.config).devices.flat) if here else jax.devices()
     peak = peak_flops(devices, resolved(trial.config.model).dtype)
     seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak)
     return {key: x for key, x in budget._asdict().items() if key != "evaluation_flops"} | {"estimated_seconds": seconds}

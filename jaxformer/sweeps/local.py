@@ -17,7 +17,6 @@ from jaxformer.pretrained import frozen
 from jaxformer.sweeps import pacing, watch
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.pacing import Pace
-from jaxformer.sweeps.stages import within
 from jaxformer.training.signals import StopRequest, catching_signals
 from jaxformer.training.stepping import Seat, Stack, StackFailed, has_stepped
 
@@ -112,7 +111,7 @@ class Local:
         trial = sweep.plan.by_name[jobs[0].name]
         if len(jobs) == 1 or hosts.count() > 1:
             return Pace()
-        config = within(trial.config, sweep.workdir)
+        config = trial.config
         if so_far:
             config = pacing.with_copies(config, make_mesh(config).shape["data"] if so_far == -1 else so_far)
         if (self._stack or 1) > 1:
@@ -127,7 +126,7 @@ class Local:
             return pacing.side_by_side(config, count, pacing.copies_for(config, count))
         if (key := (trial.kind, so_far)) not in self._paces and len(jobs) * config.train.steps >= pacing.FEWEST_STEPS:
             may_stack = self._stack is None and not sweep.plan.experiment.halving
-            self._paces[key] = pacing.fastest(config, len(jobs), may_stack, sweep.set_up, trial.name)
+            self._paces[key] = pacing.fastest(config, len(jobs), may_stack, partial(sweep.set_up, trial), trial.name)
         return self._paces.get(key, Pace())
 
 

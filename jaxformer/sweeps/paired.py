@@ -6,8 +6,7 @@ from typing import Any
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import load_config
-from jaxformer.core.validate import flatten, with_head
+from jaxformer.core.validate import build, flatten
 from jaxformer.evaluation import bootstrap
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.evaluation.scale import obstacle
@@ -15,6 +14,8 @@ from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.outcomes import Arm
 from jaxformer.sweeps.statistics import LEVEL, holm
+from jaxformer.training.config import Config
+from jaxformer.training.load import load_config
 
 
 def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
         raise UserError(f"{folders[results.index({})]} holds no evaluation, so it cannot be compared with one.")
     first = results[0]
     imports = [str(storage.fetched(folders[0] / "source" / name)) for name in first["imports"]]
-    config = with_head(flatten(load_config({"imports": imports} | first["settings"])), "vocabulary")
+    config = build(Config, flatten(load_config({"imports": imports} | first["settings"])))
     task, names = config.eval.task, list(first["metrics"])
     if (metric := (metric or names[0]).removeprefix("eval/")) not in names:
         raise UserError(f"These evaluations have no metric {metric}. They have: {', '.join(names)}.")

@@ -137,8 +137,9 @@ def _ignores_seed(trial: Trial, experiment: Experiment) -> bool:
     """Whether it only scores given weights, on a task that draws nothing and whose predictions give the metric."""
     config, (part, _, name) = trial.config, experiment.metric.partition("/")
     has_predictions = part in experiment.benchmarks or (part in ("eval", "test") and name in config.eval.task.metrics)
-    if config.train.steps or trial.stages or not config.base or draws(config) or not has_predictions:
+    base = trial.opened.base
+    if config.train.steps or trial.stages or not base or draws(config) or not has_predictions:
         return False
-    task = corpus_of(config).task
-    offered = config.base.offers(task.model.head, task.labels)
+    task = corpus_of(config, trial.opened).task
+    offered = base.offers(task.model.head, task.labels)
     return all(offered.get(path) == own.shape for path, own in declared_by(task.model).items())

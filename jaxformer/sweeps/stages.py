@@ -12,7 +12,7 @@ from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints.manifest import describe_model
 from jaxformer.core import record
 from jaxformer.models.config import ModelConfig
-from jaxformer.pretrained.opening import Pretrained, identities, of_run, open_model
+from jaxformer.pretrained.opening import OpenedModels, Pretrained, of_run, open_model
 from jaxformer.training.config import Config
 from jaxformer.training.precision import describe_precision
 from jaxformer.training.setup import corpus_of
@@ -43,16 +43,20 @@ class Promised:
         return {"sha256": self.sha256}
 
 
-def result_of(stage: Config, name: str, trained: bool) -> Pretrained:
+def result_of(stage: Config, opened: OpenedModels, name: str, trained: bool) -> Pretrained:
     """A stage that is left out passes on its architecture and its tokenizer, and whatever weights it was given."""
-    corpus = corpus_of(stage)
-    facts = {"model": describe_model(corpus.task), "hashes": corpus.hashes, "precision": describe_precision(stage)}
-    sha256 = record.digest([name, corpus.hashes, stage.user_source, identities(stage)])
+    corpus = corpus_of(stage, opened)
+    facts = {
+        "model": describe_model(corpus.task, opened),
+        "hashes": corpus.hashes,
+        "precision": describe_precision(stage),
+    }
+    sha256 = record.digest([name, corpus.hashes, stage.user_source, opened.identities(stage.cache)])
     weights = Promised(name, corpus.task.model, sha256)
     model = of_run(f"../{name}", record.to_flat(stage), facts, corpus.tokenizer_model, weights)
     if trained:
         return model
-    given = stage.base or dataclasses.replace(model, weights=None, hashes={})
+    given = opened.base or dataclasses.replace(model, weights=None, hashes={})
     return dataclasses.replace(
         given,
         spec=f"{name} (untrained)",
@@ -62,10 +66,9 @@ def result_of(stage: Config, name: str, trained: bool) -> Pretrained:
     )
 
 
-def within(config: Config, workdir: Path) -> Config:
-    """The config, knowing where its stage's weights will be."""
-    if not (config.base and isinstance(config.base.weights, Promised)):
-        return config
-    base = dataclasses.replace(config.base, weights=dataclasses.replace(config.base.weights, workdir=workdir))
-    others = tuple((name, base if other is config.base else other) for name, other in config.others)
-    return dataclasses.replace(config, base=base, others=others)
+def within(opened: OpenedModels, workdir: Path) -> OpenedModels:
+    """A trial's models, knowing where its stage's weights will be."""
+    if not (opened.base and isinstance(opened.base.weights, Promised)):
+        return opened
+    base = dataclasses.replace(opened.base, weights=dataclasses.replace(opened.base.weights, workdir=workdir))
+    return OpenedModels(base, {name: base if model is opened.base else model for name, model in opened.frozen.items()})

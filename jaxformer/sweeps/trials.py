@@ -9,14 +9,15 @@ from ml_collections import ConfigDict
 
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import load_config, typed_overrides, with_overrides
 from jaxformer.core.settings import all_fields
-from jaxformer.core.validate import Flat, flatten
+from jaxformer.core.validate import Flat, flatten, typed_fields
 from jaxformer.core.values import literal
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.sweeps.experiment import Experiment
 from jaxformer.sweeps.stages import result_of
 from jaxformer.sweeps.varying import Template
 from jaxformer.training.config import Config
+from jaxformer.training.load import load_config, with_overrides
 from jaxformer.training.resolve import resolve
 
 LAST = ""  # The stage of the experiment's own config.
@@ -26,6 +27,7 @@ LAST = ""  # The stage of the experiment's own config.
 class Trial:
     name: str  # Of its folder: a hash of the fields that decide its result.
     config: Config
+    opened: OpenedModels
     kind: str  # The trials of a kind differ only in the step's arguments. What is true of one's shapes is true of all.
     stage: str = LAST
     stages: tuple["Trial", ...] = ()  # The runs that must finish first. Arms share those that they agree on.
@@ -64,14 +66,14 @@ class Maker:
         return {name: name not in self._skipped(arm) for name in self._stages if name in fields} | {
             f"{name}.{path}".lstrip("."): list(value) if isinstance(value, tuple) else value
             for name, changes in self.by_stage(arm).items()
-            for path, value in typed_overrides(changes, self._known).items()
+            for path, value in typed_fields(changes, self._known).items()
         }
 
     def trial(self, arm: Flat, seed: Any) -> Trial:
         """`arm` is typed. Only the first trial of a kind goes through the whole of validation."""
         numbers = {path: x for path, x in arm.items() if path in self._known and self._known[path].traces(x)}
         rest = sorted((path, repr(x)) for path, x in arm.items() if path not in numbers)
-        numbers |= typed_overrides({"seed": seed}, self._known)
+        numbers |= typed_fields({"seed": seed}, self._known)
         kind = repr([rest, sorted(numbers), self._stages and seed])
         if kind in self._kinds:
             first, template, execution = self._kinds[kind]
@@ -94,14 +96,14 @@ class Maker:
                 # This makes the config forget its own architecture, which the command line's fields must survive.
                 fields = with_overrides(fields, {"model.pretrained": base.spec} | self._common[stage])
             fields = with_overrides(fields, changes[stage] | {"seed": seed})
-            config = resolve(fields, base)
+            config, opened = resolve(fields, base=base)
             # An arm may compare ways to execute, such as scanned and unrolled layers. Then those name it too.
             flat, deciding = record.to_flat(config), record.deciding(config)
             execution = {path: flat[path] for path in changes[stage] if path in flat and path not in deciding}
             name = _name(stage, record.identity(config), execution)
-            trial = Trial(name, config, kind if stage == LAST else name, stage, tuple(stages))
+            trial = Trial(name, config, opened, kind if stage == LAST else name, stage, tuple(stages))
             if stage != LAST:
-                base = result_of(config, name, stage not in skipped)
+                base = result_of(config, opened, name, stage not in skipped)
                 stages += [trial] * (stage not in skipped)
         return trial, fields, execution
 

@@ -8,7 +8,7 @@ from jaxformer.checkpoints.checkpoints import is_complete, locate, stamp
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.pretrained.opening import identities
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
 
 Origin = dict[str, Any]  # A manifest's "started_from".
@@ -18,7 +18,9 @@ def checkpoint_of(origin: Origin) -> Path:
     return RunFolder(storage.path(origin["run"])).checkpoints / str(origin["step"])
 
 
-def find_origin(spec: str, config: Config, hashes: dict[str, str], recorded: Origin | None = None) -> Origin:
+def find_origin(
+    spec: str, config: Config, opened: OpenedModels, hashes: dict[str, str], recorded: Origin | None = None
+) -> Origin:
     """Without a step, `spec` means the run's newest checkpoint. `recorded` is what the branch's folder says so far."""
     if recorded and recorded["as_given"] == spec:
         if not is_complete(checkpoint_of(recorded)):  # The branch has checkpoints of its own by now.
@@ -31,7 +33,8 @@ def find_origin(spec: str, config: Config, hashes: dict[str, str], recorded: Ori
         raise UserError(f"--from goes on counting from step {step}, so train.steps={config.train.steps} must be more.")
     if parent["hashes"]["tokenizer"] != hashes["tokenizer"]:
         raise UserError(f"{run.path} has another tokenizer, so its embeddings would stand for other tokens.")
-    if (parent.get("adaptation") or {}).get("base") and parent["pretrained"]["base"] != identities(config).get("base"):
+    is_adapter = (parent.get("adaptation") or {}).get("base")
+    if is_adapter and parent["pretrained"]["base"] != opened.identities(config.cache).get("base"):
         raise UserError(f"{run.path} holds an adapter for another base: {parent['adaptation']['base']}.")
     same = {key for key, value in hashes.items() if parent["hashes"].get(key) == value}
     if not config.data.eval and "train_text" in same and "eval_data" not in same:

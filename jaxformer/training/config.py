@@ -23,7 +23,6 @@ from jaxformer.tokenization.config import TokenizerConfig
 
 if TYPE_CHECKING:
     from jaxformer.data.records import Reading
-    from jaxformer.pretrained.opening import Pretrained
     from jaxformer.training.optimizers import Optimizer
     from jaxformer.training.schedules import Schedule
 
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class OptimConfig:
     name: "Optimizer" = choice("optimizer", "adamw", "The update rule.")
-    lr: float = setting(1e-3, "Peak learning rate.", minimum=0, traced=True)
+    lr: float = setting(1e-3, "Peak learning rate.", minimum=0, traced=True, known_as=("learning_rate",))
     schedule: "Schedule" = choice("schedule", "cosine", "How the rate falls after the warm-up.")
     warmup_steps: int = setting(0, "Steps over which the rate rises linearly to its peak.", minimum=0, traced=True)
     final_lr_fraction: float = setting(
@@ -63,9 +62,13 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = setting(1000, "Optimizer steps. 0: only evaluate.", minimum=0, maximum=2**31 - 1)
+    steps: int = setting(
+        1000, "Optimizer steps. 0: only evaluate.", minimum=0, maximum=2**31 - 1, known_as=("max_steps",)
+    )
     batch_size: int = setting(16, "Rows in a step, over all devices and micro-batches.", minimum=1)
-    microbatches: int = setting(1, "Accumulate each step's gradient over this many parts.", minimum=1, execution=True)
+    microbatches: int = setting(
+        1, "Accumulate each step's gradient over this many parts.", minimum=1, execution=True, known_as=("grad_accum",)
+    )
     max_loss: float | None = setting(
         100.0, "A higher training loss counts as divergence, as a non-finite one does.", above=0
     )
@@ -105,8 +108,6 @@ class Config:
     card: CardConfig = field(default_factory=CardConfig)
     # The user's code as it was when it ran, as (file name, text). A later edit cannot change what a run records.
     user_source: tuple[tuple[str, str], ...] = derived(())
-    base: "Pretrained | None" = derived(None)  # What model.pretrained names.
-    others: "tuple[tuple[str, Pretrained], ...]" = derived(())  # The models that the objective consults, by its names.
     settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
     reading: "Reading | None" = derived(None)  # What is read from a source, if not what the objective needs.
 

@@ -10,12 +10,12 @@ from jaxformer.pretrained.weight_matching import model_of
 from jaxformer.tokenization.tokenizer import PROBE, Tokenizer
 
 
-def other_model(name: str, other: Pretrained, task: Task) -> ModelConfig:
+def other_model(name: str, other: Pretrained, task: Task, is_base: bool) -> ModelConfig:
     ours, said = task.model, f"The {name} {other.spec}"
     shared = (*Precision._fields, "attention_backend", "scan_layers")
     execution = {f"model.{field}": getattr(ours, field) for field in shared}
     # The trained model's own base is read as that reads it, so the two start equal and share their arrays.
-    same = {"model.quantization": ours.quantization} if other is task.config.base else {}
+    same = {"model.quantization": ours.quantization} if is_base else {}
     model = model_of(other, ours.head, execution | same)
     if ours.head != "embedding" and not other.has_head(ours.head, ours.labels):
         raise UserError(

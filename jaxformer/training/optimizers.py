@@ -31,8 +31,8 @@ class Optimizer(Option):
 class AdamW(Optimizer):
     """Adam, with the step's decoupled weight decay."""
 
-    b1: float = setting(0.9, "Decay of the gradient's mean.", minimum=0, below=1, traced=True)
-    b2: float = setting(0.95, "Decay of its mean square.", minimum=0, below=1, traced=True)
+    b1: float = setting(0.9, "Decay of the gradient's mean.", minimum=0, below=1, traced=True, known_as=("beta1",))
+    b2: float = setting(0.95, "Decay of its mean square.", minimum=0, below=1, traced=True, known_as=("beta2",))
     eps: float = setting(1e-8, "Added to the root of the mean square.", above=0, traced=True)
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:

@@ -13,7 +13,6 @@ from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.manifest import environment_changes
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import load_config
 from jaxformer.core.validate import Flat, flatten
 from jaxformer.parallel import hosts
 from jaxformer.training import run
@@ -30,10 +29,12 @@ def reproduce(path: Path, workdir: Path) -> dict[str, Any]:
     fields = config | _QUIET | {"imports": old.saved_imports()} | _base(old, manifest, config)
     with contextlib.chdir(start if start.is_dir() else Path.cwd()):
         for own, until in _stretches(fields, manifest, result):
+            typed, opened = resolve(own)
             again = run.train(
-                resolve(load_config(own)),
+                typed,
                 new.path,
                 origin and f"{origin['run']}@{origin['step']}",
+                opened=opened,
                 until=until,
                 seat=lone_seat(manifest.get("stack")),
                 attention_choices=manifest["attention_choices"],

@@ -1,4 +1,4 @@
-"""A config, completed from the models that it names."""
+"""From what the user wrote to the checked, frozen Config of a run, and the pretrained models that it names."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,56 +6,84 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxformer.core import user_code
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import ConfigLike, load_config, typed_overrides, warn_of_unused, with_overrides
-from jaxformer.core.settings import all_fields
+from jaxformer.core.load import ConfigLike, warn_of_unused
 from jaxformer.core.unset import unset_paths
-from jaxformer.core.validate import flatten, validate
-from jaxformer.pretrained.opening import Pretrained, open_model
+from jaxformer.core.validate import Flat, build, flatten
+from jaxformer.models.fields import model_config
+from jaxformer.pretrained.inherited import inherited_fields
+from jaxformer.pretrained.opening import OpenedModels, Pretrained, open_model
 from jaxformer.training.config import Config
+from jaxformer.training.load import load_config, typed_overrides, with_overrides
 
 
-def validated(config: ConfigLike, overrides: Mapping[str, Any] | None) -> Config:
-    """A command's config, with a warning for each override that has no effect."""
-    typed = resolve(load_config(config, overrides))
-    warn_of_unused(overrides or {}, [typed])
-    return typed
+def resolve(
+    config: ConfigLike, overrides: Mapping[str, Any] | None = None, base: Pretrained | None = None
+) -> tuple[Config, OpenedModels]:
+    """Loads a config, runs its imports, lets its pretrained models fill in what the user left unset, and validates.
 
-
-def resolve(config: ConfigDict, base: Pretrained | None = None) -> Config:
-    """Validates a config, once its pretrained model has filled in the fields that were left. `base` stands for that."""
-    if spec := flatten(config)["model.pretrained"]:
+    `base` stands in for model.pretrained, such as the result of a sweep's earlier stage that has yet to be trained.
+    """
+    fields = load_config(config, overrides)
+    if spec := flatten(fields)["model.pretrained"]:
         base = base or open_model(spec)
-        config = _inheriting(config, base, "")
-    typed = validate(config)
-    named = typed.objective.name.other_models(typed)
-    others = {name: base if base and other == spec else open_model(other) for name, other in named.items()}
-    if not (base and base.tokenizer_model) and (
-        lender := next((o for o in others.values() if o.tokenizer_model), None)
-    ):
-        typed = validate(_inheriting(config, lender, "tokenizer."))
-    return dataclasses.replace(typed, base=base, others=tuple(others.items()))
+        fields = _filled_from(base, fields)
+    typed = validate(fields)
+    opened = open_models(typed, base)
+    if (teacher := opened.tokenizer_source) and teacher is not base:  # A student from scratch takes its tokenizer.
+        typed = validate(_filled_from(teacher, fields, "tokenizer."))
+    warn_of_unused(overrides or {}, [typed])
+    return typed, opened
 
 
-def _inheriting(config: ConfigDict, model: Pretrained, prefix: str) -> ConfigDict:
-    present, unset = flatten(config), unset_paths(config)
+def validate(fields: ConfigDict) -> Config:
+    """Checks every field of a loaded config, after the objective and the adaptation method have set theirs."""
+    flat = flatten(fields)
+    user_code.run_imports(flat["imports"])
+    config = _build(flat)
+    if changes := config.objective.name.changes(config) | config.adapt.method.changes(config):
+        config = _build(flat | changes)
+    config.objective.name.check_config(config)
+    source = user_code.source_behind(config.imports, config, *config.model.layers)
+    return dataclasses.replace(config, user_source=source)
+
+
+def open_models(config: Config, base: Pretrained | None = None) -> OpenedModels:
+    """model.pretrained, unless that `base` is open already, and the frozen models that the objective consults."""
+    spec = config.model.pretrained
+    base = base or (open_model(spec) if spec else None)
+    named = config.objective.name.other_models(config)
+    return OpenedModels(base, {name: base if base and x == spec else open_model(x) for name, x in named.items()})
+
+
+def _build(flat: Flat) -> Config:
+    config = build(Config, {path: value for path, value in flat.items() if not path.startswith("model.")})
+    return dataclasses.replace(config, model=model_config(flat, config.objective.name.head))
+
+
+def _filled_from(model: Pretrained, fields: ConfigDict, prefix: str = "") -> ConfigDict:
+    """The model's values in those fields under `prefix` that the user has not set. Special tokens add up."""
+    present, unset = flatten(fields), unset_paths(fields)
     offered = {path: value for path, value in model.fields.items() if path.startswith(prefix)}
-    specials = [
-        *offered.pop("tokenizer.specials", ()),
-        *typed_overrides({"tokenizer.specials": present["tokenizer.specials"]})["tokenizer.specials"],
-    ]
+    added = typed_overrides({"tokenizer.specials": present["tokenizer.specials"]})["tokenizer.specials"]
+    specials = list(dict.fromkeys([*offered.pop("tokenizer.specials", ()), *added]))
     if present["tokenizer.kind"] == "ids":  # The data has been through the model's tokenizer already.
         offered = {path: value for path, value in offered.items() if not path.startswith("tokenizer.")}
         offered["tokenizer.vocab_size"] = model.fields["model.vocab_size"]
     elif "tokenizer.kind" in offered:
-        own = {path: value for path, value in present.items() if path.startswith("tokenizer.") and path not in unset}
-        own = {path: value for path, value in own.items() if not path.endswith((".specials", ".chat_template"))}
-        defaults = {path: each.default for path, each in all_fields(Config)}
-        if clash := [path for path, value in own.items() if value != offered.get(path, defaults[path])]:
+        _check_same_tokenizer(model, {path: value for path, value in present.items() if path not in unset})
+    open_fields = unset - {"model.pretrained", *model.not_chosen}
+    taken = {path: value for path, value in offered.items() if path in open_fields}
+    return with_overrides(fields, taken | {"tokenizer.specials": specials})
+
+
+def _check_same_tokenizer(model: Pretrained, chosen: Flat) -> None:
+    known = inherited_fields()
+    for path, value in chosen.items():
+        decides_ids = path.startswith("tokenizer.") and not path.endswith((".specials", ".chat_template"))
+        if decides_ids and value != model.fields.get(path, known[path].default):
             raise UserError(
-                f"{model.spec} brings its own tokenizer, so {clash[0]}={own[clash[0]]} would give its embeddings other"
-                " tokens. Leave the field out."
+                f"{model.spec} brings its own tokenizer, so {path}={value} would give its embeddings other tokens."
+                " Leave the field out."
             )
-    wanted = unset - {"model.pretrained", *model.not_chosen}
-    taken = {path: value for path, value in offered.items() if path in wanted}
-    return with_overrides(config, taken | {"tokenizer.specials": list(dict.fromkeys(specials))})

@@ -23,7 +23,7 @@ from jaxformer.models.weights import Tree, by_path, nested
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
-from jaxformer.pretrained.opening import identities
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.pretrained.weight_matching import to_read
 from jaxformer.training.validation import REHEARSED, sharing_programs
 
@@ -42,19 +42,20 @@ _before: OrderedDict[str, Scored] = OrderedDict()  # A sweep's trials share thei
 class Retention:
     """With no retain.data, it does nothing."""
 
-    def __init__(self, task: Task, mesh: Mesh) -> None:
+    def __init__(self, task: Task, opened: OpenedModels, mesh: Mesh) -> None:
         self.config, self._model, self._mesh = task.config, task.model, mesh
+        self._opened = opened
         self.evaluation: Evaluation | None = None
         config, settings = self.config, self.config.retain
         if not settings.data:
             return
-        if not (config.base and config.base.weights):
+        if not (opened.base and opened.base.weights):
             raise UserError("retain.data measures what a pretrained model forgets, and this run starts from none.")
-        name = settings.task or USUAL_TASKS[config.base.head]
+        name = settings.task or USUAL_TASKS[opened.base.head]
         scored = registry.lookup("task", name, "retain.task")()
         if not scored.metrics or next(iter(scored.metrics.values())) is None:
             raise UserError(f"retain.task={name} has no metric that can get worse. Choose another.")
-        self._blank = base_model(config, mesh, read=False)
+        self._blank = base_model(opened.base, config.model, mesh)
         # A prompt or model.max_positions changes a row's length, and that alone would pass for forgetting.
         lengths = {model.usual_tokens for model in (self._blank, dataclasses.replace(self._blank, config=task.model))}
         most = settings.max_tokens or (min(lengths) if len(lengths) > 1 else None)
@@ -90,7 +91,7 @@ class Retention:
         before, after = self._scored_before(evaluation), evaluation.score(self._after(variables))
         after.result["model"] = f"{folder}@{step}"
         for name, scored, of in (
-            ("retain_before", before, identities(self.config)),
+            ("retain_before", before, self._opened.identities(self.config.cache)),
             ("retain", after, {"step": str(step)}),
         ):
             hosts.run_on_main(
@@ -105,10 +106,11 @@ class Retention:
     def _scored_before(self, evaluation: Evaluation) -> Scored:
         """A quantised run is compared with its quantised base, so the difference is what training did."""
         model = self.config.model
-        facts = identity(evaluation, identities(self.config)["base"])
+        facts = identity(evaluation, self._opened.identities(self.config.cache)["base"])
         key = record.digest([facts, Precision.of(model), model.quantization])
         if key not in _before:
-            base = base_model(self.config, self._mesh, model.quantization)
+            assert self._opened.base
+            base = base_model(self._opened.base, model, self._mesh, self.config.cache, model.quantization)
             name = base.name + f" in {model.quantization}" * (model.quantization != "none")
             _before[key] = evaluation.score(sharing_programs(dataclasses.replace(base, name=name), self.config))
             while len(_before) > REMEMBERED:
@@ -117,7 +119,7 @@ class Retention:
 
     def _after(self, variables: Tree) -> LoadedModel:
         """The trained body under the base's own head. A language model that stays one keeps its trained readout."""
-        base, its, model, values = self.config.base, self._blank.config, self._model, by_path(variables)
+        base, its, model, values = self._opened.base, self._blank.config, self._model, by_path(variables)
         assert base and base.weights
         if {its.head, model.head} != {"vocabulary"}:
             model = dataclasses.replace(model, head=its.head, labels=its.labels)

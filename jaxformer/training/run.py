@@ -15,6 +15,7 @@ from jaxformer.checkpoints.metrics import seconds_of_steps
 from jaxformer.core import record
 from jaxformer.core.errors import InUse, UserError, in_brief, remedy_for
 from jaxformer.parallel import hosts, lanes, spanning
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training import branch, resume
 from jaxformer.training.attention import Ranker, keeping_choices, settled_setup
 from jaxformer.training.config import Config
@@ -37,6 +38,7 @@ def train(
     on_change: OnChange = None,
     stop: StopRequest | None = None,
     *,
+    opened: OpenedModels | None = None,
     until: int | None = None,
     seat: Seat | None = None,
     attention_choices: dict[str, Any] | None = None,
@@ -50,7 +52,7 @@ def train(
     """
     try:
         with hosts.together("a run"):
-            return _train(config, workdir, start_from, on_change, stop, until, seat, attention_choices, rank)
+            return _train(config, opened, workdir, start_from, on_change, stop, until, seat, attention_choices, rank)
     except StackFailed as error:
         if seat:
             raise
@@ -61,12 +63,21 @@ def train(
         # Before the first step, as while weights are read. The folder may hold a good result, so it is not recorded.
         return failure(error, _saved_step(RunFolder(workdir))) | {"workdir": str(workdir)}
     return train(
-        config, workdir, start_from, on_change, stop, until=until, attention_choices=attention_choices, rank=rank
+        config,
+        workdir,
+        start_from,
+        on_change,
+        stop,
+        opened=opened,
+        until=until,
+        attention_choices=attention_choices,
+        rank=rank,
     )
 
 
 def _train(
     config: Config,
+    opened: OpenedModels | None,
     workdir: Path,
     start_from: str | None,
     on_change: OnChange,
@@ -78,18 +89,20 @@ def _train(
 ) -> dict[str, Any]:
     folder = RunFolder(workdir)
     hosts.run_on_main(resume.check_config, folder, config)
-    inputs = Inputs.of(resume.with_stored_precision(config, folder, start_from))
+    inputs = Inputs.of(resume.with_stored_precision(config, folder, start_from), opened)
     config, manifest = inputs.config, inputs.manifest()
     recorded = (hosts.run_on_main(folder.manifest) or {}).get("started_from")
     if start_from:
         manifest["started_from"] = hosts.run_on_main(
-            branch.find_origin, start_from, config, inputs.corpus.hashes, recorded
+            branch.find_origin, start_from, config, inputs.opened, inputs.corpus.hashes, recorded
         )
     decision = resume.decide(folder, config, manifest, on_change)
     if decision.action == "answer":
         return hosts.run_on_main(_stored_result, folder, decision, manifest)
     if decision.action == "resume" and decision.stale:  # The weights know their tokens by the old ids.
-        inputs = Inputs.of(config, bytes.fromhex(hosts.run_on_main(lambda: folder.tokenizer_model().hex())))
+        inputs = Inputs.of(
+            config, inputs.opened, bytes.fromhex(hosts.run_on_main(lambda: folder.tokenizer_model().hex()))
+        )
         manifest |= {key: inputs.manifest()[key] for key in ("hashes", "model", "data", "warnings")}
     if decision.action == "resume" or (decision.action == "rerun" and not start_from):
         manifest["started_from"] = recorded

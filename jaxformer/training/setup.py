@@ -32,10 +32,12 @@ from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import target_of
 from jaxformer.pretrained.adapted import hash_of
 from jaxformer.pretrained.frozen import Frozen, arrays_of, keep, read_frozen
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.pretrained.weight_matching import to_read
 from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
 from jaxformer.training.config import Config
 from jaxformer.training.precision import settle
+from jaxformer.training.resolve import open_models
 from jaxformer.training.retention import Retention
 from jaxformer.training.static_config import Hyperparams, separate
 from jaxformer.training.step import TrainState, variables
@@ -46,11 +48,14 @@ OWN_FIELDS = ("cache_dir", "imports", "data.dir", "data.tfds_dir", "log.progress
 KEPT_TOKENS = 2**18  # Held-out data up to this size is made into batches once for a run.
 
 
-def corpus_of(config: Config, tokenizer_model: bytes | None = None) -> Corpus:
+def corpus_of(
+    config: Config, opened: OpenedModels, tokenizer_model: bytes | None = None, workers: int | None = None
+) -> Corpus:
     hosts.assert_same_on_hosts(
         {path: value for path, value in record.to_flat(config).items() if path not in OWN_FIELDS}
     )
-    build = cache(partial(prepare, config, tokenizer_model=tokenizer_model))
+    tokenizer_model = tokenizer_model or opened.tokenizer_model(config.tokenizer.kind)
+    build = cache(partial(prepare, config, workers, tokenizer_model, opened.label_sets(config.model.head)))
     # A bucket has no lock to keep the other hosts from building the same entries.
     hosts.run_on_main(lambda: storage.in_bucket(config.cache) and bool(build()))
     return build()
@@ -61,21 +66,25 @@ class Inputs:
     """A config with its devices and its data, the same on every host. Cheap once the data is cached."""
 
     config: Config
+    opened: OpenedModels
     mesh: Mesh
     corpus: Corpus
     validation: Validation
     retention: Retention
 
     @classmethod
-    def of(cls, config: Config, tokenizer_model: bytes | None = None) -> "Inputs":
+    def of(cls, config: Config, opened: OpenedModels | None = None, tokenizer_model: bytes | None = None) -> "Inputs":
+        opened = opened or open_models(config)
         runtime.keep_freed_memory()
         if config.log.wandb:
             from_extra("wandb", "wandb")
         mesh = make_mesh(config)
         _check_hosts(mesh)
         config = settle(config, Precision.of(resolved(config.model, target_of(mesh))))
-        corpus = corpus_of(config, tokenizer_model)
-        inputs = cls(config, mesh, corpus, Validation(config, corpus, mesh), Retention(corpus.task, mesh))
+        corpus = corpus_of(config, opened, tokenizer_model)
+        inputs = cls(
+            config, opened, mesh, corpus, Validation(config, opened, corpus, mesh), Retention(corpus.task, opened, mesh)
+        )
         described = inputs.manifest()
         hosts.assert_same_on_hosts(
             flatten({section: described[section] for section in ("hashes", "pretrained", "code", "libraries")})
@@ -85,7 +94,7 @@ class Inputs:
 
     def manifest(self) -> dict[str, Any]:
         described = self.retention.described(
-            self.validation.described(manifest.describe(self.config, self.corpus, self.mesh))
+            self.validation.described(manifest.describe(self.config, self.opened, self.corpus, self.mesh))
         )
         metric = self.config.eval.metric
         return described | {"ranked_by": [metric, direction(metric, self.config.eval.task)]}
@@ -97,9 +106,10 @@ class Setup:
     def __init__(self, inputs: Inputs, attention_choices: dict[str, Any] | None = None) -> None:
         """`attention_choices` are a manifest's, which a resumed run repeats."""
         self.config, self.mesh, self.corpus = inputs.config, inputs.mesh, inputs.corpus
+        self.opened = opened = inputs.opened
         config, self.validation, self.retention = self.config, inputs.validation, inputs.retention
         self.batches = TrainingBatches(self.corpus.train, self.corpus.weights, config.seed, config.train.batch_size)
-        structure, self._numbers = separate(task := self.corpus.task)
+        structure, self._numbers = separate(task := self.corpus.task, opened)
         blank = config.objective.name.features(blank_batch(config, self.batches.isolated), task)
         shapes = shapes_of(blank), shapes_of(self._numbers)
         if hosts.count() > 1:
@@ -111,9 +121,9 @@ class Setup:
         self.layout = layout = self.programs.layout
         self.flops_per_row = structure.model.family.flops(structure.model, self.lengths) * layout.share_of_flops()
         brought = (*config.adapt.method.brings, *config.objective.name.brings)
-        self._of_base = to_read(config.base, task.model, layout.plain, self.mesh, brought) if config.base else {}
+        self._of_base = to_read(opened.base, task.model, layout.plain, self.mesh, brought) if opened.base else {}
         self._of_others = {
-            name: to_read(dict(config.others)[name], model, self.programs.others[name], self.mesh)
+            name: to_read(opened.frozen[name], model, self.programs.others[name], self.mesh)
             for name, model in structure.others
         }
         if (metric := config.eval.metric) != "eval/loss":
@@ -132,8 +142,8 @@ class Setup:
         def read(model: Any, wanted: Arrays, its: ModelConfig) -> dict[str, Frozen]:
             return read_frozen(model.weights, wanted, its.quantization, config.cache) if wanted else {}
 
-        base, models = read(config.base, borrowed, config.model), dict(self.programs.structure.others)
-        others = {name: read(other, self._of_others[name], models[name]) for name, other in config.others}
+        base, models = read(self.opened.base, borrowed, config.model), dict(self.programs.structure.others)
+        others = {name: read(other, self._of_others[name], models[name]) for name, other in self.opened.frozen.items()}
         keep(each for frozen in (base, *others.values()) for each in frozen.values())
         return base, others
 
@@ -144,7 +154,7 @@ class Setup:
         return spanning.from_each_host(self._numbers, self.programs.replicated) | frozen
 
     def initial_state(self) -> TrainState:
-        base, own = self.config.base, {path: x for path, x in self._of_base.items() if path not in self.layout.borrowed}
+        base, own = self.opened.base, {path: x for path, x in self._of_base.items() if path not in self.layout.borrowed}
         return self.programs.initialise(self.numbers, base.read(own) if base and own else {})
 
     def variables(self, params: Tree) -> Tree:
@@ -153,7 +163,7 @@ class Setup:
 
     def adaptation(self, folder: Path) -> dict[str, Any] | None:
         """What it takes, beside a checkpoint, to have the whole model again. None if that is nothing."""
-        layout, base, frozen = self.layout, self.config.base, self._frozen[0]
+        layout, base, frozen = self.layout, self.opened.base, self._frozen[0]
         if not (frozen or layout.added or self.config.model.quantization != "none"):
             return None
         return {

@@ -18,6 +18,7 @@ from jaxformer.models.precision import resolved
 from jaxformer.objectives.categorical import as_trained
 from jaxformer.objectives.objective import Objective
 from jaxformer.parallel.target import Target
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.frozen_models import other_model
 from jaxformer.training.optimizers import Optimizer
 
@@ -56,12 +57,12 @@ class StaticConfig:
         return self if own == self else own  # Its layout takes a trace to work out.
 
 
-def separate(task: Task, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
+def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
     """Unless it `borrows`, the pretrained weights are not looked at, and the frozen ones are part of the state."""
     config = task.config
     method, method_numbers = split_traced(config.adapt.method)
     supplied = (
-        config.base.offers(task.model.head, task.labels) if config.base and borrows and freezes(config.adapt) else {}
+        opened.base.offers(task.model.head, task.labels) if opened.base and borrows and freezes(config.adapt) else {}
     )
     objective, objective_numbers = split_traced(as_trained(config))
     optimizer, optimizer_numbers = split_traced(config.optim.name)
@@ -71,7 +72,7 @@ def separate(task: Task, borrows: bool = True) -> tuple[StaticConfig, Hyperparam
         model,
         dataclasses.replace(config.adapt, method=method),
         frozenset(supplied.items()),
-        tuple((name, other_model(name, other, task)) for name, other in config.others),
+        tuple((name, other_model(name, other, task, other is opened.base)) for name, other in opened.frozen.items()),
         objective,
         optimizer,
         config.train.microbatches,

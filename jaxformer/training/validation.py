@@ -8,7 +8,6 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxformer.checkpoints.usage import Usage
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
 from jaxformer.data.corpus import Corpus
@@ -18,6 +17,7 @@ from jaxformer.evaluation.scoring import Evaluation, check_fields
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.weights import Tree
 from jaxformer.parallel import hosts
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.causality import check_causality, options_to_check
 from jaxformer.training.config import Config
 
@@ -39,9 +39,10 @@ def sharing_programs(model: LoadedModel, config: Config) -> LoadedModel:
 class Validation:
     """With no task, it has no parts and scores nothing."""
 
-    def __init__(self, config: Config, corpus: Corpus, mesh: Mesh) -> None:
+    def __init__(self, config: Config, opened: OpenedModels, corpus: Corpus, mesh: Mesh) -> None:
         check_fields(config)
         self.config, self.task, self._corpus, self._mesh = config, config.eval.task, corpus, mesh
+        self._usage = opened.usage(corpus.task, config.train.steps)
         self.parts: dict[str, Evaluation] = {}
         if self.task.metrics:
             self.task.check_model(self._blank, config)
@@ -54,9 +55,7 @@ class Validation:
     @cached_property
     def _blank(self) -> LoadedModel:
         corpus = self._corpus
-        model = LoadedModel(
-            corpus.task.model, None, corpus.tokenizer, Usage.of_run(corpus.task), "this model", self._mesh
-        )
+        model = LoadedModel(corpus.task.model, None, corpus.tokenizer, self._usage, "this model", self._mesh)
         return sharing_programs(model, self.config)
 
     def model(self, params: Tree = None) -> LoadedModel:

@@ -12,11 +12,11 @@ from support import prose, typed
 import jaxformer
 from jaxformer import Experiment, UserError, grid
 from jaxformer.checkpoints.stored import Checkpoint
-from jaxformer.checkpoints.usage import Usage
 from jaxformer.data.corpus import prepare
 from jaxformer.models.weights import by_path
 from jaxformer.sweeps.stages import result_of
 from jaxformer.training.resolve import resolve
+from jaxformer.training.setup import corpus_of
 
 TEXTS = ["the old cat sees", "a dog"]
 slow = pytest.mark.slow
@@ -135,10 +135,13 @@ def test_a_sweep_reads_its_base_once_and_reports_each_method_at_its_best_rate(mo
 
 def test_an_arm_that_only_prompts_asks_its_base_as_that_was_trained(tiny):
     source = tiny | {"model.family": "encoder_decoder", "objective.name": "denoise"}
-    config = typed(source)
-    base = result_of(config, "base", trained=True)
+    base = result_of(*resolve(source), "base", trained=True)
     fields = {"model.pretrained": base.spec, "objective.name": "prefix_lm", "data.train": tiny["data.train"]}
-    prompted, tuned = (resolve(jaxformer.load_config(fields | {"adapt.method": x}), base) for x in ("none", "lora"))
+
+    def usage(method):
+        config, opened = resolve(fields | {"adapt.method": method}, base=base)
+        return opened.usage(corpus_of(config, opened).task, config.train.steps)
+
     assert base.usage.ends_source
-    assert Usage.of_run(prepare(prompted).task) == base.usage
-    assert not Usage.of_run(prepare(tuned).task).ends_source
+    assert usage("none") == base.usage
+    assert not usage("lora").ends_source

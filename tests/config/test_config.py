@@ -7,7 +7,7 @@ from support import ROOT, typed
 from jaxformer import UserError, default_config, load_config
 from jaxformer.cli.config_reference import as_markdown
 from jaxformer.core import record, shipped
-from jaxformer.core.validate import validate
+from jaxformer.training.resolve import validate
 
 
 @pytest.mark.parametrize(

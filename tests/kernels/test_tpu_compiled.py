@@ -15,6 +15,7 @@ from jaxformer.kernels.choice import BACKENDS
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning.topology import devices_of
+from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, shapes_of
 from jaxformer.training.static_config import separate
 
@@ -85,7 +86,7 @@ def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):
     features = config.objective.name.features(
         TrainingBatches(corpus.train, (), 0, config.train.batch_size).at(0), corpus.task
     )
-    structure, numbers = separate(corpus.task)
+    structure, numbers = separate(corpus.task, OpenedModels())
     programs = CompiledSteps(structure, make_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers))
     assert programs.attention_backends == [backend]
     assert any(kernel in name for name in kernels(programs.step))

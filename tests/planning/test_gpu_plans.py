@@ -20,7 +20,7 @@ from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.timing import score
 from jaxformer.planning.topology import topology_named
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 
 pytestmark = pytest.mark.gpu_compiler
 GIB = 2**30
@@ -34,7 +34,7 @@ SMALL |= {"data.seq_len": 512, "data.mask_documents": False, "train.batch_size":
 @cache
 def measured(name, topology, **fields):
     overrides = {path.replace("__", "."): value for path, value in fields.items()}
-    return measure(validated(name, overrides), topology_named(topology))
+    return measure(resolve(name, overrides)[0], topology_named(topology))
 
 
 def exchanges_of(outcome, size):

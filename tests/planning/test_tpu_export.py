@@ -8,7 +8,7 @@ import pytest
 from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning import blank
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 
 
 @pytest.mark.slow
@@ -20,7 +20,7 @@ from jaxformer.training.resolve import validated
     ],
 )
 def test_the_sharded_step_exports_with_each_kernel(backend, fields, kernel):
-    config = validated("llama_1b", fields | {"model.attention_backend": backend})
+    config = resolve("llama_1b", fields | {"model.attention_backend": backend})[0]
     with targeting(Target("tpu", "TPU v5 lite")):
         programs = blank.trace(config, make_mesh(config))
         arguments = programs.abstract_state, *programs.abstract_inputs, jax.ShapeDtypeStruct((), "float32")

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import REAL_DATA, config_file, logged, run_json, typed
+from support import REAL_DATA, config_file, logged, run_json
 from tasks import BERT, GPT2, LLAMA, T5, task_fields
 
 import jaxformer
-from jaxformer.data.corpus import prepare
 from jaxformer.pretrained.hf import exporting
 from jaxformer.reporting.inspection.attention import attention_maps
 from jaxformer.reporting.inspection.data import training_features
+from jaxformer.training.resolve import resolve
+from jaxformer.training.setup import corpus_of
 
 pytestmark = pytest.mark.slow
 
@@ -295,7 +296,7 @@ def test_twenty_steps_of_fine_tuning_follow_pytorch(peer, tiny, name, fields):
         | fields
     )
     run_json("train", f"--config={config_file(fields)}", "--workdir=run")  # Apart, so that XLA optimises it.
-    model, corpus = jaxformer.load("run"), prepare(typed(fields))
+    model, corpus = jaxformer.load("run"), corpus_of(*resolve(fields))
     batches = [training_features(corpus, 4 * step) for step in range(20)]
     theirs = peer("fine_tune", name, None, [their_batch(each, model) for each in batches], fields["optim.lr"], 0.1)
     ours = list(logged("run", "train/loss").values())

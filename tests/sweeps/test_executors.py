@@ -44,7 +44,7 @@ def test_lanes_are_taken_only_if_they_are_measured_to_gain(tiny, monkeypatch, se
     monkeypatch.setattr(pacing, "_seconds", measured)
     monkeypatch.setattr(pacing, "core_count", lambda: 2)
     assert pacing.fastest(
-        jaxformer.api.validated(tiny, {}), 12, True, lambda own: Setup(Inputs.of(own)), "trial"
+        jaxformer.api.resolve(tiny, {})[0], 12, True, lambda own: Setup(Inputs.of(own)), "trial"
     ) == pacing.Pace(chosen)
 
 

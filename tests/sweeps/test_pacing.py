@@ -153,7 +153,7 @@ def test_on_eight_accelerators_the_fastest_way_that_works_is_taken(tiny, monkeyp
 
     monkeypatch.setattr(pacing, "_seconds", seconds)
     monkeypatch.setattr(pacing, "_on_accelerator", lambda: True)
-    config = jaxformer.api.validated(tiny | fields, {})
+    config = jaxformer.api.resolve(tiny | fields, {})[0]
     assert jax.device_count() == 8
     assert pacing.fastest(config, 12, True, lambda own: Setup(Inputs.of(own)), "trial") == chosen
 

@@ -8,7 +8,7 @@ import jaxformer
 from jaxformer import Experiment, Range, UserError, grid, leave_one_out, named, one_at_a_time, product, search, zipped
 from jaxformer.core import record
 from jaxformer.sweeps.plan import make_plan
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
 
 
 def test_ways_to_ask_compose():
@@ -57,7 +57,7 @@ def test_the_quick_way_to_a_trial_gives_what_validation_gives(tiny):
     arms = grid({"optim.lr": [0.1, 1e-3], "optim.muon.momentum": [0.95, 0.5], "model.dropout": [0, 0.2, 0.4]})
     plan = make_plan(Experiment(config, arms, [3, 0]), {})
     for trial in plan.trials:
-        slow = validated(config, arms[trial.arm] | {"seed": trial.config.seed})
+        slow = resolve(config, arms[trial.arm] | {"seed": trial.config.seed})[0]
         assert trial.config == slow
         assert trial.name == record.digest([record.identity(slow), {}])[:12]
     assert len({trial.kind for trial in plan.trials if trial.config.model.dropout < 0.3}) == 2

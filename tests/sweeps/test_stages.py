@@ -67,4 +67,4 @@ def test_a_stage_that_is_left_out_keeps_its_changes_to_a_pretrained_model():
     stage = {"model.pretrained": "base", "model.num_layers": 1, "model.dropout": 0.2}
     plan = make_plan(experiment, {f"pretrain.{path}": value for path, value in stage.items()})
     assert {(trial.config.model.num_layers, trial.config.model.dropout) for trial in plan.trials} == {(1, 0.2)}
-    assert "encoder/layer_1" in str(plan.trials[0].config.base.weights.shapes)
+    assert "encoder/layer_1" in str(plan.trials[0].opened.base.weights.shapes)

@@ -12,10 +12,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxformer import storage
-from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.core.validate import Flat, with_head
+from jaxformer.core.validate import Flat
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.fields import model_config, model_fields
 from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.hf import ARCHITECTURES
 from jaxformer.pretrained.hf.architecture import GENERATION, Architecture, HfConfig
@@ -118,7 +118,7 @@ def choose(model: ModelConfig, pad: int | None, preferred: str | None) -> tuple[
 def _explicit(model: ModelConfig) -> Flat:
     """The fields under `model`, with each default that depends on others worked out."""
     model = dataclasses.replace(model, family=model.family.explicit(model))
-    flat = {path.removeprefix("model."): value for path, value in record.of_model(model).items()}
+    flat = {path.removeprefix("model."): value for path, value in model_fields(model).items()}
     flat |= {"num_kv_heads": model.kv_heads, "head_dim": model.head_size, "mlp_dim": model.mlp_size}
     flat |= {"pooling": model.pooling or model.family.pooling, "qkv_bias": model.qkv_bias and not model.bias}
     return flat | {"encoder_layers": model.encoder_layers or model.num_layers}
@@ -126,7 +126,7 @@ def _explicit(model: ModelConfig) -> Flat:
 
 def _differences(model: ModelConfig, architecture: Architecture, theirs: HfConfig) -> list[str]:
     try:
-        read_back = with_head(under_model(architecture.read(theirs)), model.head).model
+        read_back = model_config(under_model(architecture.read(theirs)), model.head)
     except UserError as error:
         return [str(error)] * len(_explicit(model))  # Never the nearest, if there is another.
     ignored = {*_OF_TRAINING, *Precision._fields, *_ELSEWHERE, "init", model.init.option_name}

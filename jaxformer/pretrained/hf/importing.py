@@ -13,9 +13,10 @@ import jax
 from jaxformer import storage
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
-from jaxformer.core.validate import Flat, with_head
+from jaxformer.core.validate import Flat
 from jaxformer.data.files import identify
 from jaxformer.models.config import Head
+from jaxformer.models.fields import model_config
 from jaxformer.pretrained.hf import ARCHITECTURES, hub
 from jaxformer.pretrained.hf.architecture import (
     GENERATION,
@@ -46,7 +47,7 @@ class Imported:
                 self.fields = under_model(architecture.read(self.theirs) | (pooling or {}))
             except (TypeError, AttributeError) as error:
                 raise UserError(f"config.json has a value of the wrong kind ({error}).") from None
-            self.model = with_head(self.fields, self.head).model
+            self.model = model_config(self.fields, self.head)
             if self.head == "vocabulary" and architecture.head_activation not in (
                 None,
                 self.model.activation.option_name,

@@ -17,11 +17,12 @@ from jaxformer.adaptation.arrays import Values
 from jaxformer.adaptation.lora import scale_of, updated
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
-from jaxformer.core.validate import Flat, with_head
+from jaxformer.core.validate import Flat
 from jaxformer.data.files import identify
 from jaxformer.layers.projection import Projection
 from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
+from jaxformer.models.fields import model_config
 from jaxformer.pretrained.hf.architecture import Tensor
 from jaxformer.pretrained.hf.exporting import choose, new_folder
 from jaxformer.pretrained.hf.tensors import Stored
@@ -63,7 +64,7 @@ class Adapter:
     ) -> None:
         self.spec, self.folder, self.settings = spec, folder, _understood(spec, storage.read_json(folder / SETTINGS))
         self.head = HEADS.get(self.settings.get("task_type") or "", head)
-        self.model = with_head(fields, self.head).model
+        self.model = model_config(fields, self.head)
         architecture, theirs = choose(self.model, 1, model_type)
         if not (folder / WEIGHTS).exists():
             raise UserError(f"{spec} has no {WEIGHTS}. Pickled weights can run code, so jaxformer never opens them.")

@@ -11,13 +11,13 @@ from jaxformer import storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import load_config
-from jaxformer.core.validate import validate
 from jaxformer.data.corpus import Corpus, prepare
 from jaxformer.inference.loading import load
 from jaxformer.objectives.model import Features, Model
 from jaxformer.reporting.inspection.data import described, training_features
 from jaxformer.training.config import Config
+from jaxformer.training.load import load_config
+from jaxformer.training.resolve import validate
 
 
 def batch_of(spec: str, step: int) -> dict[str, Any]:

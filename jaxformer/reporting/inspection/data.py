@@ -8,18 +8,19 @@ import numpy as np
 
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.batches import TrainingBatches
-from jaxformer.data.corpus import Corpus, prepare
+from jaxformer.data.corpus import Corpus
 from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
-from jaxformer.training.resolve import validated
+from jaxformer.training.resolve import resolve
+from jaxformer.training.setup import corpus_of
 
 QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
 
 def check_data(config: ConfigLike, *, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Counts, lengths in tokens before any are cut, the labels' balance, and the first batch, decoded."""
-    typed = validated(config, overrides)
-    corpus = prepare(typed)
+    typed, opened = resolve(config, overrides)
+    corpus = corpus_of(typed, opened)
     parts = {"train": corpus.train} | {part: [data] for part, data in corpus.held_out.items()}
     lengths = {
         part: _quantiles(sum((data.lengths() for data in sources), Counter[int]())) for part, sources in parts.items()

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.inference.decode import cache_bytes, can_cache
 from jaxformer.inference.loading import PathLike, load, opened
 from jaxformer.models import heads
+from jaxformer.models.fields import model_fields
 from jaxformer.models.weights import nested
 from jaxformer.reporting.attention import write_attention, write_image_attention
 from jaxformer.reporting.inspection.attention import attention_maps, image_maps
@@ -44,7 +44,7 @@ def inspect(
         "family": config.family.option_name,
         "head": config.head,
         "labels": list(config.labels),
-        "fields": record.of_model(config),
+        "fields": model_fields(config),
         "parameters": parameters.total(),
         "length": lengths.inputs,
         "flops": sum(flops.values()),

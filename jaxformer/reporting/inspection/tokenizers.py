@@ -11,8 +11,8 @@ from jaxformer import storage
 from jaxformer.checkpoints.checkpoints import split_at
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import ConfigLike, load_config
-from jaxformer.data.corpus import prepare, read
+from jaxformer.core.load import ConfigLike
+from jaxformer.data.corpus import read
 from jaxformer.inference.loading import PathLike, tokenizer_of
 from jaxformer.pretrained.hf import hub
 from jaxformer.pretrained.opening import open_model
@@ -21,6 +21,7 @@ from jaxformer.tokenization.portable import exported
 from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
 from jaxformer.training.config import Config
 from jaxformer.training.resolve import resolve
+from jaxformer.training.setup import corpus_of
 
 SAMPLE_CHARACTERS = 2_000_000  # Of each language.
 
@@ -30,7 +31,7 @@ def train_tokenizer(config: ConfigLike, out: PathLike, *, overrides: Mapping[str
     folder = storage.path(out)
     if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
         raise UserError(f"{folder} holds a tokenizer already. Name another folder.")
-    tokenizer = prepare(resolve(load_config(config, overrides))).tokenizer
+    tokenizer = corpus_of(*resolve(config, overrides)).tokenizer
     inner, settings = exported(tokenizer)
     storage.make_folder(folder, "Name another folder.")
     storage.write_json(folder / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
@@ -44,7 +45,7 @@ def compare_tokenizers(
     """`data` has a source for each language. `overrides` say how to read them, as in data.fields.text."""
     if not tokenizers or not data:
         raise UserError("Name at least one tokenizer, and one text for each language.")
-    config = resolve(load_config({"data.text_unit": "line"}, overrides))
+    config, _ = resolve({"data.text_unit": "line"}, overrides)
     texts = {language: list(_sample(os.fspath(source), config)) for language, source in data.items()}
     results = []
     for name in map(str, tokenizers):
