@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -51,6 +52,13 @@ class Mask:
         least, most = self.distances()
         start = 0 if self.shared else int(min(max(queries.start + shift - most, 0), num_keys - 1))
         return range(start, int(max(min(queries.stop + shift - least, num_keys), start + 1)))
+
+    def count_visible(self, queries: int, keys: int, shift: int) -> int:
+        """Pairs of a query and a key in a row of one document, with no prefix and no global tokens."""
+        places, reach = np.arange(queries) + shift, self.window or queries + keys
+        first = np.maximum(places - reach + 1, self.shared)
+        last = np.minimum(places if self.causal else places + reach - 1, keys - 1)
+        return int((last - first + 1).clip(0).sum()) + queries * self.shared
 
     def block(self, queries: Span, keys: Span, shift: int) -> Bool[Array, "#batch queries keys"]:
         distance = distances(queries, keys, shift)[None]

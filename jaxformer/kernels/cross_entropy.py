@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxformer.kernels.few_rows import times_few_rows
+from jaxformer.kernels.flops import is_counting
 from jaxformer.parallel.mesh import constrain, flat_tokens, mesh_axes, per_shard, shards
 from jaxformer.parallel.precision import precision_for
 from jaxformer.parallel.target import target
@@ -201,6 +202,8 @@ def _on_each_device(function: Callable[..., Any], tokens: Any, readout: Readout,
 
 
 def _chunk_count(readout: Readout, hidden: Array, chunk_logits: int | None) -> int:
+    if is_counting():  # Chunks are padded.
+        return 1
     (batch, length, _), vocab = hidden.shape, len(readout.table)
     limit = chunk_logits or (max(CPU_CHUNK, FEWEST_TOKENS * vocab) if target().platform == "cpu" else ACCELERATOR_CHUNK)
     limit *= shards("batch") * shards("length") * shards("vocab")

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxformer.core.errors import UserError
-from jaxformer.kernels import sharded
+from jaxformer.kernels import logits, sharded
 from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
 from jaxformer.kernels.choice import BACKENDS, Choice, choose, kind_of
+from jaxformer.kernels.flops import counted_as, is_counting
 from jaxformer.parallel.precision import computing_in
 from jaxformer.parallel.target import target
 
 Choices = dict[str, Choice]  # By kind of call.
+PAIRS = "query_key_pairs"  # The scope of attention's own work in a count of FLOPs.
 
 
 class Request(NamedTuple):
@@ -89,6 +91,8 @@ def attention(
 
 
 def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads dim"]:
+    if is_counting():
+        return _as_counted(call)
     earlier, chosen = _recording.get() or ({}, {})
     kind = kind_of(call)
     choice = chosen[kind] = choose(call, backend, target(), sharded.wants_ring(call), earlier.get(kind))
@@ -102,6 +106,15 @@ def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads 
     return attend(
         dataclasses.replace(call, blocks=choice.blocks, dropout_keys=call.dropout_keys if call.drops else None)
     )
+
+
+def _as_counted(call: AttentionCall) -> Array:
+    """Attention's two matmuls, over the pairs that the mask lets through. Only their shapes and inputs matter."""
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    bias = sum(x.sum() for x in jax.tree.leaves(call.bias))  # A user's matmuls may have made it.
+    with jax.named_scope(PAIRS), counted_as(call.mask.count_visible(queries, keys, call.shift) / (queries * keys)):
+        weights = logits.products(call.q, call.k) + bias
+        return logits.sum_over_keys(weights, call.v).astype(call.q.dtype)
 
 
 @contextlib.contextmanager

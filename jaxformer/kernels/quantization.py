@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Integer
 
 from jaxformer.core.errors import UserError
 from jaxformer.kernels.config import Quantization
+from jaxformer.kernels.flops import is_counting
 from jaxformer.parallel.target import target
 
 BLOCK = 64
@@ -63,6 +64,8 @@ def dequantize(matrix: Quantized, dtype: DTypeLike = jnp.float32) -> Float[Array
 
 def times_quantized(product: Callable[[Array, Array], Array], x: Array, matrix: Quantized) -> Array:
     """product(x, the matrix), for which the matrix is unpacked only while it is needed, forward and backward."""
+    if is_counting():  # Below, the matrix seems to depend on x, and so to need a gradient.
+        return product(x, dequantize(matrix, x.dtype))
 
     def unpacked(codes: Array, scales: Array, beside: Array) -> Array:
         # Depending on `beside` keeps a scheduler from unpacking all layers first, and the two passes from sharing one.
