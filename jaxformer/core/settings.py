@@ -1,6 +1,7 @@
 """How a config field is declared: its default, its meaning, its limits and its role."""
 
 import dataclasses
+import inspect
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -82,7 +83,9 @@ def _fields_of(cls: Any) -> tuple[Field, ...]:
     # The schema names option classes only for the type checker, so its annotations are taken as written.
     hints = {} if registry.is_builtin(cls) else typing.get_type_hints(cls)
     found = []
-    for field in dataclasses.fields(cls):
+    # A subclass that declares an inherited field again also decides its place.
+    place = {name: index for index, name in enumerate(inspect.get_annotations(cls))}
+    for field in sorted(dataclasses.fields(cls), key=lambda field: place.get(field.name, -1)):
         if not field.metadata.get("derived"):
             facts = field.metadata.get("field", Field(field.default))
             of_names = tuple[str, ...] if facts.is_list else str

@@ -19,6 +19,7 @@ from jaxformer.models.family import Family
 from jaxformer.parallel import hosts
 from jaxformer.parallel.precision import precision_on
 from jaxformer.parallel.target import target
+from jaxformer.training.config import Config
 
 FIELDS = ("seed", *SECTIONS, *READING, "data.dir", "data.tfds_dir")
 
@@ -29,12 +30,12 @@ def prepare(
     data: PathLike | Sequence[PathLike],
     overrides: Mapping[str, Any],
     family: Family | None = None,
-) -> tuple[Request, Evaluation]:
+) -> tuple[Request[Config], Evaluation]:
     """Checks the settings, and reads the data. The model's `family` decides whether a record is a text or an image."""
     fields = flatten(overrides)
     if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task")]:
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
-    request = Request.of(model, fields | {"eval.task": task}, FIELDS)
+    request = Request.of(model, Config, fields | {"eval.task": task}, FIELDS)
     if task == "loss":
         others = ", ".join(name for name in registry.options("task") if name != "loss")
         raise UserError(f"An objective's loss is scored by `train`. Choose a task from {others}.")
@@ -47,7 +48,7 @@ def prepare(
     return request, Evaluation.of(config, list(map(os.fspath, sources)))
 
 
-def run(request: Request, evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
+def run(request: Request[Config], evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
     facts = identity(evaluation, request.identity())
     folder = EvalFolder(_default_folder(request, evaluation, facts) if workdir is None else storage.path(workdir))
     if stored := hosts.run_on_main(folder.answer, facts):
@@ -56,7 +57,7 @@ def run(request: Request, evaluation: Evaluation, workdir: PathLike | None) -> d
     return hosts.run_on_main(folder.write, evaluation, evaluation.score(request.load()), facts)
 
 
-def _default_folder(request: Request, evaluation: Evaluation, facts: dict[str, Any]) -> Path:
+def _default_folder(request: Request[Config], evaluation: Evaluation, facts: dict[str, Any]) -> Path:
     """It is also named by how the task is executed, which changes its cost, and by a dtype that the device chose."""
     execution = [request.config.eval.batch_size, repr(request.changes)]
     if request.dtype_as_asked() == "auto" and (dtype := precision_on(target()).dtype) != "float32":

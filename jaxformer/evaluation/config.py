@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Literal
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import choice, setting
+from jaxformer.inference.settings import BatchConfig
 
 if TYPE_CHECKING:
     from jaxformer.evaluation.task import EvalTask
 
 
 @dataclass(frozen=True)
-class EvalConfig:
+class EvalConfig(BatchConfig):
     every: int = setting(
         500, "Steps between evaluations. 0: only at the end.", minimum=0, execution=True, decides_if="selects"
     )
@@ -21,7 +22,6 @@ class EvalConfig:
     limit: int | None = setting(
         None, "Score the task on only the first so many records, except of test data.", minimum=1
     )
-    batch_size: int = setting(16, "Rows that the task runs at a time.", minimum=1, execution=True)
     max_tokens: int | None = setting(
         None, "Tokens of a row, beyond which the task cuts a text. None: what the model was made for.", minimum=2
     )

@@ -88,7 +88,7 @@ class Evaluation:
             "data": self.records.sha256,
             "examples": self.examples and self.examples.sha256,
             "schema": not schema.lstrip().startswith("{") and record.digest(read_schema(schema)),
-            "models": [identity_of(spec, self.config) for spec in self.task.other_models(self.config)],
+            "models": [identity_of(spec, self.config.cache) for spec in self.task.other_models(self.config)],
             "source": record.digest(self.config.user_source),
         }
 

@@ -16,9 +16,9 @@ from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, prompt_ids, require_writer
 from jaxformer.inference.request import Request
+from jaxformer.inference.settings import InferenceSettings
 from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.parallel import hosts
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _files(images: Any, audio: Any, prompts: list[Any], stream: Stream | None) -
 
 def prepared(
     model: PathLike | LoadedModel, overrides: Mapping[str, Any] | None, settings: Mapping[str, Any]
-) -> tuple[LoadedModel, Config]:
+) -> tuple[LoadedModel, InferenceSettings]:
     """The model, and a config with `generate`'s settings."""
     fields = dict(overrides or {})
     for name, value in settings.items():
@@ -113,13 +113,13 @@ def prepared(
             value = json.dumps(value) if isinstance(value, Mapping) else os.fspath(value)
         if value is not None:
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
-    request = Request.of(model, fields, FIELDS)
+    request = Request.of(model, InferenceSettings, fields, FIELDS)
     loaded, config = request.load(), request.config
     require_writer(loaded, "Generating")
     return loaded.metered(), config
 
 
-def _text_of(model: LoadedModel, prompt: str | Messages, config: Config) -> str:
+def _text_of(model: LoadedModel, prompt: str | Messages, config: InferenceSettings) -> str:
     if not isinstance(prompt, str):
         return as_chat(model, [*conversation(config.prompt.system), *prompt])
     return as_chat(model, conversation(config.prompt.system, prompt)) if config.prompt.chat else prompt

@@ -13,9 +13,9 @@ from jaxformer.inference.batches import batches, evened, numbers
 from jaxformer.inference.generation import Signals, Stream, write
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import conversation
+from jaxformer.inference.settings import InferenceSettings
 from jaxformer.parallel.spanning import whole
 from jaxformer.tokenization.markup import image_prompt
-from jaxformer.training.config import Config
 
 MOST_PATCHES = 2**15  # In a batch of prompts, unless one image has more.
 
@@ -38,7 +38,11 @@ def image_outputs(model: LoadedModel, files: Sequence[File], batch_size: int) ->
 
 
 def describe(
-    model: LoadedModel, files: Sequence[File], questions: Sequence[str], config: Config, stream: Stream | None = None
+    model: LoadedModel,
+    files: Sequence[File],
+    questions: Sequence[str],
+    config: InferenceSettings,
+    stream: Stream | None = None,
 ) -> list[dict[str, Any]]:
     """An answer to each image's question. An empty question asks for a caption."""
     family: Any = model.config.family

@@ -1,48 +1,51 @@
 """A command's model and settings, checked before any weight is read."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic
 
-from jaxformer.core import record, user_code
+from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import warn_of_unused
-from jaxformer.core.validate import Flat, build, flatten
-from jaxformer.inference.loading import PathLike, load, opened
+from jaxformer.core.validate import Flat, flatten
+from jaxformer.inference.loading import PathLike, load
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.settings import Settings, command_settings
 from jaxformer.models import weights
 from jaxformer.models.family import Family
 from jaxformer.models.fields import model_fields
 from jaxformer.parallel import runtime
+from jaxformer.pretrained.configured import configured_model, run_saved_imports
 from jaxformer.pretrained.opening import open_model
-from jaxformer.training.config import Config
-from jaxformer.training.load import load_config
+
+MODEL_FIELDS = ("model.", "mesh.")
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Generic[Settings]):
+    """A model that a command will load, with the command's settings."""
+
     model: PathLike | LoadedModel
-    config: Config  # Its `model` and its `mesh` are not used.
-    changes: Flat  # Under those two.
+    config: Settings
+    changes: Flat  # The overrides of the model's architecture and mesh.
 
     @classmethod
-    def of(cls, model: PathLike | LoadedModel, overrides: Mapping[str, Any], usable: tuple[str, ...]) -> "Request":
-        """`usable` are the beginnings of the paths that the command reads."""
+    def of(
+        cls,
+        model: PathLike | LoadedModel,
+        settings: type[Settings],
+        overrides: Mapping[str, Any],
+        usable: tuple[str, ...],
+    ) -> "Request[Settings]":
+        """`usable` are the prefixes of the paths in `settings` that the command reads."""
         fields = flatten(overrides)
-        changes = {path: fields.pop(path) for path in list(fields) if path.startswith(("model.", "mesh."))}
+        changes = {path: fields.pop(path) for path in list(fields) if path.startswith(MODEL_FIELDS)}
         if changes and isinstance(model, LoadedModel):
             raise UserError(f"{min(changes)} cannot change in a model that is loaded. Give it to `load`.")
-        flat = flatten(load_config({}, fields))
-        config = build(Config, flat)
-        if unused := [path for path in fields if not path.startswith((*usable, "imports", "cache_dir"))]:
-            known = ", ".join(path + "*" * path.endswith(".") for path in (*usable, "model.", "mesh."))
-            raise UserError(f"{unused[0]} has no effect here. These have: {known}.")
-        warn_of_unused(fields, [config])
-        return cls(
-            model, dataclasses.replace(config, user_source=user_code.source_behind(config.imports, config)), changes
-        )
+        if model and not isinstance(model, LoadedModel):
+            run_saved_imports(model)  # They may register a sampler, whose settings are among the overrides.
+        return cls(model, command_settings(settings, fields, (*usable, *MODEL_FIELDS)), changes)
 
     @property
     def name(self) -> str:
@@ -51,7 +54,9 @@ class Request:
     def family(self) -> Family:
         if isinstance(self.model, LoadedModel):
             return self.model.config.family
-        return opened(self.model, {path: x for path, x in self.changes.items() if path.startswith("model.")})[1].family
+        return configured_model(self.model, {path: x for path, x in self.changes.items() if path.startswith("model.")})[
+            1
+        ].family
 
     def dtype_as_asked(self) -> str:
         """It is "auto" if the device decides."""
@@ -80,14 +85,15 @@ class Request:
                 "fields": record.digest([_as_first_hashed(model_fields(loaded.config)), loaded.usage.hashed()]),
             } | dict(loaded.changes)
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
-        return identity_of(self.name, self.config, changes.get("model.pretrained")) | changes
+        return identity_of(self.name, self.config.cache, changes.get("model.pretrained")) | changes
 
 
-def identity_of(spec: str, config: Config, base: str | None = None) -> dict[str, Any]:
+def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, Any]:
+    """It changes with the weights, the architecture and the tokenizer."""
     model = open_model(spec, base)
     assert model.weights
     read = record.digest([_as_first_hashed(model.fields), model.usage.hashed(), (model.tokenizer_model or b"").hex()])
-    return model.weights.identity(config.cache) | {"fields": read}
+    return model.weights.identity(cache) | {"fields": read}
 
 
 def _as_first_hashed(fields: Flat) -> Flat:

@@ -13,8 +13,8 @@ from jaxformer.inference.batches import evened
 from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.generation import Signals, with_defaults, write
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.settings import InferenceSettings
 from jaxformer.tokenization.markup import NO_TIMESTAMPS, languages, opening
-from jaxformer.training.config import Config
 
 USUAL_NEW_TOKENS = 224  # For each window.
 SAMPLES_AT_A_TIME = 2**27
@@ -26,7 +26,7 @@ class Clip(NamedTuple):
     duration: float = np.inf
 
 
-def transcribe(model: LoadedModel, clips: Sequence[Clip], config: Config) -> list[dict[str, Any]]:
+def transcribe(model: LoadedModel, clips: Sequence[Clip], config: InferenceSettings) -> list[dict[str, Any]]:
     """Each output has its windows as "segments". A silent window gets no text, where the model would invent some."""
     if model.config.family.modality != "audio":
         raise UserError(f"{model.name} does not hear. That takes a speech model, such as openai/whisper-tiny.")
@@ -57,7 +57,7 @@ def _written(
     waves: list[audio.Wave],
     script: np.ndarray,
     settings: DecodeConfig,
-    config: Config,
+    config: InferenceSettings,
 ) -> list[dict[str, Any]]:
     family: Any = model.config.family
     spans = [(index, *span) for index, wave in enumerate(waves) for span in audio.windows(wave, family.seconds)]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,7 @@ from jaxformer.layers.projection import Projection
 from jaxformer.parallel import spanning
 from jaxformer.parallel.mesh import one_device, sharding
 from jaxformer.pretrained.frozen import Frozen, arrays_of, by_layer, read_frozen, stored, stored_like
-
-if TYPE_CHECKING:
-    from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.model import Pretrained
 
 REMEDY = "Name the right base with --config.model.pretrained=MODEL."
 
@@ -50,7 +48,7 @@ class Adapted:
 
     name: str
     own: Weights
-    open_base: Callable[[], "Pretrained"]
+    open_base: Callable[[], Pretrained]
     borrowed: frozenset[str]
     sha256: str | None  # Of the borrowed ones. PEFT records none.
     quantization: Quantization
@@ -58,7 +56,7 @@ class Adapted:
     _hashed: dict[str, Frozen] = field(default_factory=dict)
 
     @cached_property
-    def base(self) -> "Pretrained":
+    def base(self) -> Pretrained:
         try:
             return self.open_base()
         except UserError as error:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
@@ -18,9 +18,7 @@ from jaxformer.models import heads
 from jaxformer.models.config import Head
 from jaxformer.models.encoder_config import EncoderConfig
 from jaxformer.models.fields import model_config, model_fields
-
-if TYPE_CHECKING:
-    from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.model import Pretrained
 
 FAMILIES = {"decoder": "vision_language", "encoder": "dual_encoder"}  # By the text model's.
 OF_IMAGES = ("patches", "vision")
@@ -53,8 +51,8 @@ class Joined:
         return "+".join(part.address() if part else "" for part in (self.image, self.text))
 
 
-def assembled(spec: str, blank: "Pretrained", image: "Pretrained | None", text: "Pretrained | None") -> "Pretrained":
-    """`blank` stands for a text model that is left out."""
+def assembled(spec: str, image: Pretrained | None, text: Pretrained | None) -> Pretrained:
+    """One model of an image encoder and a text model. A part that is None starts at random."""
     kind = text.fields["model.family"] if text else "decoder"
     if kind not in FAMILIES or not (image or text):
         raise UserError(f"{spec} must be an image encoder, a +, and a decoder or an encoder of texts.")
@@ -65,7 +63,7 @@ def assembled(spec: str, blank: "Pretrained", image: "Pretrained | None", text: 
         fields |= {f"model.{family}.{path}": value for path, value in _encoder_fields(image).items()}  # type: ignore[arg-type]
     head: Head = "vocabulary" if kind == "decoder" else "embedding"
     return dataclasses.replace(
-        text or blank,
+        text or Pretrained(spec, {}, head, (), None, None),
         spec=spec,
         fields=(text.fields if text else {}) | fields,
         head=head,
@@ -77,7 +75,7 @@ def assembled(spec: str, blank: "Pretrained", image: "Pretrained | None", text: 
     )
 
 
-def _encoder_fields(image: "Pretrained") -> Flat:
+def _encoder_fields(image: Pretrained) -> Flat:
     model = model_config(image.fields, image.head)
     tower = model.family.tower(model)
     if tower is None:

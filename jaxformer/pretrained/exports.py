@@ -14,13 +14,13 @@ from jaxformer import storage
 from jaxformer.checkpoints.folder import FORMAT
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core.errors import UserError
-from jaxformer.inference.loading import PathLike, opened, tokenizer_of
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.seq2seq import start_token
 from jaxformer.pretrained.adapted import Adapted
+from jaxformer.pretrained.configured import PathLike, configured_model, tokenizer_of
 from jaxformer.pretrained.hf import exporting, peft
 from jaxformer.pretrained.hf.importing import Imported
-from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.weight_matching import differences
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def export(
     model: PathLike, out: PathLike, overrides: Mapping[str, Any] | None = None, *, adapter: bool = False
 ) -> dict[str, Any]:
     """Writes a folder that transformers loads, with any update merged, or says which options have no counterpart."""
-    source, config, arrays = opened(model, overrides)
+    source, config, arrays = configured_model(model, overrides)
     if adapter:
         return _export_adapter(source, config, arrays, out)
     tokenizer = None if config.family.option_name == "vit" else tokenizer_of(source)

@@ -7,8 +7,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxformer import storage
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints import checkpoints
@@ -24,40 +22,12 @@ from jaxformer.pretrained.assembled import assembled
 from jaxformer.pretrained.hf import hub, peft
 from jaxformer.pretrained.hf.importing import Imported
 from jaxformer.pretrained.inherited import INHERITED, inherited_fields
+from jaxformer.pretrained.model import Pretrained
 from jaxformer.tokenization.tokenizer import TokenizerKind
 
 MAX_BASES = 20
 
 _opening: list[str] = []
-
-
-@dataclass(frozen=True, eq=False)
-class Pretrained:
-    spec: str
-    fields: Flat  # Under model and tokenizer.
-    head: Head
-    labels: tuple[str, ...]
-    tokenizer_model: bytes | None
-    weights: Weights | None  # None: it only lends its architecture and its tokenizer.
-    model_type: str | None = None  # In transformers, if the weights came from there.
-    hashes: dict[str, str] = field(default_factory=dict)  # Of a run's data.
-    usage: Usage = Usage()
-    run: Path | None = None  # Its folder, if it is one.
-    has_update: bool = False  # A low-rank one, which reading merges.
-    lacks: tuple[str, ...] = ()  # Patterns of the weights that start at random, if it is assembled from parts.
-    dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
-    not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.
-
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self.weights.read(wanted) if self.weights else {}
-
-    def has_head(self, head: Head, labels: tuple[str, ...]) -> bool:
-        return (self.head, self.labels) == (head, labels)
-
-    def offers(self, head: Head, labels: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
-        """Its weights' shapes, without a classifier for other labels."""
-        stored, same = self.weights.shapes if self.weights else {}, self.has_head(head, labels)
-        return {path: shape for path, shape in stored.items() if same or not path.startswith("classifier")}
 
 
 @dataclass(frozen=True)
@@ -114,7 +84,7 @@ def _open(spec: str, base: str | None) -> Pretrained:
     folder = storage.path(name)
     if spec.count("+") == 1 and ("+" in revision or not folder.exists()):
         image, text = (open_model(part) if part else None for part in spec.split("+"))
-        return assembled(spec, Pretrained(spec, {}, "vocabulary", (), None, None), image, text)
+        return assembled(spec, image, text)
     if (folder / "manifest.json").exists() and (folder / "checkpoints").exists():
         return _run(spec, base)
     if (folder / "sweep.json").exists() or (folder / "manifest.json").exists():

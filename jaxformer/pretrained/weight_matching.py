@@ -18,7 +18,7 @@ from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.fields import model_config, model_fields
 from jaxformer.models.weights import matches
 from jaxformer.pretrained.inherited import NOT_ARCHITECTURE
-from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.model import Pretrained
 
 logger = logging.getLogger(__name__)
 

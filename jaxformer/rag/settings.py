@@ -13,6 +13,7 @@ from jaxformer.core.validate import Flat, flatten
 from jaxformer.inference.loading import same_on_any_device
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
+from jaxformer.inference.settings import command_settings
 from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.parallel import hosts
 from jaxformer.training.config import Config
@@ -30,7 +31,7 @@ def configured(*layers: Mapping[str, Any] | None) -> Config:
     fields = {path: value for layer in layers for path, value in flatten(layer or {}).items()}
     if changes := [path for path in fields if path.startswith(("model.", "mesh."))]:
         raise UserError(f"{changes[0]} has no effect here. Name models in rag.embedder, rag.reranker and rag.answerer.")
-    return Request.of("", fields, USABLE).config
+    return command_settings(Config, fields, USABLE)
 
 
 def kept(config: Config) -> Flat:

@@ -1,20 +1,18 @@
 """The root config, and the fields under `optim` and `train`. docs/config.md is generated from it."""
 
 import math
-import os
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxformer import storage
 from jaxformer.adaptation.config import AdaptConfig
 from jaxformer.checkpoints.config import CardConfig, CheckpointConfig, LogConfig
 from jaxformer.core.errors import UserError
-from jaxformer.core.settings import MAX_SEED, choice, derived, setting
+from jaxformer.core.settings import choice, derived, setting
 from jaxformer.core.values import literal
 from jaxformer.data.config import DataConfig, RetainConfig
 from jaxformer.evaluation.config import EvalConfig
 from jaxformer.inference.config import DecodeConfig, PromptConfig
+from jaxformer.inference.settings import InferenceSettings
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.config import ObjectiveConfig
 from jaxformer.parallel.config import MeshConfig
@@ -82,14 +80,9 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class Config:
-    seed: int = setting(0, "Decides initial weights, data order, dropout and sampling.", minimum=0, maximum=MAX_SEED)
-    imports: tuple[str, ...] = setting((), "Python files that register options of your own.", execution=True)
-    cache_dir: str | None = setting(
-        None,
-        "Token and compilation caches: a folder or a bucket. None: $JAXFORMER_CACHE, or ~/.cache/jaxformer.",
-        execution=True,
-    )
+class Config(InferenceSettings):
+    """Every section, after seed, imports and cache_dir. Code below training takes only the sections that it reads."""
+
     model: ModelConfig = field(default_factory=ModelConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -106,8 +99,6 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     card: CardConfig = field(default_factory=CardConfig)
-    # The user's code as it was when it ran, as (file name, text). A later edit cannot change what a run records.
-    user_source: tuple[tuple[str, str], ...] = derived(())
     settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
     reading: "Reading | None" = derived(None)  # What is read from a source, if not what the objective needs.
 
@@ -115,7 +106,3 @@ class Config:
         """For files of another kind than the training data: without what `data` says of that one's form."""
         kept = {name: getattr(self.data, name) for name in ("dir", "tfds_dir", "seq_len", "packing", "mask_documents")}
         return replace(self, data=DataConfig(**kept))
-
-    @property
-    def cache(self) -> Path:
-        return storage.path(self.cache_dir or os.environ.get("JAXFORMER_CACHE") or storage.DEFAULT_CACHE)

@@ -2,10 +2,10 @@
 
 from jaxformer.core.errors import UserError
 from jaxformer.data.task import Task
-from jaxformer.inference.loading import tokenizer_of
 from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.config import Precision
-from jaxformer.pretrained.opening import Pretrained
+from jaxformer.pretrained.configured import tokenizer_of
+from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.weight_matching import model_of
 from jaxformer.tokenization.tokenizer import PROBE, Tokenizer
 

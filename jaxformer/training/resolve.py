@@ -13,7 +13,8 @@ from jaxformer.core.unset import unset_paths
 from jaxformer.core.validate import Flat, build, flatten
 from jaxformer.models.fields import model_config
 from jaxformer.pretrained.inherited import inherited_fields
-from jaxformer.pretrained.opening import OpenedModels, Pretrained, open_model
+from jaxformer.pretrained.model import Pretrained
+from jaxformer.pretrained.opening import OpenedModels, open_model
 from jaxformer.training.config import Config
 from jaxformer.training.load import load_config, typed_overrides, with_overrides
 

@@ -17,9 +17,10 @@ from jaxformer.evaluation.records import Item
 from jaxformer.evaluation.task import Job
 from jaxformer.evaluation.tasks.generation import Writing
 from jaxformer.evaluation.tasks.language import OfText
-from jaxformer.inference.loading import load, opened, same_on_any_device
+from jaxformer.inference.loading import load, same_on_any_device
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import encode, pair_ids
+from jaxformer.pretrained.configured import configured_model
 from jaxformer.training.config import Config
 
 
@@ -157,7 +158,7 @@ class Rated(Unreferenced):
 
     def check_model(self, model: LoadedModel, config: Config) -> None:
         super().check_model(model, config)
-        judge = opened(self.classifier or "")[1]
+        judge = configured_model(self.classifier or "")[1]
         if judge.head != "sequence" or (self.label or "").casefold() not in label_ids(judge.labels):
             raise UserError(
                 f"{self.classifier} is no classifier with the label {self.label}. Its labels: {list(judge.labels)}."

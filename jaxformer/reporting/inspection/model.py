@@ -7,10 +7,11 @@ from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.inference.decode import cache_bytes, can_cache
-from jaxformer.inference.loading import PathLike, load, opened
+from jaxformer.inference.loading import PathLike, load
 from jaxformer.models import heads
 from jaxformer.models.fields import model_fields
 from jaxformer.models.weights import nested
+from jaxformer.pretrained.configured import configured_model
 from jaxformer.reporting.attention import write_attention, write_image_attention
 from jaxformer.reporting.inspection.attention import attention_maps, image_maps
 from jaxformer.reporting.inspection.batch import batch_of
@@ -33,7 +34,7 @@ def inspect(
     """FLOPs are those of training on one row of `length`. `text` or `image` adds a page of maps, and `step` a batch."""
     if (second is not None and (not text or image)) or (length is not None and length < 1):
         raise UserError("A second text needs a first, and a length is at least 1.")
-    _, config, arrays = opened(model, overrides)
+    _, config, arrays = configured_model(model, overrides)
     length = length or min(config.max_positions or DEFAULT_LENGTH, DEFAULT_LENGTH)
     parameters = Counter[str]()
     for path, array in arrays.items():

@@ -13,7 +13,8 @@ from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.corpus import read
-from jaxformer.inference.loading import PathLike, tokenizer_of
+from jaxformer.inference.loading import PathLike
+from jaxformer.pretrained.configured import tokenizer_of
 from jaxformer.pretrained.hf import hub
 from jaxformer.pretrained.opening import open_model
 from jaxformer.tokenization.files import FromFile

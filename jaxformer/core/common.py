@@ -1,0 +1,28 @@
+"""The fields that every command has, beside its sections."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxformer.core import user_code
+from jaxformer.core.settings import MAX_SEED, all_fields, derived, setting
+from jaxformer.core.validate import typed_fields
+
+
+@dataclass(frozen=True)
+class CommonFields:
+    seed: int = setting(0, "Decides initial weights, data order, dropout and sampling.", minimum=0, maximum=MAX_SEED)
+    imports: tuple[str, ...] = setting((), "Python files that register options of your own.", execution=True)
+    cache_dir: str | None = setting(
+        None,
+        "Token and compilation caches: a folder or a bucket. None: $JAXFORMER_CACHE, or ~/.cache/jaxformer.",
+        execution=True,
+    )
+    # The user's code as it was when it ran, as (file name, text). A later edit cannot change what a run records.
+    user_source: tuple[tuple[str, str], ...] = derived(())
+
+
+def run_imports_in(overrides: Mapping[str, Any]) -> None:
+    """Executes the files under "imports". That comes first, since they may define the other overrides' fields."""
+    typed = typed_fields({"imports": overrides.get("imports", ())}, dict(all_fields(CommonFields)))
+    user_code.run_imports(typed["imports"])

@@ -1,0 +1,40 @@
+"""A pretrained model before its weights are read, whether it is a run, a Hugging Face model or an adapter."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jax
+
+from jaxformer.checkpoints.stored import Weights
+from jaxformer.checkpoints.usage import Usage
+from jaxformer.core.validate import Flat
+from jaxformer.models.config import Head
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained:
+    spec: str
+    fields: Flat  # Under model and tokenizer.
+    head: Head
+    labels: tuple[str, ...]
+    tokenizer_model: bytes | None
+    weights: Weights | None  # None: it only lends its architecture and its tokenizer.
+    model_type: str | None = None  # In transformers, if the weights came from there.
+    hashes: dict[str, str] = field(default_factory=dict)  # Of a run's data.
+    usage: Usage = Usage()
+    run: Path | None = None  # Its folder, if it is one.
+    has_update: bool = False  # A low-rank one, which reading merges.
+    lacks: tuple[str, ...] = ()  # Patterns of the weights that start at random, if it is assembled from parts.
+    dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
+    not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.
+
+    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self.weights.read(wanted) if self.weights else {}
+
+    def has_head(self, head: Head, labels: tuple[str, ...]) -> bool:
+        return (self.head, self.labels) == (head, labels)
+
+    def offers(self, head: Head, labels: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+        """Its weights' shapes, without a classifier for other labels."""
+        stored, same = self.weights.shapes if self.weights else {}, self.has_head(head, labels)
+        return {path: shape for path, shape in stored.items() if same or not path.startswith("classifier")}
