@@ -2,8 +2,9 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -11,6 +12,7 @@ from jaxformer.core.settings import setting
 from jaxformer.data.task import Task
 from jaxformer.kernels.cross_entropy import Readout, cross_entropy, divergence
 from jaxformer.layers.scores import Scores, Term
+from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.objective import Objective
 from jaxformer.training.config import Config
@@ -78,6 +80,12 @@ class Distillation(Objective):
     task: Categorical
     weight: float = setting(0.5, traced=True)
     temperature: float = setting(1.0, traced=True)
+
+    def extra_head(self, config: ModelConfig) -> nn.Module | None:
+        return self.task.extra_head(config)
+
+    def extra_head_inputs(self, config: ModelConfig) -> tuple[Any, ...]:
+        return self.task.extra_head_inputs(config)
 
     def __call__(self, model: Model, features: Features) -> Scores:
         ours, theirs = (self.task.predict(each, features) for each in (model, model.others["teacher"]))

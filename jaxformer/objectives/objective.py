@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import flax.linen as nn
+import numpy as np
+
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option
 from jaxformer.core.settings import fields_of
@@ -11,7 +14,7 @@ from jaxformer.data.modalities import AugmentConfig
 from jaxformer.data.records import TEXT, Record, Role
 from jaxformer.data.task import Task
 from jaxformer.layers.scores import Scores
-from jaxformer.models.config import Head
+from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.model import Features, Model
 from jaxformer.training.config import Config
@@ -56,6 +59,17 @@ class Objective(Option):
     def __call__(self, model: Model, features: Features) -> Scores:
         """Runs in the compiled step."""
         raise NotImplementedError
+
+    def extra_head(self, config: ModelConfig) -> nn.Module | None:
+        """A module whose weights only this objective needs. `__call__` applies it as `model.extra_head(...)`.
+
+        They are trained and checkpointed with the model's, and left out when the run is loaded or exported.
+        """
+        return None
+
+    def extra_head_inputs(self, config: ModelConfig) -> tuple[Any, ...]:
+        """Example arguments of that module, from which its weights are made. By default one token's last state."""
+        return (np.zeros((1, 1, config.width), np.float32),)
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         """Runs once for each record, and the result is cached."""
