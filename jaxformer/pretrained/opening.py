@@ -13,6 +13,7 @@ from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import check_format, recorded_precision
 from jaxformer.checkpoints.stored import Checkpoint, Weights
 from jaxformer.checkpoints.usage import Usage
+from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.data.task import Task
@@ -99,7 +100,8 @@ def _open(spec: str, base: str | None) -> Pretrained:
     folder = hub.fetch(hub_id, revision or None) if hub_id else folder
     if (folder / peft.SETTINGS).exists():
         return _from_peft(spec, hub.fetch(hub_id, folder.name, weights=True) if hub_id else folder, base)
-    return _imported(spec, folder, hub_id, "" if hub_id else repr(storage.files_of(folder)))
+    types = tuple(registry.options("hf_model").values())
+    return _imported(spec, folder, hub_id, "" if hub_id else repr(storage.files_of(folder)), types)
 
 
 def _run(spec: str, base: str | None) -> Pretrained:
@@ -139,12 +141,13 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
 
 
 @lru_cache(8)
-def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str) -> Pretrained:
+def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str, types: tuple[type, ...]) -> Pretrained:
+    """The cache misses if the files' `stamps` change, or if the user registers a model type anew."""
     model = Imported(spec, folder, hub_id)
     fields = model.fields | ({"tokenizer.kind": "file"} if model.tokenizer_model else {})
     reads = model.model.family.has_source
     usage = Usage(reads, reads, model.stop_tokens, model.max_tokens)
-    kind, dtype = model.architecture.model_type, "auto" if model.dtype == "bfloat16" else "float32"
+    kind, dtype = model.hf_model.option_name, "auto" if model.dtype == "bfloat16" else "float32"
     return Pretrained(
         spec, fields, model.head, model.labels, model.tokenizer_model, model, kind, usage=usage, dtype=dtype
     )

@@ -1,7 +1,8 @@
-"""Hugging Face models in and out. A model type is settings of the one block, and a table of weight names."""
+"""Importing and exporting Hugging Face models. An `HfModel` describes one model type, for both directions."""
 
-from jaxformer.pretrained.hf import bert, gpt2, llama, t5, vision, whisper
+from jaxformer.pretrained.hf.hf_model import HfModel, classes_of
+from jaxformer.pretrained.hf.keys import ConfigKey
+from jaxformer.pretrained.hf.names import Exact, Fused, in_layers
+from jaxformer.pretrained.hf.rope import Rope
 
-ARCHITECTURES = {
-    each.model_type: each for module in (gpt2, llama, bert, t5, vision, whisper) for each in module.ARCHITECTURES
-}
+__all__ = ["ConfigKey", "Exact", "Fused", "HfModel", "Rope", "classes_of", "in_layers"]

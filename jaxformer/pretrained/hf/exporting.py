@@ -12,14 +12,15 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxformer import storage
+from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.fields import model_config, model_fields
 from jaxformer.parallel.config import Precision
-from jaxformer.pretrained.hf import ARCHITECTURES
-from jaxformer.pretrained.hf.architecture import GENERATION, Architecture, HfConfig
+from jaxformer.pretrained.hf.hf_model import HfModel
 from jaxformer.pretrained.hf.importing import under_model
+from jaxformer.pretrained.hf.keys import GENERATION, HfConfig
 from jaxformer.pretrained.hf.pooling import pooling_files
 from jaxformer.tokenization.portable import exported, set_template
 from jaxformer.tokenization.tokenizer import Tokenizer
@@ -52,30 +53,35 @@ def export(
     if inner and (ids["pad_token_id"] or 0) >= (rows := model.vocab_size or 0):
         model = dataclasses.replace(model, vocab_size=rows + 1)
         weights = {**weights, "embedding": lambda read=weights["embedding"]: np.pad(read(), ((0, 1), (0, 0)))}  # type: ignore[misc]
-    architecture, theirs = choose(model, ids["pad_token_id"] if inner else 1, preferred)
-    name = next(name for name, head in architecture.classes.items() if head == model.head)
-    theirs |= ids if inner else {"pad_token_id": theirs["pad_token_id"] if architecture.positions_after_pad else None}
-    theirs |= {"eos_token_id": stop_tokens[0]} if stop_tokens and not inner else {}
-    theirs |= {"architectures": [name], "dtype": "float32", "torch_dtype": "float32"}
+    hf_model, hf_config = choose(model, ids["pad_token_id"] if inner else 1, preferred)
+    name = next(name for name, head in hf_model.classes.items() if head == model.head)
+    if inner:
+        hf_config |= ids
+    elif not hf_model.skipped_positions(hf_config):  # Otherwise the table of positions depends on this id.
+        hf_config["pad_token_id"] = None
+    hf_config |= {"eos_token_id": stop_tokens[0]} if stop_tokens and not inner else {}
+    hf_config |= {"architectures": [name], "dtype": "float32", "torch_dtype": "float32"}
     if model.head in ("sequence", "token"):
         labels = model.labels or ("LABEL_0",)
-        theirs |= {"id2label": dict(enumerate(labels)), "label2id": {label: id_ for id_, label in enumerate(labels)}}
-    theirs |= architecture.of_tokenizer(model, tokenizer, theirs)
-    files = {name: theirs.pop(name) for name in list(theirs) if name.endswith(".json")} | {"config.json": theirs}
+        hf_config |= {"id2label": dict(enumerate(labels)), "label2id": {label: id_ for id_, label in enumerate(labels)}}
+    hf_config |= hf_model.extra_config(model, tokenizer, hf_config)
+    files = {name: hf_config.pop(name) for name in list(hf_config) if name.endswith(".json")} | {
+        "config.json": hf_config
+    }
     files |= pooling_files(model) if model.head == "embedding" and not model.family.modality else {}
     if len(ends := list(dict.fromkeys(id_ for id_ in (ids["eos_token_id"], *stop_tokens) if id_ is not None))) > 1:
-        known = {key: value for key, value in theirs.items() if key.endswith("_token_id")}
+        known = {key: value for key, value in hf_config.items() if key.endswith("_token_id")}
         files[GENERATION] = files.get(GENERATION, known) | {"eos_token_id": ends}
 
     with new_folder(out, "config.json") as (folder, written):
-        files |= _write_weights(_their_tensors(architecture, model, theirs, weights), folder)
+        files |= _write_weights(_hf_tensors(hf_model, model, hf_config, weights), folder)
         if inner:
             inner.save(str(folder / "tokenizer.json"))
             files["tokenizer_config.json"] = settings | files.get("tokenizer_config.json", {})
         for path, content in files.items():
             (folder / path).parent.mkdir(exist_ok=True)
             storage.write_json(folder / path, content)
-    return {"folder": str(out), "model_type": architecture.model_type, "class": name, "files": written}
+    return {"folder": str(out), "model_type": hf_model.option_name, "class": name, "files": written}
 
 
 @contextlib.contextmanager
@@ -98,20 +104,25 @@ def new_folder(out: Path, last: str) -> Iterator[tuple[Path, list[str]]]:
             folder.rename(out)
 
 
-def choose(model: ModelConfig, pad: int | None, preferred: str | None) -> tuple[Architecture, HfConfig]:
-    ours, obstacles = _explicit(model) | {"windows": [layer.window for layer in model.layers]}, {}
-    for architecture in sorted(ARCHITECTURES.values(), key=lambda each: each.model_type != preferred):
-        if architecture.fixed["family"] == ours["family"] and model.head in architecture.classes.values():
-            theirs = architecture.write(ours, pad)
-            obstacles[architecture.model_type] = found = _differences(model, architecture, theirs)
+def choose(model: ModelConfig, pad: int | None, preferred: str | None) -> tuple[HfModel, HfConfig]:
+    """The model type that describes the model exactly, with its config. Built-in types come before the user's."""
+    fields, obstacles = _explicit(model) | {"windows": [layer.window for layer in model.layers]}, {}
+    known = registry.options("hf_model")
+    for name in sorted(known, key=lambda name: (name != preferred, not registry.is_builtin(known[name]))):
+        hf_model = known[name]()
+        family = hf_model.fixed_fields.get("family", "decoder")
+        if family == fields["family"] and model.head in hf_model.classes.values():
+            hf_config = hf_model.write(fields, pad)
+            obstacles[name] = found = _differences(model, hf_model, hf_config)
             if not found:
-                return architecture, theirs
+                return hf_model, hf_config
     if not obstacles:
-        raise UserError(f"transformers has no counterpart of model.family={ours['family']} with a {model.head} head.")
+        raise UserError(f"transformers has no counterpart of model.family={fields['family']} with a {model.head} head.")
     nearest = min(obstacles, key=lambda name: len(obstacles[name]))
     raise UserError(
         f"transformers has no counterpart of this architecture. The nearest is {nearest}, which these options prevent:"
         + "".join(f"\n  {line}" for line in obstacles[nearest])
+        + "\nIf jaxformer lacks the type that fits, register an hf_model, and name its file in --config.imports."
     )
 
 
@@ -124,9 +135,9 @@ def _explicit(model: ModelConfig) -> Flat:
     return flat | {"encoder_layers": model.encoder_layers or model.num_layers}
 
 
-def _differences(model: ModelConfig, architecture: Architecture, theirs: HfConfig) -> list[str]:
+def _differences(model: ModelConfig, hf_model: HfModel, hf_config: HfConfig) -> list[str]:
     try:
-        read_back = model_config(under_model(architecture.read(theirs)), model.head)
+        read_back = model_config(under_model(hf_model.read(hf_config)), model.head)
     except UserError as error:
         return [str(error)] * len(_explicit(model))  # Never the nearest, if there is another.
     ignored = {*_OF_TRAINING, *Precision._fields, *_ELSEWHERE, "init", model.init.option_name}
@@ -135,21 +146,17 @@ def _differences(model: ModelConfig, architecture: Architecture, theirs: HfConfi
         ignored -= {"embedding_pooling"} if model.head == "embedding" else set()
         ignored |= set() if model.family.takes_text_alone else {"vocab_size"}
     lines = []
-    for layer, other in zip(model.layers, read_back.layers, strict=True):
-        ours, its = _explicit(layer), _explicit(other)
-        skipped = (
-            ignored
-            | {*_OF_EXPERTS * (layer.num_experts == 1)}
-            | ({"max_positions"} if its["max_positions"] is None else set())
-        )
-        for path in (path for path in ours if its.get(path, ours[path]) != ours[path]):
+    for layer, other in zip(model.layers, read_back.layers, strict=False):
+        fields, read = _explicit(layer), _explicit(other)
+        skipped = ignored | set(_OF_EXPERTS if layer.num_experts == 1 else ())
+        if read["max_positions"] is None:
+            skipped.add("max_positions")
+        for path in (path for path in fields if read.get(path, fields[path]) != fields[path]):
             if path.partition(".")[0] not in skipped and path != "dual_encoder.temperature":  # That is a first value.
-                lines.append(f"model.{path}={ours[path]}, where it has {its[path]}")
-    if model.head == "vocabulary" and architecture.head_activation not in (None, model.activation.option_name):
-        lines.append(
-            f"model.activation={model.activation.option_name}, where its head has {architecture.head_activation}"
-        )
-    if model.family.option_name == "encoder" and not model.token_types and "token_types" in architecture.body:
+                lines.append(f"model.{path}={fields[path]}, where it has {read[path]}")
+    if model.head == "vocabulary" and hf_model.head_activation not in (None, model.activation.option_name):
+        lines.append(f"model.activation={model.activation.option_name}, where its head has {hf_model.head_activation}")
+    if model.family.option_name == "encoder" and not model.token_types and "token_types" in hf_model.weights:
         lines.append("model.token_types=0, where it has at least 1")
     return list(dict.fromkeys(lines))
 
@@ -166,7 +173,7 @@ def _tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, ends_source: bool
     # Their decoders classify at the last token that is not padding, and know padding by its id.
     if not padding or (alone and model.head == "sequence" and inner.token_to_id(padding) in single.after):
         inner.add_special_tokens([padding := "<pad>"])
-    names = ["input_ids", *["token_type_ids"] * (model.token_types > 1), "attention_mask"]
+    names = ["input_ids", *(["token_type_ids"] if model.token_types > 1 else []), "attention_mask"]
     if model.max_positions and model.position.acts_on_embeddings:
         settings = settings | {"model_max_length": model.max_positions}
     elif settings.get("model_max_length"):  # Short training rows are no reason to cut a text that the base would take.
@@ -178,13 +185,12 @@ def _tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, ends_source: bool
     }
 
 
-def _their_tensors(
-    architecture: Architecture, model: ModelConfig, theirs: HfConfig, weights: Mapping[str, Callable[[], np.ndarray]]
+def _hf_tensors(
+    hf_model: HfModel, model: ModelConfig, hf_config: HfConfig, weights: Mapping[str, Callable[[], np.ndarray]]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    places = {path: place for path, place in architecture.places(model, theirs).items() if path in weights}
-    assert places.keys() == weights.keys(), (
-        f"equal settings mean equal weights, but not {weights.keys() - places.keys()}"
-    )
+    places = {path: place for path, place in hf_model.places(model, hf_config).items() if path in weights}
+    if unnamed := weights.keys() - places.keys():
+        raise UserError(f"The hf_model {hf_model.option_name!r} has no name for {min(unnamed)}. Add it to `weights`.")
     for (prefix, names), group in itertools.groupby(
         sorted(places, key=places.__getitem__), lambda path: (places[path][0], places[path][1].names)
     ):
@@ -194,11 +200,11 @@ def _their_tensors(
         for name, each in zip(names, array if tensor.stacked else [array], strict=True):
             untied = [
                 copy
-                for copy, original in architecture.copies.items()
+                for copy, original in hf_model.copies.items()
                 if original == name and ".bias" in name and not model.tie_embeddings
             ]
             stored = np.array(each.T if tensor.transposed else each, order="C")
-            stored = stored.reshape(architecture.stored_shape(paths[0], stored.shape, model))
+            stored = stored.reshape(hf_model.stored_shape(paths[0], stored.shape, model))
             yield from ((prefix + one, stored) for one in (name, *untied))
 
 

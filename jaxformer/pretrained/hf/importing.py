@@ -17,17 +17,12 @@ from jaxformer.core.validate import Flat
 from jaxformer.data.files import identify
 from jaxformer.models.config import Head
 from jaxformer.models.fields import model_config
-from jaxformer.pretrained.hf import ARCHITECTURES, hub
-from jaxformer.pretrained.hf.architecture import (
-    GENERATION,
-    PREPROCESSOR,
-    Architecture,
-    HfConfig,
-    Tensor,
-    not_understood,
-)
+from jaxformer.pretrained.hf import hub
+from jaxformer.pretrained.hf.hf_model import HfModel, hf_model_of
+from jaxformer.pretrained.hf.keys import GENERATION, PREPROCESSOR, HfConfig, unsupported
+from jaxformer.pretrained.hf.names import HfTensor
 from jaxformer.pretrained.hf.pooling import read_pooling
-from jaxformer.pretrained.hf.tensors import Shape, Stored, weight_files
+from jaxformer.pretrained.hf.tensors import Shape, TensorFiles, weight_files
 from jaxformer.tokenization.files import read_folder
 
 
@@ -37,27 +32,29 @@ class Imported:
     def __init__(self, spec: str, folder: Path, hub_id: str | None = None) -> None:
         self.spec, self.folder, self.hub_id = spec, folder, hub_id
         with self._naming():
-            self.theirs = storage.read_json(folder / "config.json") or {}
-            self.architecture = architecture = _architecture_of(self.theirs)
-            self.theirs |= _beside(folder)
+            self.hf_config = storage.read_json(folder / "config.json") or {}
+            self.hf_model = hf_model = _described(self.hf_config)
+            self.hf_config |= _beside(folder)
             pooling = read_pooling(folder)
-            self.head: Head = "embedding" if pooling else _head_of(architecture, self.theirs)
-            self.labels = _labels_of(self.theirs, self.head)
+            self.head: Head = "embedding" if pooling else _head_of(hf_model, self.hf_config)
+            self.labels = _labels_of(self.hf_config, self.head)
             try:
-                self.fields = under_model(architecture.read(self.theirs) | (pooling or {}))
+                self.fields = under_model(hf_model.read(self.hf_config) | (pooling or {}))
             except (TypeError, AttributeError) as error:
                 raise UserError(f"config.json has a value of the wrong kind ({error}).") from None
             self.model = model_config(self.fields, self.head)
-            if self.head == "vocabulary" and architecture.head_activation not in (
-                None,
-                self.model.activation.option_name,
-            ):
-                raise not_understood("a language model's head beside hidden_act", self.theirs["hidden_act"], "gelu")
-            self.tokenizer_model = read_folder(folder, self.theirs.get("bos_token_id"), self.theirs.get("eos_token_id"))
+            activation = self.model.activation.option_name
+            if self.head == "vocabulary" and hf_model.head_activation not in (None, activation):
+                raise unsupported("a language model's head beside hidden_act", self.hf_config.get("hidden_act"), "gelu")
+            self.tokenizer_model = read_folder(
+                folder, self.hf_config.get("bos_token_id"), self.hf_config.get("eos_token_id")
+            )
             # Its other settings are not taken: generation is greedy unless the user says otherwise.
-            ends = ((self.theirs.get("text_config") or {}) | self.theirs | self.theirs[GENERATION]).get("eos_token_id")
+            ends = ((self.hf_config.get("text_config") or {}) | self.hf_config | self.hf_config[GENERATION]).get(
+                "eos_token_id"
+            )
             self.stop_tokens = tuple(id_ for id_ in (ends if isinstance(ends, list) else [ends]) if type(id_) is int)
-            self.dtype = self.theirs.get("dtype") or self.theirs.get("torch_dtype")
+            self.dtype = self.hf_config.get("dtype") or self.hf_config.get("torch_dtype")
             self.max_tokens = (storage.read_json(folder / "sentence_bert_config.json") or {}).get("max_seq_length")
 
     @cached_property
@@ -84,16 +81,16 @@ class Imported:
         return f"{self.hub_id}@{self.folder.name}" if self.hub_id else str(storage.absolute(self.folder))
 
     @cached_property
-    def _stored(self) -> Stored:
-        return Stored(self.files, (f"{self.architecture.prefix}.", self.architecture.prefix_under(self.head)))
+    def _stored(self) -> TensorFiles:
+        return TensorFiles(self.files, (f"{self.hf_model.prefix}.", self.hf_model.prefix_under(self.head)))
 
     @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        architecture, stored = self.architecture, self._stored
-        present, copies = set(stored.shapes), dict(architecture.copies)
-        embedding = str(architecture.body.get("embedding"))
+    def _tensors(self) -> dict[str, HfTensor]:
+        hf_model, stored = self.hf_model, self._stored
+        present, copies = set(stored.shapes), dict(hf_model.copies)
+        embedding = str(hf_model.weights.get("embedding"))
         if self.model.tie_embeddings:
-            copies[architecture.readout] = embedding
+            copies[hf_model.readout] = embedding
         for copy, original in copies.items():
             if copy in present and original not in present:
                 stored.alias(original, copy)
@@ -101,27 +98,26 @@ class Imported:
                 raise UserError(f"Its settings make {copy} the same as {original}, but the stored values differ.")
             present = (present - {copy}) | ({original} if copy in present else set())
         if (
-            self.theirs.get("tie_word_embeddings")
+            self.hf_config.get("tie_word_embeddings")
             and not self.model.tie_embeddings
             and embedding in present
-            and architecture.readout not in present
+            and hf_model.readout not in present
         ):
-            stored.alias(architecture.readout, embedding)
-            present.add(architecture.readout)
+            stored.alias(hf_model.readout, embedding)
+            present.add(hf_model.readout)
 
-        tensors: dict[str, Tensor] = {}
-        for table in (
-            architecture.body,
-            architecture.heads.get(self.head, {}),
-            architecture.heads.get("vocabulary", {}),
-        ):
-            for path, tensor in architecture.tensors(table, self.model, self.theirs):
+        tensors: dict[str, HfTensor] = {}
+        heads = hf_model.head_weights.get(self.head, {}), hf_model.head_weights.get("vocabulary", {})
+        for table in (hf_model.weights, *heads):
+            for path, tensor in hf_model.tensors(table, self.model, self.hf_config):
                 if present >= set(tensor.names) and tensor not in tensors.values():
                     tensors[path] = tensor
         left = present - {name for tensor in tensors.values() for name in tensor.names}
-        if unknown := sorted(name for name in left if not any(fnmatchcase(name, each) for each in architecture.unused)):
+        if unknown := sorted(
+            name for name in left if not any(fnmatchcase(name, each) for each in hf_model.ignored_weights)
+        ):
             raise UserError(
-                f"It has {len(unknown)} weights that a {architecture.model_type} with these settings has no place for:"
+                f"It has {len(unknown)} weights that a {hf_model.option_name} with these settings has no place for:"
                 f" {', '.join(unknown[:4])}."
             )
         return tensors
@@ -148,32 +144,30 @@ def _beside(folder: Path) -> HfConfig:
     }
 
 
-def _architecture_of(theirs: HfConfig) -> Architecture:
-    if not theirs:
+def _described(hf_config: HfConfig) -> HfModel:
+    if not hf_config:
         raise UserError("It has no config.json, so it is neither a run nor a Hugging Face model.")
-    if "auto_map" in theirs or "custom_pipelines" in theirs:
+    if "auto_map" in hf_config or "custom_pipelines" in hf_config:
         raise UserError("config.json names Python code that comes with the model, and jaxformer runs none.")
-    if theirs.get("model_type") not in list(ARCHITECTURES):
-        raise not_understood("model_type", theirs.get("model_type"), *ARCHITECTURES)
-    return ARCHITECTURES[theirs["model_type"]]
+    return hf_model_of(hf_config.get("model_type"))
 
 
-def _head_of(architecture: Architecture, theirs: HfConfig) -> Head:
-    names: Any = theirs.get("architectures") or [next(iter(architecture.classes))]
-    if not isinstance(names, list) or names[0] not in list(architecture.classes):
-        raise not_understood("architectures", names, *architecture.classes)
-    return architecture.classes[names[0]]
+def _head_of(hf_model: HfModel, hf_config: HfConfig) -> Head:
+    names: Any = hf_config.get("architectures") or [next(iter(hf_model.classes))]
+    if not isinstance(names, list) or names[0] not in list(hf_model.classes):
+        raise unsupported("architectures", names, *hf_model.classes)
+    return hf_model.classes[names[0]]
 
 
-def _labels_of(theirs: HfConfig, head: Head) -> tuple[str, ...]:
+def _labels_of(hf_config: HfConfig, head: Head) -> tuple[str, ...]:
     """One output is a score, and has no label."""
-    names = theirs.get("id2label") or {
-        str(id_): f"LABEL_{id_}" for id_ in range(theirs.get("num_labels") or theirs.get("_num_labels") or 2)
+    names = hf_config.get("id2label") or {
+        str(id_): f"LABEL_{id_}" for id_ in range(hf_config.get("num_labels") or hf_config.get("_num_labels") or 2)
     }
     if head not in ("sequence", "token") or len(names) == 1:
         return ()
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
-        raise not_understood("id2label", names)
+        raise unsupported("id2label", names)
     labels = [str(names[str(id_)]) for id_ in range(len(names))]
     counts = Counter(labels)  # ImageNet has a crane that flies and one that lifts.
     return tuple(f"{label} ({id_})" if counts[label] > 1 else label for id_, label in enumerate(labels))

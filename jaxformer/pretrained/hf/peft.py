@@ -23,9 +23,9 @@ from jaxformer.layers.projection import Projection
 from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.fields import model_config
-from jaxformer.pretrained.hf.architecture import Tensor
 from jaxformer.pretrained.hf.exporting import choose, new_folder
-from jaxformer.pretrained.hf.tensors import Stored
+from jaxformer.pretrained.hf.names import HfTensor
+from jaxformer.pretrained.hf.tensors import TensorFiles
 from jaxformer.tokenization.files import settings_of
 from jaxformer.tokenization.tokenizer import default_template
 
@@ -65,33 +65,36 @@ class Adapter:
         self.spec, self.folder, self.settings = spec, folder, _understood(spec, storage.read_json(folder / SETTINGS))
         self.head = HEADS.get(self.settings.get("task_type") or "", head)
         self.model = model_config(fields, self.head)
-        architecture, theirs = choose(self.model, 1, model_type)
+        hf_model, hf_config = choose(self.model, 1, model_type)
         if not (folder / WEIGHTS).exists():
             raise UserError(f"{spec} has no {WEIGHTS}. Pickled weights can run code, so jaxformer never opens them.")
-        prefix = architecture.prefix_under(self.head) or f"{architecture.prefix}."
-        self._stored = stored = Stored([folder / WEIGHTS], (PREFIX, prefix))
+        prefix = hf_model.prefix_under(self.head) or f"{hf_model.prefix}."
+        self._stored = stored = TensorFiles([folder / WEIGHTS], (PREFIX, prefix))
         self.notes = json.loads(stored.metadata.get(NOTES, "{}"))
         self.chat_template = default_template(settings_of(folder))
         self.quantization = self.notes.get("quantization", "none")
 
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, HfTensor] = {}
         names = {}
-        for path, (its_prefix, tensor) in architecture.places(self.model, theirs).items():
+        for path, (hf_prefix, tensor) in hf_model.places(self.model, hf_config).items():
             name, _, ending = tensor.names[0].rpartition(".")
             spellings = [(path, tensor.names[0], tensor), (path, f"{name}.base_layer.{ending}", tensor)]
-            for ours, its in _ENDINGS.items() if path.endswith("/kernel") and not tensor.stacked else ():
+            for leaf, hf_leaf in _ENDINGS.items() if path.endswith("/kernel") and not tensor.stacked else ():
                 # Projections that they keep in one matrix share an A, and each has its part of B.
-                how = Tensor((), transposed=ours != "lora_magnitude", part=(0, 1) if ours == "lora_a" else tensor.part)
-                spellings.append((path.removesuffix("kernel") + ours, f"{name}.{its}", how))
-                names[path.removesuffix("kernel")] = its_prefix + name
-            self._tensors |= {own: how._replace(names=(its,)) for own, its, how in spellings if its in stored.shapes}
+                how = HfTensor(
+                    (), transposed=leaf != "lora_magnitude", part=(0, 1) if leaf == "lora_a" else tensor.part
+                )
+                spellings.append((path.removesuffix("kernel") + leaf, f"{name}.{hf_leaf}", how))
+                names[path.removesuffix("kernel")] = hf_prefix + name
+            self._tensors |= {at: how._replace(names=(key,)) for at, key, how in spellings if key in stored.shapes}
         self.shapes = {path: stored.shape_of(tensor) for path, tensor in self._tensors.items()}
         self._check()
-        self.constants = {f"{own}lora_scale": self._scale(own, names[own]) for own in updated(self.shapes)}
+        self.constants = {f"{path}lora_scale": self._scale(path, names[path]) for path in updated(self.shapes)}
 
         outputs = self.shapes.get("classifier/kernel", (len(labels) or 1,))[-1]
         named = self.notes.get("labels") or (labels if self.head == head else ())
-        numbered = [f"LABEL_{id_}" for id_ in range(outputs)] * (self.head in ("sequence", "token") and outputs > 1)
+        has_labels = self.head in ("sequence", "token") and outputs > 1
+        numbered = [f"LABEL_{id_}" for id_ in range(outputs)] if has_labels else []
         self.labels = tuple(named if len(named) == len(numbered) else numbered)
 
     def _check(self) -> None:
@@ -103,16 +106,17 @@ class Adapter:
             )
         wanted = [f"{module}lora_magnitude" for module in updated(self.shapes) if self.settings.get("use_dora")]
         wanted += [path[:-1] + "a" for path in self.shapes if path.endswith("/lora_b")]
-        wanted += ["classifier/kernel"] * bool(
-            self.settings.get("modules_to_save") and "classifier" in heads.PARTS[self.head]
-        )
-        if lacking := [path for path in wanted if path not in self.shapes] or ["LoRA"] * (not updated(self.shapes)):
+        if self.settings.get("modules_to_save") and "classifier" in heads.PARTS[self.head]:
+            wanted.append("classifier/kernel")
+        if not updated(self.shapes):
+            wanted.append("LoRA")
+        if lacking := [path for path in wanted if path not in self.shapes]:
             raise UserError(f"{self.spec} is damaged: its settings promise {lacking[0]}, and its file has none.")
 
     def _scale(self, module: str, name: str) -> float:
         patterns = (self.settings.get("alpha_pattern") or {}).items()
-        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-        alpha = next(own, self.settings.get("lora_alpha", 8))
+        matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        alpha = next(matching, self.settings.get("lora_alpha", 8))
         return scale_of(alpha, self.shapes[f"{module}lora_a"][-1], bool(self.settings.get("use_rslora")))
 
     def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
@@ -143,17 +147,17 @@ def _understood(spec: str, settings: dict[str, Any]) -> dict[str, Any]:
 def write(
     model: ModelConfig,
     values: Values,
-    own: Sequence[str],
+    added: Sequence[str],
     base: str,
     model_type: str | None,
     notes: dict[str, Any],
     chat_template: str | None,
     out: Path,
 ) -> dict[str, Any]:
-    """`values` are all the model's variables, and `own` the paths of the plain weights that the base does not have."""
-    architecture, theirs = choose(dataclasses.replace(model, quantization="none"), 1, model_type)
-    places, tensors, saved = architecture.places(model, theirs), {}, set()
-    for path in own:
+    """`values` are all the model's variables, and `added` the paths of the plain weights that the base lacks."""
+    hf_model, hf_config = choose(dataclasses.replace(model, quantization="none"), 1, model_type)
+    places, tensors, saved = hf_model.places(model, hf_config), {}, set()
+    for path in added:
         if not heads.is_head(path) or model.head == "vocabulary" or f"{path.rpartition('/')[0]}/lora_a" in values:
             raise UserError(f"PEFT's format has no place for {path}, which was trained too. Leave out --adapter.")
         prefix, tensor = places[path]
@@ -169,18 +173,16 @@ def write(
     for name, modules in parts.items():
         if moved.intersection(modules):
             joined = _side_by_side([Projection.of(values, module) for module in modules])
-            arrays = {its: getattr(joined, ours) for ours, its in _ENDINGS.items()}
+            arrays = {hf_leaf: getattr(joined, leaf) for leaf, hf_leaf in _ENDINGS.items()}
             tensors |= {f"{name}.{ending}": x.T for ending, x in arrays.items() if x is not None}
             ranks[name] = len(joined.lora_b)
             alphas[name] = float(joined.lora_scale) * ranks[name]
 
-    usual, (name, _, revision) = (
-        min(ranks, key=ranks.__getitem__),
-        (base, "", "") if "/" in base[:1] else base.partition("@"),
-    )
+    usual = min(ranks, key=ranks.__getitem__)
+    name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")
     task = next(task for task, head in HEADS.items() if head == model.head)
     if model.head == "vocabulary":
-        task = "SEQ_2_SEQ_LM" if model.family.has_source else task * model.family.causal
+        task = "SEQ_2_SEQ_LM" if model.family.has_source else task if model.family.causal else ""
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": None if model.family.modality else task or None,  # PEFT's tasks all pass on input_ids.
@@ -193,18 +195,18 @@ def write(
         "alpha_pattern": {key: x for key, x in alphas.items() if x != alphas[usual]},
     }
     settings |= {"target_modules": sorted(ranks), "modules_to_save": sorted(saved) or None}
-    settings |= {"use_dora": any("magnitude" in key for key in tensors), "fan_in_fan_out": architecture.inputs_first}
+    settings |= {"use_dora": any("magnitude" in key for key in tensors), "fan_in_fan_out": hf_model.inputs_first}
     with new_folder(out, SETTINGS) as (folder, written):
         contiguous = {PREFIX + key: np.array(x, np.float32, order="C") for key, x in tensors.items()}
         save_file(contiguous, folder / WEIGHTS, {"format": "pt", NOTES: json.dumps(notes)})
         storage.write_json(folder / SETTINGS, settings)
         if chat_template:
             (folder / "chat_template.jinja").write_bytes(chat_template.encode())
-    return {"folder": str(out), "model_type": architecture.model_type, "class": "PeftModel", "files": written}
+    return {"folder": str(out), "model_type": hf_model.option_name, "class": "PeftModel", "files": written}
 
 
 def _side_by_side(parts: Sequence[Projection]) -> Projection:
-    """One update for the matrix that has all of theirs, with the sum of their ranks."""
+    """One update for the matrix that holds all these projections, with the sum of their ranks."""
     from scipy.linalg import block_diag
 
     moved = [part for part in parts if part.lora_a is not None]

@@ -31,7 +31,7 @@ def read_pooling(folder: Path) -> Flat | None:
         key.removeprefix("pooling_mode_") for key, on in settings.items() if key.startswith("pooling_mode_") and on
     ]
     chosen = [settings["pooling_mode"]] if "pooling_mode" in settings else chosen
-    known = SHORT_MODES | {theirs: ours for ours, theirs in MODES.items()}
+    known = SHORT_MODES | {mode: pooling for pooling, mode in MODES.items()}
     if len(chosen) != 1 or chosen[0] not in list(known):
         raise UserError(f"The pooling is by {chosen or 'nothing'}. jaxformer supports one of {', '.join(SHORT_MODES)}.")
     return {"embedding_pooling": known[chosen[0]], "unit_embeddings": "Normalize" in kinds}
@@ -41,7 +41,7 @@ def pooling_files(model: ModelConfig) -> dict[str, Any]:
     paths = {"Transformer": "", "Pooling": "1_Pooling"} | (
         {"Normalize": "2_Normalize"} if model.unit_embeddings else {}
     )
-    modes = {f"pooling_mode_{theirs}": ours == model.embedding_pooling for ours, theirs in MODES.items()}
+    modes = {f"pooling_mode_{mode}": pooling == model.embedding_pooling for pooling, mode in MODES.items()}
     return {
         "modules.json": [
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}

@@ -14,7 +14,7 @@ import safetensors
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError
-from jaxformer.pretrained.hf.architecture import Tensor
+from jaxformer.pretrained.hf.names import HfTensor
 
 Shape = tuple[int, ...]
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -48,7 +48,7 @@ def _opened(file: Path) -> Iterator[Any]:
         raise UserError(f"{file} is truncated or damaged ({error}). Delete it and download it again.") from None
 
 
-class Stored:
+class TensorFiles:
     """The tensors of some files, by names without the body's prefix."""
 
     def __init__(self, files: list[Path], prefixes: tuple[str, str]) -> None:
@@ -70,7 +70,7 @@ class Stored:
     def alias(self, name: str, of: str) -> None:
         self.places[name], self.shapes[name], self.dtypes[name] = self.places[of], self.shapes[of], self.dtypes[of]
 
-    def shape_of(self, tensor: Tensor) -> Shape:
+    def shape_of(self, tensor: HfTensor) -> Shape:
         shapes = {self.shapes[name] for name in tensor.names}
         if len(shapes) > 1 or not min(shapes) or any(self.dtypes[name] not in FLOATS for name in tensor.names):
             name = tensor.names[0]
@@ -78,9 +78,9 @@ class Stored:
         shape = list(shapes.pop())[:: -1 if tensor.transposed else 1]
         shape[0] -= tensor.skipped
         shape[-1] = -(-shape[-1] // tensor.part[1])
-        return (*[len(tensor.names)] * tensor.stacked, *shape)
+        return (len(tensor.names), *shape) if tensor.stacked else tuple(shape)
 
-    def read(self, tensor: Tensor, index: tuple[slice, ...]) -> np.ndarray:
+    def read(self, tensor: HfTensor, index: tuple[slice, ...]) -> np.ndarray:
         """Part of our array, in float32."""
         shape = self.shape_of(tensor)
         spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
@@ -89,12 +89,12 @@ class Stored:
         spans[0] = _shifted(spans[0], tensor.skipped)
         spans[-1] = _shifted(spans[-1], tensor.part[0] * shape[-1])
         for name, into in zip(names, out if tensor.stacked else [out], strict=True):
-            start, theirs = 0, into.T if tensor.transposed else into
+            start, as_stored = 0, into.T if tensor.transposed else into
             for block in self._blocks(name, spans[:: -1 if tensor.transposed else 1]):
-                theirs[start : (start := start + len(block))] = block
+                as_stored[start : (start := start + len(block))] = block
         return out
 
-    def on_devices(self, tensors: dict[str, Tensor], wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    def on_devices(self, tensors: dict[str, HfTensor], wanted: dict[str, Any]) -> dict[str, jax.Array]:
         """Each device's part of each array is read on its own."""
         return {
             path: jax.make_array_from_callback(like.shape, like.sharding, partial(self.read, tensors[path]))

@@ -1,0 +1,1 @@
+"""The Hugging Face model types that jaxformer ships."""
