@@ -17,7 +17,7 @@ from jaxformer.data.task import Task
 from jaxformer.data.text import TextShard
 from jaxformer.data.vocabulary import specials_of, tokenizer_of
 from jaxformer.data.workers import Job, build_all
-from jaxformer.tokenization.tokenizer import load_tokenizer
+from jaxformer.tokenization.config import load_tokenizer
 from jaxformer.training.config import Config
 
 

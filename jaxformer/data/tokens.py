@@ -10,7 +10,8 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.data.cache import Facts
 from jaxformer.data.text import TextShard
-from jaxformer.tokenization.tokenizer import Tokenizer, TokenizerKind, load_tokenizer
+from jaxformer.tokenization.config import TokenizerKind, load_tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 
 SHARD_BYTES = 2**24  # Of text. A shard is the unit of parallel work, and the most that an interruption loses.
 WINDOW_BYTES = 2**18

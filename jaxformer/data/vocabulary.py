@@ -16,7 +16,8 @@ from jaxformer.data.split import Split
 from jaxformer.data.text import TextShard
 from jaxformer.data.tokens import WINDOW_BYTES
 from jaxformer.tokenization.chat import end_token, plain_template
-from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
+from jaxformer.tokenization.config import load_tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 from jaxformer.training.config import Config
 
 SAMPLE_WINDOW_BYTES = 2**13

@@ -15,7 +15,6 @@ import jax
 from jaxformer import storage
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.parallel import hosts
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ _fixed: ContextVar[tuple[str, Results] | None] = ContextVar("fixed", default=Non
 
 def path_for(device_kind: str) -> Path:
     key = hashlib.sha256(f"{device_kind} {fingerprint()}".encode()).hexdigest()
-    return Config().cache / "attention" / key[:32] / "results.json"
+    return storage.cache_folder() / "attention" / key[:32] / "results.json"
 
 
 def in_force(device_kind: str) -> Results:

@@ -13,7 +13,6 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.settings import fields_of
 from jaxformer.parallel import lanes
 from jaxformer.parallel.config import MeshConfig
-from jaxformer.training.config import Config
 
 BATCH_AXES = ("data", "fsdp", "expert")
 
@@ -34,15 +33,15 @@ PLACEMENT: dict[str | None, tuple[str, ...]] = {
 _mapped: ContextVar[tuple[str, ...]] = ContextVar("mapped", default=())  # The mesh axes that `per_shard` is over.
 
 
-def make_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
-    """The mesh that `config.mesh` describes, if these devices, the batch and the model fit it."""
+def make_mesh(settings: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
+    """The mesh that `settings` describe. Without `devices`, it takes those that this thread's run may use."""
     devices = lanes.devices() if devices is None else devices
-    return _arranged(mesh_sizes(config, len(devices), devices[0].device_kind), devices)
+    return _arranged(axis_sizes(settings, len(devices), devices[0].device_kind), devices)
 
 
 def mesh_of(settings: MeshConfig) -> Mesh:
     """For a trained model. Its batches are padded to fit, and a weight that does not divide stays whole."""
-    sizes = _axis_sizes(settings, jax.device_count(), jax.devices()[0].device_kind)
+    sizes = axis_sizes(settings, jax.device_count(), jax.devices()[0].device_kind)
     return _arranged(sizes, jax.local_devices() if max(sizes.values()) == 1 else jax.devices())
 
 
@@ -56,7 +55,8 @@ def one_device() -> Mesh:
     return mesh_of(MeshConfig(data=1))
 
 
-def _axis_sizes(settings: MeshConfig, count: int, kind: str) -> dict[str, int]:
+def axis_sizes(settings: MeshConfig, count: int, kind: str) -> dict[str, int]:
+    """The size of each mesh axis on `count` devices of a kind, with -1 filled in."""
     sizes = {field.name: getattr(settings, field.name) for field in fields_of(MeshConfig)}
     asked = ", ".join(f"mesh.{name}={size}" for name, size in sizes.items())
     free = [name for name, size in sizes.items() if size == -1]
@@ -69,35 +69,6 @@ def _axis_sizes(settings: MeshConfig, count: int, kind: str) -> dict[str, int]:
             f" ({kind}). Change the mesh, or simulate devices with JAX_NUM_CPU_DEVICES={fixed}."
         )
     return sizes | dict.fromkeys(free, count // fixed)
-
-
-def mesh_sizes(config: Config, count: int, kind: str) -> dict[str, int]:
-    """Each axis's size on `count` devices of a kind."""
-    sizes = _axis_sizes(config.mesh, count, kind)
-    parts = math.prod(sizes[name] for name in BATCH_AXES)
-    if config.train.batch_size % (parts * config.train.microbatches):
-        raise UserError(
-            f"train.batch_size={config.train.batch_size} cannot be split over {parts} devices"
-            f" (mesh.data x fsdp x expert) and train.microbatches={config.train.microbatches}."
-            f" Use a multiple of {parts * config.train.microbatches}."
-        )
-    _check_model(config, sizes)
-    return sizes
-
-
-def _check_model(config: Config, sizes: dict[str, int]) -> None:
-    model, inputs = config.model, config.objective.name.lengths(config).inputs
-    if sizes["context"] > 1 and not model.family.splits_rows:
-        raise UserError(f"model.family={model.family.option_name} reads a row token by token. Set mesh.context=1.")
-    dimensions = [("model.width", model.width, "width"), ("data.seq_len", config.data.seq_len, "length")]
-    dimensions += [("The length of the rows with the objective's targets", inputs, "length")]
-    for layer in model.layers:
-        dimensions += [("model.num_heads", layer.num_heads, "heads"), ("model.mlp_dim", layer.mlp_size, "hidden")]
-        dimensions += [("model.num_experts", layer.num_experts, "experts")] * (layer.num_experts > 1)
-    for field, size, axis in dimensions:
-        if size % math.prod(sizes[name] for name in PLACEMENT[axis]):
-            over = " x ".join(f"mesh.{name}={sizes[name]}" for name in PLACEMENT[axis] if sizes[name] > 1)
-            raise UserError(f"{field}={size} cannot be split over {over} devices.")
 
 
 def _splitting(axis: str | None) -> tuple[str, ...]:
@@ -160,10 +131,10 @@ def per_shard(function: Callable[..., Any], over: tuple[str, ...], parts: Any, *
     The shards are those of the mesh axes `over`. They exchange nothing, and their results are stacked.
     """
     by_shard = PartitionSpec(over)
-    others = set(mesh_axes(*PLACEMENT)) - set(over)
+    remaining = set(mesh_axes(*PLACEMENT)) - set(over)
     token = _mapped.set((*_mapped.get(), *over))
     try:
-        if others:  # XLA aborts on some programs with a `shard_map` over only a part of the mesh.
+        if remaining:  # XLA aborts on some programs with a `shard_map` over only a part of the mesh.
             return jax.vmap(lambda part: function(part, *shared), spmd_axis_name=over)(parts)
 
         def on_device(parts: Any, shared: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import compiler_options
 from jaxformer.planning import blank
 from jaxformer.planning.absent_gpus import compile_without_gpu
@@ -16,12 +15,13 @@ from jaxformer.planning.usage import Outcome, given_memory
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, bytes_of
 from jaxformer.training.config import Config
+from jaxformer.training.mesh import checked_mesh
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 def traced_for(config: Config, topology: Topology, opened: OpenedModels | None = None) -> CompiledSteps:
-    return blank.trace(config, make_mesh(config, devices_of(topology.name)), opened)
+    return blank.trace(config, checked_mesh(config, devices_of(topology.name)), opened)
 
 
 def compiled(programs: CompiledSteps, topology: Topology) -> Any:

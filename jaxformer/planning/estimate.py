@@ -15,7 +15,7 @@ from jaxformer.kernels.dispatch import choosing_only
 from jaxformer.kernels.sharded import wants_ring
 from jaxformer.layers.stack import repeating_period
 from jaxformer.parallel.config import MeshConfig
-from jaxformer.parallel.mesh import BATCH_AXES, make_mesh
+from jaxformer.parallel.mesh import BATCH_AXES
 from jaxformer.parallel.target import targeting
 from jaxformer.planning import blank
 from jaxformer.planning.forward import Matmul, forward_pass
@@ -23,6 +23,7 @@ from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
+from jaxformer.training.mesh import checked_mesh
 
 
 class Weight(NamedTuple):
@@ -42,7 +43,7 @@ class Estimator:
         whole = dataclasses.replace(config.train, microbatches=1)
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1), train=whole)
         with targeting(topology.target), choosing_only():
-            self.programs = blank.trace(alone, make_mesh(alone, jax.devices("cpu")[:1]), opened)
+            self.programs = blank.trace(alone, checked_mesh(alone, jax.devices("cpu")[:1]), opened)
             self._matmuls, self._calls = forward_pass(self.programs)
         self.topology, self._model = topology, (model := self.programs.structure.model)
         self._itemsize = jnp.dtype(model.dtype).itemsize

@@ -7,7 +7,7 @@ from typing import Any
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
 from jaxformer.models.weights import matches
-from jaxformer.parallel.mesh import mesh_sizes
+from jaxformer.parallel.mesh import axis_sizes
 from jaxformer.planning import blank, timing
 from jaxformer.planning.compiler import measure
 from jaxformer.planning.estimate import Estimator
@@ -18,6 +18,7 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
 from jaxformer.training.load import typed_overrides
+from jaxformer.training.mesh import check_fits_mesh
 from jaxformer.training.resolve import resolve
 
 
@@ -49,7 +50,8 @@ def plan(
 
 def plan_as_it_is(config: Config, opened: OpenedModels, hardware: Topology) -> dict[str, Any]:
     _check_divides(searched_fields(config), hardware)
-    mesh_sizes(config, hardware.chips, hardware.chip.kind)  # A mistake in the mesh is told without a compiler.
+    # A mistake in the mesh is told without a compiler.
+    check_fits_mesh(config, axis_sizes(config.mesh, hardware.chips, hardware.chip.kind))
     return _describe(measure(config, hardware, opened), opened)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.parallel.config import MeshConfig
-from jaxformer.parallel.mesh import mesh_sizes
+from jaxformer.parallel.mesh import axis_sizes
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.timing import score
 from jaxformer.planning.usage import Outcome, searched_fields
 from jaxformer.training.config import Config
+from jaxformer.training.mesh import check_fits_mesh
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def candidates(config: Config, estimator: Estimator, kept: Mapping[str, Any]) ->
         if any(kept.get(path, value) != value for path, value in searched_fields(varied).items()):
             continue
         try:
-            sizes = mesh_sizes(varied, topology.chips, topology.chip.kind)
+            check_fits_mesh(varied, sizes := axis_sizes(varied.mesh, topology.chips, topology.chip.kind))
         except UserError as error:
             cause = str(error)
             continue

@@ -23,8 +23,8 @@ from jaxformer.parallel.target import target_of
 from jaxformer.pretrained import weight_matching
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import open_model
-from jaxformer.tokenization.config import TokenizerConfig
-from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
+from jaxformer.tokenization.config import TokenizerConfig, load_tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 
 PathLike = str | os.PathLike[str]
 

@@ -24,7 +24,7 @@ from jaxformer.pretrained.hf import hub, peft
 from jaxformer.pretrained.hf.importing import Imported
 from jaxformer.pretrained.inherited import INHERITED, inherited_fields
 from jaxformer.pretrained.model import Pretrained
-from jaxformer.tokenization.tokenizer import TokenizerKind
+from jaxformer.tokenization.config import TokenizerKind
 
 MAX_BASES = 20
 

@@ -31,9 +31,14 @@ def absolute(place: Path) -> Path:
     return place if in_bucket(place) else place.resolve()
 
 
+def cache_folder(chosen: str | None = None) -> Path:
+    """The folder of the caches: the one that a config's `cache_dir` chooses, or $JAXFORMER_CACHE, or the default."""
+    return path(chosen or os.environ.get("JAXFORMER_CACHE") or DEFAULT_CACHE)
+
+
 def local_cache() -> Path:
-    chosen = os.environ.get("JAXFORMER_CACHE")
-    return path(chosen if chosen and not in_bucket(chosen) else DEFAULT_CACHE)
+    chosen = os.environ.get("JAXFORMER_CACHE", "")
+    return path(DEFAULT_CACHE) if in_bucket(chosen) else cache_folder()
 
 
 def on_disk(place: Path) -> Path:

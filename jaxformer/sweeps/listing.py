@@ -6,11 +6,11 @@ import jax
 
 from jaxformer.models.precision import resolved
 from jaxformer.parallel import hosts
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import peak_flops
 from jaxformer.sweeps.budgets import Budget
 from jaxformer.sweeps.runner import Launch
 from jaxformer.sweeps.trials import Trial
+from jaxformer.training.mesh import checked_mesh
 
 UTILISATION = 0.3  # A usual share of the devices' peak. Nothing is compiled to find the true one.
 
@@ -44,7 +44,7 @@ def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
 
 
 def _cost(trial: Trial, here: bool) -> dict[str, Any]:
-    budget, devices = Budget.of(trial), list(make_mesh(trial.config).devices.flat) if here else jax.devices()
+    budget, devices = Budget.of(trial), list(checked_mesh(trial.config).devices.flat) if here else jax.devices()
     peak = peak_flops(devices, resolved(trial.config.model).dtype)
     seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak)
     return {key: x for key, x in budget._asdict().items() if key != "evaluation_flops"} | {"estimated_seconds": seconds}

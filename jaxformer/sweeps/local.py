@@ -12,11 +12,11 @@ import jax
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.core.errors import InUse, UserError
 from jaxformer.parallel import hosts, lanes
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.pretrained import frozen
 from jaxformer.sweeps import pacing, watch
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.pacing import Pace
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.signals import StopRequest, catching_signals
 from jaxformer.training.stepping import Seat, Stack, StackFailed, has_stepped
 
@@ -113,10 +113,10 @@ class Local:
             return Pace()
         config = trial.config
         if so_far:
-            config = pacing.with_copies(config, make_mesh(config).shape["data"] if so_far == -1 else so_far)
+            config = pacing.with_copies(config, checked_mesh(config).shape["data"] if so_far == -1 else so_far)
         if (self._stack or 1) > 1:
             copies = pacing.copies_for(config, jax.device_count())
-            if (size := make_mesh(pacing.with_copies(config, copies)).size) == 1:
+            if (size := checked_mesh(pacing.with_copies(config, copies)).size) == 1:
                 return Pace(self._stack or 1, stacked=True, copies=copies)
             if so_far:
                 return Pace()
@@ -136,7 +136,7 @@ def _copies_so_far(sweep: Sweep, job: Job) -> int | None:
     if config.mesh.data != -1 or job.base or hosts.count() > 1 or jax.device_count() == 1 or not has_stepped(folder):
         return None
     had = (folder.config() or {}).get("mesh.data", -1)
-    return had if make_mesh(config).shape["data"] % had == 0 else -1
+    return had if checked_mesh(config).shape["data"] % had == 0 else -1
 
 
 def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[Job, Seat]]], list[Job]]:

@@ -12,10 +12,10 @@ import jax
 
 from jaxformer.core.errors import in_brief
 from jaxformer.parallel import lanes
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.sweeps import watch
 from jaxformer.training.config import Config
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.setup import Setup
 from jaxformer.training.stepping import Seat, Stack, Stepper, stepper
 
@@ -49,7 +49,7 @@ def with_copies(config: Config, copies: int | None) -> Config:
 
 def copies_for(config: Config, trials: int) -> int | None:
     """The largest mesh.data that leaves so many trials devices of their own, or else 1. None if it need not change."""
-    mesh = make_mesh(config)
+    mesh = checked_mesh(config)
     if config.mesh.data != -1 or trials == 1 or (now := mesh.shape["data"]) == 1:
         return None
     # A divisor of the present size divides the batch too.
@@ -58,7 +58,7 @@ def copies_for(config: Config, trials: int) -> int | None:
 
 def side_by_side(config: Config, count: int, copies: int | None = None) -> Pace:
     """On devices of their own, as far as those go. Programs that span devices could deadlock if they shared them."""
-    size = make_mesh(with_copies(config, copies)).size
+    size = checked_mesh(with_copies(config, copies)).size
     if (room := jax.device_count() // size) > 1 and count > 1:
         return Pace(min(count, room), size, copies=copies)
     return Pace(count) if size == 1 else Pace()
@@ -94,7 +94,7 @@ def fastest(config: Config, trials: int, may_stack: bool, set_up: SetUp, name: s
         return spread if spread.devices_each and not narrow else Pace()
     options = [spread] if spread.devices_each else []
     single = copies_for(config, jax.device_count()) if narrow and _on_accelerator() else None
-    if alone < FILLS_DEVICE and (mesh := make_mesh(with_copies(config, single))).size == 1:
+    if alone < FILLS_DEVICE and (mesh := checked_mesh(with_copies(config, single))).size == 1:
         needed = measured("on one device", lambda: set_up(with_copies(config, single)).programs.step_bytes)
         most = min(trials, MOST_AT_ONCE, memory_of(mesh.devices.flat[0]) // (3 * needed)) if needed else 1
         if not _on_accelerator():  # There a stack gains less than lanes do.

@@ -1,12 +1,18 @@
-"""The fields under `tokenizer`."""
+"""The fields under `tokenizer`, and the base class of the kinds that `tokenizer.kind` chooses from."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from jaxformer.core.registry import Option
 from jaxformer.core.settings import choice, setting
 
 if TYPE_CHECKING:
-    from jaxformer.tokenization.tokenizer import TokenizerKind
+    from jaxformer.tokenization.tokenizer import Tokenizer
+
+# Gives about that many bytes of the training part, spread over all of it. Given None, it gives everything.
+TrainingText = Callable[[int | None], Iterator[str]]
 
 
 @dataclass(frozen=True)
@@ -20,3 +26,28 @@ class TokenizerConfig:
     chat_template: str | None = setting(
         None, "Jinja over `messages`, as in transformers. None: the tokenizer's own, or in training a plain one."
     )
+
+
+class TokenizerKind(Option):
+    reads_text = True  # False if the records hold ids already.
+
+    def train(self, config: TokenizerConfig, text: TrainingText) -> bytes:
+        """Everything that `load` needs. It is cached, hashed, and saved with each run."""
+        raise NotImplementedError
+
+    def load(self, model: bytes) -> "Tokenizer":
+        raise NotImplementedError
+
+    def ready(self) -> bytes | None:
+        """What `load` needs, if it exists already and nothing is learnt."""
+        return None
+
+
+@lru_cache(16)
+def load_tokenizer(
+    kind: TokenizerKind, model: bytes, specials: tuple[str, ...] = (), chat_template: str | None = None
+) -> "Tokenizer":
+    tokenizer = kind.load(model)
+    tokenizer.add_specials(specials)
+    tokenizer.given_template = chat_template
+    return tokenizer

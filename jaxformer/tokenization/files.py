@@ -11,9 +11,10 @@ from jaxformer import storage
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
+from jaxformer.tokenization.config import TokenizerKind
 from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
 from jaxformer.tokenization.subword import SentencePieceTokenizer
-from jaxformer.tokenization.tokenizer import Template, Tokenizer, TokenizerKind
+from jaxformer.tokenization.tokenizer import Template, Tokenizer
 
 _KEPT = (*USUAL, "cls_token", "sep_token", "chat_template", "model_max_length", "padding_side")
 

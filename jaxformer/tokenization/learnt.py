@@ -9,10 +9,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
-from jaxformer.tokenization.config import TokenizerConfig
+from jaxformer.tokenization.config import TokenizerConfig, TrainingText
 from jaxformer.tokenization.portable import PortableKind, ids_of, set_template, stored
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE
-from jaxformer.tokenization.tokenizer import MASK, Template, TrainingText
+from jaxformer.tokenization.tokenizer import MASK, Template
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 

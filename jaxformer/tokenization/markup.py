@@ -3,7 +3,6 @@
 import re
 
 from jaxformer.core.errors import UserError, suggestion
-from jaxformer.data.modalities import Grid
 from jaxformer.tokenization.chat import Messages, rendered
 from jaxformer.tokenization.tokenizer import IMAGE, Tokenizer
 
@@ -13,7 +12,12 @@ _FENCE = "<fake_token_around_image>"
 
 
 def image_prompt(
-    tokenizer: Tokenizer, question: str, grid: Grid, tile_tokens: int, marker: int | None, system: Messages = ()
+    tokenizer: Tokenizer,
+    question: str,
+    grid: tuple[int, int],
+    tile_tokens: int,
+    marker: int | None,
+    system: Messages = (),
 ) -> list[int]:
     """Ids with IMAGE in the place of each of the image's tokens. `marker` is the chat template's id for an image."""
     image = [IMAGE] * tile_tokens * (grid[0] * grid[1] + 1)

@@ -10,7 +10,8 @@ import tokenizers
 from tokenizers import processors
 
 from jaxformer.core.errors import UserError
-from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Template, Tokenizer, TokenizerKind
+from jaxformer.tokenization.config import TokenizerKind
+from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Template, Tokenizer
 
 # What each role is usually spelt as, for a tokenizer.json that comes with no tokenizer_config.json.
 USUAL = {

@@ -9,8 +9,8 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
-from jaxformer.tokenization.config import TokenizerConfig
-from jaxformer.tokenization.tokenizer import Ids, Tokenizer, TokenizerKind, TrainingText, byte_letters
+from jaxformer.tokenization.config import TokenizerConfig, TokenizerKind, TrainingText
+from jaxformer.tokenization.tokenizer import Ids, Tokenizer, byte_letters
 
 
 class ByteTokenizer(Tokenizer):

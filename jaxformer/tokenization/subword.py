@@ -10,8 +10,8 @@ from tokenizers import decoders, models, normalizers
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
-from jaxformer.tokenization.config import TokenizerConfig
-from jaxformer.tokenization.tokenizer import PROBE, Ids, Tokenizer, TokenizerKind, TrainingText
+from jaxformer.tokenization.config import TokenizerConfig, TokenizerKind, TrainingText
+from jaxformer.tokenization.tokenizer import PROBE, Ids, Tokenizer
 
 DEFAULT_VOCAB_SIZE = 4096
 SENTENCE_CHARACTERS = 1000

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -10,11 +10,7 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from jaxformer.core.errors import UserError
-from jaxformer.core.registry import Option
-from jaxformer.tokenization.config import TokenizerConfig
 
-# Gives about that many bytes of the training part, spread over all of it. Given None, it gives everything.
-TrainingText = Callable[[int | None], Iterator[str]]
 Ids = Sequence[int] | np.ndarray
 
 MASK = "<mask>"
@@ -153,31 +149,6 @@ class Tokenizer:
     @cached_property
     def _piece(self) -> Callable[[int], str]:
         return lru_cache(None)(lambda id_: self.show_after([id_]))
-
-
-class TokenizerKind(Option):
-    reads_text = True  # False if the records hold ids already.
-
-    def train(self, config: TokenizerConfig, text: TrainingText) -> bytes:
-        """Everything that `load` needs. It is cached, hashed, and saved with each run."""
-        raise NotImplementedError
-
-    def load(self, model: bytes) -> Tokenizer:
-        raise NotImplementedError
-
-    def ready(self) -> bytes | None:
-        """What `load` needs, if it exists already and nothing is learnt."""
-        return None
-
-
-@lru_cache(16)
-def load_tokenizer(
-    kind: TokenizerKind, model: bytes, specials: tuple[str, ...] = (), chat_template: str | None = None
-) -> Tokenizer:
-    tokenizer = kind.load(model)
-    tokenizer.add_specials(specials)
-    tokenizer.given_template = chat_template
-    return tokenizer
 
 
 def default_template(settings: Mapping[str, Any]) -> str | None:

@@ -28,7 +28,6 @@ from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features
 from jaxformer.parallel import hosts, runtime, spanning
 from jaxformer.parallel.config import Precision
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import target_of
 from jaxformer.pretrained.adapted import hash_of
 from jaxformer.pretrained.frozen import Frozen, arrays_of, keep, read_frozen
@@ -36,6 +35,7 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.pretrained.weight_matching import to_read
 from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
 from jaxformer.training.config import Config
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.precision import settle
 from jaxformer.training.resolve import open_models
 from jaxformer.training.retention import Retention
@@ -78,7 +78,7 @@ class Inputs:
         runtime.keep_freed_memory()
         if config.log.wandb:
             from_extra("wandb", "wandb")
-        mesh = make_mesh(config)
+        mesh = checked_mesh(config)
         _check_hosts(mesh)
         config = settle(config, Precision.of(resolved(config.model, target_of(mesh))))
         corpus = corpus_of(config, opened, tokenizer_model)

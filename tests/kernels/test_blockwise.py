@@ -11,7 +11,7 @@ from support import assert_trees_close, typed
 
 from jaxformer.kernels import blockwise, dispatch, tiled
 from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
-from jaxformer.parallel.mesh import make_mesh
+from jaxformer.training.mesh import checked_mesh
 
 FEATURES = [
     "causal",
@@ -193,7 +193,7 @@ def test_a_mesh_gives_what_one_device_does_with_no_collective_in_a_loop(features
         return dispatch.run(call, "blockwise") * blockwise.largest_logit(call)
 
     call, sizes = random_call(4, features), {"mesh.data": 2, "mesh.tensor": 2, "mesh.context": 2}
-    with jax.set_mesh(make_mesh(typed(sizes))):
+    with jax.set_mesh(checked_mesh(typed(sizes))):
         on_mesh = with_gradients(run, call)
         text = jax.jit(jax.grad(lambda q: run(call.replace(q=q)).sum())).lower(call.q).compile().as_text()
     assert_trees_close(on_mesh, with_gradients(run, call))
@@ -213,5 +213,5 @@ def test_a_ring_of_loops_matches_float64():
     call = random_call(1, "causal packed")
     call = jax.tree.map(lambda x: x[:, :24], call)
 
-    with jax.set_mesh(make_mesh(typed({"mesh.data": 1, "mesh.context": 2}))):
+    with jax.set_mesh(checked_mesh(typed({"mesh.data": 1, "mesh.context": 2}))):
         assert_matches_float64(call, lambda call: dispatch.run(call, "blockwise"))

@@ -8,16 +8,17 @@ from attention_support import abstract_call, both_passes, stacked
 from support import typed
 
 from jaxformer.kernels import dispatch
-from jaxformer.parallel.mesh import make_mesh, sharding
+from jaxformer.parallel.mesh import sharding
 from jaxformer.parallel.target import tracing_on
 from jaxformer.planning.absent_gpus import compile_without_gpu
 from jaxformer.planning.topology import devices_of
+from jaxformer.training.mesh import checked_mesh
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.slow]
 
 
 def compiled(backend, topology, call, transform=lambda function: function):
-    mesh = make_mesh(typed({}), devices_of(topology))
+    mesh = checked_mesh(typed({}), devices_of(topology))
     function = transform(both_passes(partial(dispatch.run, backend=backend)))
     with tracing_on(mesh):
         return compile_without_gpu(

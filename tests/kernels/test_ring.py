@@ -5,7 +5,7 @@ import pytest
 from support import assert_trees_close, typed
 
 from jaxformer.kernels import attention
-from jaxformer.parallel.mesh import make_mesh
+from jaxformer.training.mesh import checked_mesh
 
 SEGMENTS = np.array([[1] * 5 + [2] * 16 + [0] * 3, [0] * 7 + [1] * 17])
 INPUTS = [
@@ -15,7 +15,7 @@ INPUTS = [
 
 def over(devices):
     return jax.set_mesh(
-        make_mesh(typed({"mesh.data": 1, "mesh.context": devices, "data.seq_len": 24, "model.width": 48}))
+        checked_mesh(typed({"mesh.data": 1, "mesh.context": devices, "data.seq_len": 24, "model.width": 48}))
     )
 
 

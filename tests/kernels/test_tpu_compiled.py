@@ -12,11 +12,11 @@ from jaxformer.data.batches import TrainingBatches
 from jaxformer.data.corpus import prepare
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import BACKENDS
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning.topology import devices_of
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, shapes_of
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.static_config import separate
 
 pytestmark = pytest.mark.tpu_compiler
@@ -87,7 +87,9 @@ def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):
         TrainingBatches(corpus.train, (), 0, config.train.batch_size).at(0), corpus.task
     )
     structure, numbers = separate(corpus.task, OpenedModels())
-    programs = CompiledSteps(structure, make_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers))
+    programs = CompiledSteps(
+        structure, checked_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers)
+    )
     assert programs.attention_backends == [backend]
     assert any(kernel in name for name in kernels(programs.step))
     assert backend != "flash_tpu" or "collective-permute" in programs.step.as_text()

@@ -9,7 +9,7 @@ from support import typed
 
 from jaxformer import UserError
 from jaxformer.kernels import cross_entropy
-from jaxformer.parallel.mesh import make_mesh
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.setup import Inputs, Setup
 
 MODEL = {"model.num_heads": 8, "model.num_kv_heads": 2, "model.width": 32, "model.vocab_size": 264}
@@ -111,4 +111,4 @@ def test_linear_attention_gathers_a_row_once_and_not_for_each_chunk(tiny):
 )
 def test_an_impossible_mesh_is_explained(fields, message):
     with pytest.raises(UserError, match=message):
-        make_mesh(typed(fields))
+        checked_mesh(typed(fields))

@@ -5,9 +5,9 @@ import re
 import jax
 import pytest
 
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning import blank
+from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.resolve import resolve
 
 
@@ -22,7 +22,7 @@ from jaxformer.training.resolve import resolve
 def test_the_sharded_step_exports_with_each_kernel(backend, fields, kernel):
     config = resolve("llama_1b", fields | {"model.attention_backend": backend})[0]
     with targeting(Target("tpu", "TPU v5 lite")):
-        programs = blank.trace(config, make_mesh(config))
+        programs = blank.trace(config, checked_mesh(config))
         arguments = programs.abstract_state, *programs.abstract_inputs, jax.ShapeDtypeStruct((), "float32")
         with programs.tracing():
             exported = jax.export.export(jax.jit(programs.packed_step), platforms=["tpu"])(*arguments)

@@ -12,9 +12,9 @@ from support import assert_trees_close, loaded, typed
 import jaxformer
 from jaxformer.layers.activations import Activation
 from jaxformer.parallel import runtime
-from jaxformer.parallel.mesh import make_mesh
 from jaxformer.parallel.target import targeting
 from jaxformer.planning import blank
+from jaxformer.training.mesh import checked_mesh
 
 SMALL = {"model.num_layers": 1, "model.width": 128, "model.num_heads": 2, "model.vocab_size": 300, "mesh.data": 1}
 SMALL |= {"tokenizer.kind": "byte", "data.seq_len": 256, "train.batch_size": 2}
@@ -25,7 +25,7 @@ MIXTURE = {"model.num_experts": EXPERTS}
 def programs_on(device, fields):
     config = typed(SMALL | fields)
     with targeting(device):
-        return blank.trace(config, make_mesh(config))
+        return blank.trace(config, checked_mesh(config))
 
 
 def precisions(traced):

@@ -17,9 +17,10 @@ from jaxformer.inference.loading import PathLike
 from jaxformer.pretrained.configured import tokenizer_of
 from jaxformer.pretrained.hf import hub
 from jaxformer.pretrained.opening import open_model
+from jaxformer.tokenization.config import load_tokenizer
 from jaxformer.tokenization.files import FromFile
 from jaxformer.tokenization.portable import exported
-from jaxformer.tokenization.tokenizer import Tokenizer, load_tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer
 from jaxformer.training.config import Config
 from jaxformer.training.resolve import resolve
 from jaxformer.training.setup import corpus_of
