@@ -1,17 +1,25 @@
+import gc
 import os
 import tempfile
-from collections import Counter
+from pathlib import Path
+
+COMPILED = Path(__file__).resolve().parent.parent / ".jax_cache"
+MAX_COMPILED_BYTES = 2**31
+
+# Tracing makes millions of short-lived objects, and by default the collector walks every live one again and again.
+gc.set_threshold(100_000, 10, 10)
 
 # Before JAX starts. Eight simulated devices serve the sharding tests; every other test asks for one.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # The datasets library would report each load to a server.
-# Shared by the workers and the processes that tests start, so that each program is compiled once.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxformer-tests-")
     os.environ["JAXFORMER_CACHE"] = _cache.name
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/compiled")
+    # Shared by workers, the processes that tests start, and later runs. A program's key hashes the program, the
+    # compiler's version and its options, so an edit cannot meet a stale one.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(COMPILED))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis
@@ -22,25 +30,36 @@ from support import REAL_DATA, prose, tiny_fields
 
 from jaxformer.core import registry, user_code
 
+pytest_plugins = ["pytester", "rotation"]
+
 os.environ["JAXFORMER_DATA"] = str(REAL_DATA)
-# Tiny models spend their time compiling, and this cuts that to a third. Processes that tests start optimise as usual.
-jax.config.update("jax_disable_most_optimizations", True)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    seen = Counter()
-    for item in items:
-        if (
-            (mark := item.get_closest_marker("sampled"))
-            and item.get_closest_marker("slow")
-            and not item.get_closest_marker("results")
-        ):
-            if seen[item.function] % mark.args[0]:
-                item.add_marker("results")
-            seen[item.function] += 1
+def optimise(wanted):
+    """Tiny models spend their time compiling, which takes half as long unoptimised. Child processes on a CPU follow."""
+    jax.config.update("jax_disable_most_optimizations", not wanted)
+    if os.environ["JAX_PLATFORMS"] == "cpu":
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not wanted)
+
+
+def pytest_sessionstart():
+    optimise(False)
+    # JAX's own limit would list the folder at every write.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        programs = list(COMPILED.glob("*-cache"))
+        if sum(file.stat().st_size for file in programs) > MAX_COMPILED_BYTES:
+            for file in programs:
+                file.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def optimised():
+    """For a test that spends its time running programs, not compiling them."""
+    optimise(True)
+    yield
+    optimise(False)
 
 
 @pytest.fixture(scope="session")

@@ -43,7 +43,7 @@ def test_setup_cfg_lists_every_package():
 @pytest.mark.parametrize(
     "origin", [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.results)]
 )
-def test_the_quickstart_runs_from_a_clean_install_in_another_folder(origin):
+def test_the_quickstart_runs_from_a_clean_install_in_another_folder(origin, optimised):
     source = source_copy()
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", source)
@@ -53,7 +53,7 @@ def test_the_quickstart_runs_from_a_clean_install_in_another_folder(origin):
             run("git", *step.split(), cwd=source)
         package, shorter = f"git+{source.as_uri()}", ["--config.train.steps=30"]
     run(sys.executable, "-m", "venv", "clean")
-    run("clean/bin/pip", "install", "-c", ROOT / "constraints.txt", package)
+    run("clean/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", package)
     shutil.rmtree(source)
     Path("elsewhere").mkdir()
     result = json.loads(run("../clean/bin/jaxformer", "sweep", "quickstart", "--json", *shorter, cwd="elsewhere"))

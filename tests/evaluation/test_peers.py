@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from evaluations import CASES, GPT2
@@ -14,19 +13,11 @@ from tasks import write
 import jaxformer
 from jaxformer.evaluation.command import prepare
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 ONE = {"mesh.data": 1, "eval.resamples": 100}
 TEXTS = ["Hello", "The capital of France is", "Write one short sentence about the sea, please."]
 T5_TEXTS = ["Hello", "translate English to German: The house is small.", "Answer: what colour is the sky?"]
-
-
-@pytest.fixture(autouse=True)
-def _optimised():
-    """These models spend their time running, not compiling."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_6_seeded_kills_of_a_sweep_lose_no_trial_and_change_no_bit(tiny, pace):
 
 
 @pytest.mark.results
-def test_nanogpts_recipe_reaches_its_loss():
+def test_nanogpts_recipe_reaches_its_loss(optimised):
     config = f"--config=nanogpt_cpu:data={REAL_DATA / 'tinyshakespeare/input.txt'}"
     result = run_json("train", config, "--config.eval.every=0", env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
     assert result["metrics"]["eval/tokens"] == 111_541  # The last tenth of the characters, and the end token.
