@@ -20,8 +20,8 @@ from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
-from jaxformer.models.family import abstract_params
 from jaxformer.models.fields import model_config
+from jaxformer.models.network import abstract_params
 from jaxformer.models.weights import by_path
 from jaxformer.tokenization.simple import ByteTokenizer
 from jaxformer.training.resolve import resolve
@@ -63,7 +63,7 @@ def model_with_weights(fields, length=12, vocab=23):
     defaults = {"model.width": 16, "model.num_heads": 4, "model.num_layers": 2, "model.vocab_size": vocab}
     config = typed(defaults | fields).model
     module = Network(dataclasses.replace(config, max_positions=config.max_positions or length))
-    shapes = nn.unbox(jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, length), np.int32)))
+    shapes = nn.unbox(jax.eval_shape(module.init, jax.random.key(0), {"inputs": np.zeros((1, length), np.int32)}))
     rng = np.random.default_rng(0)
     return module, jax.tree.map(lambda x: rng.normal(x.ndim == 1, 0.3, x.shape).astype(np.float32), shapes)
 
@@ -81,7 +81,8 @@ def loaded(fields=None, context=48, scale=0.3, **usage):
 
 
 def logits(module, variables, *inputs, **options):
-    return np.asarray(jax.jit(lambda v: module.apply(v, *inputs, **options).logits())(variables))
+    batch = dict(zip(("inputs", "segment_ids", "positions", "padding_mask"), inputs, strict=False)) | options
+    return np.asarray(jax.jit(lambda v: module.apply(v, batch).logits())(variables))
 
 
 def all_rows(packed):

@@ -14,7 +14,7 @@ from jaxformer.kernels.config import Quantization
 from jaxformer.kernels.quantization import Quantized, quantize
 from jaxformer.models import heads
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import abstract_params
+from jaxformer.models.network import abstract_params
 from jaxformer.models.weights import by_path, matches
 from jaxformer.parallel.mesh import weight_sharding
 

@@ -16,7 +16,7 @@ from jaxformer.core.settings import setting
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.projection import Projection
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import NOISE_KEY
+from jaxformer.models.network import NOISE_KEY
 from jaxformer.models.weights import matches
 from jaxformer.training.config import Config
 

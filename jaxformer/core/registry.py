@@ -18,10 +18,13 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # that a process which only reads data never loads JAX.
 KINDS = {
     "activation": ("layers.activations.Activation", ""),
-    "attention": ("layers.attention.AttentionKind", "layers.attention_kinds.*"),
+    "attention": ("layers.options.Mixer", "layers.attention layers.attention_kinds.*"),
+    "block": ("layers.block.Block", ""),
+    "head": ("models.OutputHead", "models.heads"),
     "hf_model": ("pretrained.hf.HfModel", "pretrained.hf.families.*"),
     "init": ("layers.init.Init", ""),
     "method": ("adaptation.Method", "adaptation.lora"),
+    "mlp": ("layers.options.Mlp", "layers.mlp"),
     "model": ("models.Family", "models.transformers models.lstm models.speech models.vision"),
     "norm": ("layers.norms.Norm", ""),
     "objective": ("objectives.Objective", "objectives.*"),
@@ -86,11 +89,6 @@ def lookup(kind: str, name: str, place: str) -> Any:
 
 def is_builtin(cls: type) -> bool:
     return cls.__module__.startswith("jaxformer.")
-
-
-def can_cache(cls: type) -> bool:
-    """Whether an option looks only at positions and distances. A user's own class says so with `caches = True`."""
-    return is_builtin(cls) or bool(vars(cls).get("caches"))
 
 
 @cache

@@ -91,8 +91,8 @@ def _find_rows(top: list[str], path: Path, width: int) -> tuple[int, str]:
     if not any(fits[separator]):
         raise UserError(f"data.columns names {width} columns, but no line at the top of {path} has as many cells.")
     # With no header to go by, only an empty line tells a title from a broken first row.
-    dummy_inputs = [index + 1 for index, line in enumerate(top[: fits[separator].index(True)]) if line.isspace()]
-    return max(dummy_inputs, default=int(top[0].lower().startswith("sep="))), separator
+    blank_lines = [index + 1 for index, line in enumerate(top[: fits[separator].index(True)]) if line.isspace()]
+    return max(blank_lines, default=int(top[0].lower().startswith("sep="))), separator
 
 
 def _find_header(top: list[str], path: Path, role: Role) -> tuple[int, str, list[str]]:

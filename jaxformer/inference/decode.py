@@ -8,29 +8,27 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int
 
-from jaxformer.core import registry
 from jaxformer.inference.model import LoadedModel
 from jaxformer.kernels.few_rows import FEW_ROWS
-from jaxformer.layers.cache import PAST, SOURCE
+from jaxformer.layers.cache import PAST, SOURCE, DecodeCache
 from jaxformer.layers.linear import TRANSPOSED
 from jaxformer.layers.precast import PRECAST
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import Network
 from jaxformer.models.heads import ModelOutput
+from jaxformer.models.network import Network
 from jaxformer.models.weights import Tree, count
-from jaxformer.objectives.model import ARGUMENTS, Features
+from jaxformer.objectives.model import Features
 from jaxformer.parallel.target import target
 
 MAX_COPIED_WEIGHTS = 2**30
+_BY_TOKEN = ("inputs", "padding_mask", "prefix", "types")  # The features that grow with a row.
 
 Logits = Float[Array, "rows vocab"]
 Cache = dict[str, Any]  # Under PAST and SOURCE, arrays whose first axis is the rows.
 
 
 def can_cache(config: ModelConfig) -> bool:
-    """Options from a user's file may look at other tokens in any way, unless their own class says `caches = True`."""
-    kinds = {type(option) for layer in config.layers for option in (layer.family, layer.attention, layer.position)}
-    return all(registry.can_cache(kind) for kind in kinds)
+    return config.allows("kv_cache")
 
 
 def variables_of(model: LoadedModel) -> dict[str, Tree]:
@@ -48,7 +46,7 @@ def _transposed(config: ModelConfig, kernels: Tree) -> Tree:
 
 
 def with_precast(model: LoadedModel, variables: Tree, cache: Cache, max_cache_len: int, cached: bool) -> Tree:
-    """The variables with a copy of each weight that `read_token` would cast. The model keeps it for later calls."""
+    """The variables with a copy of each weight that `decode_step` would cast. The model keeps it for later calls."""
     if model.config.dtype == "float32":
         return variables
     rows = len(jax.tree.leaves(cache)[0])
@@ -67,15 +65,14 @@ def _precast(config: ModelConfig, max_cache_len: int, cached: bool, variables: T
 def prefill(
     config: ModelConfig, variables: Tree, features: Features, max_cache_len: int, cached: bool
 ) -> tuple[Logits, Cache]:
-    arguments = {name: features[name] for name in ARGUMENTS if name in features}
-    output, kept = Network(config).apply(
-        variables, features["inputs"], **arguments, max_cache_len=max_cache_len * cached, mutable=[PAST, SOURCE]
-    )
-    if not cached:
-        for name in arguments.keys() & {"padding_mask", "prefix"}:
-            arguments[name] = _widened(arguments[name], max_cache_len)
-        kept = {PAST: _widened(features["inputs"], max_cache_len), SOURCE: arguments}
-    return _logits(output, features["padding_mask"].sum(1) - 1), {SOURCE: {}} | dict(kept)  # type: ignore[arg-type]
+    """Reads the prompts. Without a cache it keeps the batch itself, to read it again with each new token."""
+    cache = DecodeCache(max_cache_len) if cached else None
+    output: Any = Network(config).apply(variables, features, cache=cache)
+    logits = _logits(output, features["padding_mask"].sum(1) - 1)
+    if cache:
+        return logits, cache.states
+    batch = {name: _widened(x, max_cache_len) if name in _BY_TOKEN else x for name, x in features.items()}
+    return logits, {PAST: batch.pop("inputs"), SOURCE: batch}
 
 
 def cache_bytes(config: ModelConfig, params: Tree, length: int) -> int:
@@ -95,23 +92,21 @@ def decode_step(
     cached: bool,
     filling: tuple[str, ...] = (),
 ) -> tuple[Logits, Cache]:
-    """The memory that it returns also has the collections that it is `filling`."""
+    """The cache that it returns also has the collections that it is `filling`."""
     network: Any = Network(dataclasses.replace(config, scan_layers=False))  # A scan would stack the weights each time.
     if not cached:
         inputs = cache[PAST].at[jnp.arange(len(tokens)), positions].set(tokens)
-        arguments = cache[SOURCE] | {"padding_mask": jnp.arange(max_cache_len) <= positions[:, None]}
-        output, kept = network.apply(variables, inputs, **arguments, mutable=filling)
-        return _logits(output, positions), cache | kept | {PAST: inputs}
-    output, kept = network.apply(
-        variables | cache,
-        tokens[:, None],
-        positions=positions[:, None],
-        padding_mask=jnp.ones((len(tokens), 1), bool),
-        max_cache_len=max_cache_len,
-        stepping=True,
-        mutable=[PAST, *filling],
-    )
-    return _logits(output, jnp.zeros_like(positions)), cache | kept
+        batch = cache[SOURCE] | {"inputs": inputs, "padding_mask": jnp.arange(max_cache_len) <= positions[:, None]}
+        output, filled = network.apply(variables, batch, mutable=filling)
+        return _logits(output, positions), cache | filled | {PAST: inputs}
+    batch = {
+        "inputs": tokens[:, None],
+        "positions": positions[:, None],
+        "padding_mask": jnp.ones((len(tokens), 1), bool),
+    }
+    step = DecodeCache(max_cache_len, cache)
+    output, filled = network.apply(variables, batch, cache=step, mutable=filling)
+    return _logits(output, jnp.zeros_like(positions)), step.states | filled
 
 
 def _widened(x: Array, max_cache_len: int) -> Array:

@@ -166,7 +166,7 @@ def _run(
     started = meter.clock()
     state = model.call(loop.begin, layout, variables, features, given, allowed())
     meter.waits.append(meter.clock() - started)
-    variables = with_precast(model, variables, state.memory, max_cache_len, layout[0].cached)
+    variables = with_precast(model, variables, state.cache, max_cache_len, layout[0].cached)
     for until in range(2, max_cache_len + 2) if watched else [max_cache_len]:
         if watched:
             look()

@@ -22,7 +22,8 @@ from jaxformer.data.files import File
 from jaxformer.data.images import pixels_of, read_image
 from jaxformer.inference.meter import Meter
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import Lengths, Network
+from jaxformer.models.family import Lengths
+from jaxformer.models.network import Network
 from jaxformer.models.precision import resolved
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features, Model
@@ -113,7 +114,7 @@ class LoadedModel:
         return self.run(self.features(texts, second))
 
     def run(self, features: Features) -> np.ndarray:
-        """The same from ids, by the names of `jaxformer.objectives.objective.ARGUMENTS` and "inputs"."""
+        """The same from ids, under "inputs", with any other features of a batch."""
         return spanning.whole(self.start(features))
 
     def start(self, features: Features) -> jax.Array:

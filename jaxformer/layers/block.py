@@ -1,62 +1,31 @@
-"""The one Transformer block."""
+"""Blocks: how a layer wires its mixer, its MLP and its norms into the residual stream."""
 
 from collections.abc import Callable
+from typing import Any
 
-import flax.linen as nn
-import jax.numpy as jnp
-from jaxtyping import Array, Float
-
-from jaxformer.kernels.call import Bias
-from jaxformer.layers.attention import Attention
-from jaxformer.layers.context import Context
-from jaxformer.layers.dropout import Dropout
-from jaxformer.layers.experts import MixtureOfExperts
-from jaxformer.layers.feed_forward import Bottleneck, FeedForward
-from jaxformer.layers.norms import Normalize
-from jaxformer.layers.scores import Scores, pooled
-from jaxformer.models.config import ModelConfig
-from jaxformer.parallel.mesh import constrain
+from jaxformer.core.registry import Option, register
+from jaxformer.layers.context import Context, States
 
 
-class Block(nn.Module):
-    """Self-attention, cross-attention if the context has a memory, then a feed-forward, each a residual branch."""
+class Block(Option):
+    """`module` is the `Layer`, whose methods make the parts that the config chooses."""
 
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(
-        self,
-        x: Float[Array, "batch length width"],
-        context: Context,
-        bias: Bias | None,
-        dropout: Dropout,
-    ) -> tuple[Float[Array, "batch length width"], Scores]:
-        config = self.config
-        scores: list[Scores] = []
-
-        def residual(x: Array, name: str, branch: Callable[[Array], tuple[Array, Scores]], drop: Dropout) -> Array:
-            norm = Normalize(config, name=f"{name}_norm")
-            y, seen = branch(norm(x) if config.norm_placement == "pre" else x)
-            scores.append(seen)
-            if config.adapter_size:
-                y = Bottleneck(config, name=f"{name}_adapter")(y)
-            x = constrain(x + drop(y), "batch", "length", "features")
-            return x if config.norm_placement == "pre" else norm(x)
-
-        attend = Attention(config, name="attention")
-        x = residual(x, "attention", lambda h: attend(h, context, bias, dropout.fork(0)), dropout.fork(1))
+    def __call__(self, module: Any, x: States, context: Context) -> States:
+        if module.config.attention.option_name != "none":
+            x = self.residual(module, "attention", x, lambda h: module.mixer(h, context))
         if context.memory is not None:
-            consult = Attention(config, cross=True, name="cross_attention")
-            x = residual(x, "cross_attention", lambda h: consult(h, context, None, dropout.fork(2)), dropout.fork(3))
+            x = self.residual(module, "cross_attention", x, lambda h: module.cross_attention(h, context))
+        if module.config.mlp.option_name != "none":
+            x = self.residual(module, "feed_forward", x, lambda h: module.mlp(h, context))
+        return x
 
-        def feed_forward(h: Array) -> tuple[Array, Scores]:
-            if config.num_experts > 1:
-                return MixtureOfExperts(config, name="feed_forward")(h, context)
-            network = FeedForward(config, config.mlp_size, name="feed_forward")
-            if context.output_positions is None:
-                return network(h), Scores()
-            places = jnp.arange(len(h))[:, None], context.output_positions
-            return jnp.zeros_like(h).at[places].set(network(h[places])), Scores()
+    def residual(self, module: Any, name: str, x: States, branch: Callable[[States], States]) -> States:
+        """Adds one branch to the stream."""
+        if module.config.norm_placement == "post":
+            return module.norm(x + branch(x), f"{name}_norm")
+        return x + branch(module.norm(x, f"{name}_norm"))
 
-        x = residual(x, "feed_forward", feed_forward, dropout.fork(4))
-        return x, pooled(scores)
+
+@register("block", "standard")
+class StandardBlock(Block):
+    """The mixer, cross-attention if there is an encoder, then the MLP, each a residual branch with one norm."""

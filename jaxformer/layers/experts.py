@@ -2,49 +2,42 @@
 
 import math
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxformer.layers.context import Context
+from jaxformer.layers.config import StackConfig
+from jaxformer.layers.context import Context, States
 from jaxformer.layers.feed_forward import FeedForward
 from jaxformer.layers.linear import Linear
-from jaxformer.layers.scores import Scores, Term
-from jaxformer.models.config import ModelConfig
+from jaxformer.layers.scores import Scores, Term, report
 from jaxformer.parallel.mesh import constrain
 
 
-class MixtureOfExperts(nn.Module):
+def mixture_of_experts(config: StackConfig, x: States, context: Context) -> States:
     """The sum over a token's top k experts of gate x expert(x), plus the shared experts."""
+    batch, length, _ = x.shape
+    experts, top_k = config.num_experts, config.experts_per_token
+    real = jnp.ones((batch, length), bool) if context.padding_mask is None else context.padding_mask
+    # In float32, because bfloat16 would tie experts that are merely close.
+    logits = Linear(config, config.width, experts, ("width", None), "router", name="router")(x.astype(jnp.float32))
+    gates, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
+    if config.normalize_gates and top_k > 1:
+        gates /= gates.sum(-1, keepdims=True)
 
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch length width"], context: Context
-    ) -> tuple[Float[Array, "batch length width"], Scores]:
-        config, (batch, length, _) = self.config, x.shape
-        experts, top_k = config.num_experts, config.experts_per_token
-        real = jnp.ones((batch, length), bool) if context.padding_mask is None else context.padding_mask
-        # In float32, because bfloat16 would tie experts that are merely close.
-        logits = Linear(config, config.width, experts, ("width", None), "router", name="router")(x.astype(jnp.float32))
-        gates, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
-        if config.normalize_gates and top_k > 1:
-            gates /= gates.sum(-1, keepdims=True)
-
-        capacity = capacity_of(config, length)
-        slots, counts = _assign(chosen, real, experts, capacity)
-        network = FeedForward(config, config.mlp_size, experts, name="experts")
-        results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
-        out = (gates[..., None] * results).sum(2).astype(x.dtype)
-        if config.shared_experts:
-            out += FeedForward(config, config.shared_experts * config.mlp_size, name="shared")(x)
-        dropped = (real[..., None] & (slots == experts * capacity)).sum()
-        return out, _scores(config, logits, counts, real, dropped, context.watch_load)
+    capacity = capacity_of(config, length)
+    slots, counts = _assign(chosen, real, experts, capacity)
+    network = FeedForward(config, config.mlp_size, experts, name="experts")
+    results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
+    out = (gates[..., None] * results).sum(2).astype(x.dtype)
+    if config.shared_experts:
+        out += FeedForward(config, config.shared_experts * config.mlp_size, name="shared")(x)
+    dropped = (real[..., None] & (slots == experts * capacity)).sum()
+    report(_scores(config, logits, counts, real, dropped, context.watch_load))
+    return out
 
 
-def capacity_of(config: ModelConfig, length: int) -> int:
+def capacity_of(config: StackConfig, length: int) -> int:
     """Tokens of one row that an expert takes."""
     if config.capacity_factor is None:
         return length
@@ -81,7 +74,7 @@ def _from_experts(results: Array, slots: Array) -> Float[Array, "batch length to
     return constrain(picked, "batch", "length")
 
 
-def _scores(config: ModelConfig, logits: Array, counts: Array, real: Array, dropped: Array, watch_load: bool) -> Scores:
+def _scores(config: StackConfig, logits: Array, counts: Array, real: Array, dropped: Array, watch_load: bool) -> Scores:
     """Every term is a mean over real tokens."""
     tokens = real.sum(1).astype(jnp.float32)
     total, choices = tokens.sum(), tokens.sum() * config.experts_per_token

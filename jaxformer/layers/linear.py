@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
 from jaxformer.kernels.quantization import Quantized, times_quantized
+from jaxformer.layers.config import StackConfig
 from jaxformer.layers.init import ParamRole
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
-from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import flat_tokens
 from jaxformer.parallel.precision import precision_for
 
@@ -62,7 +62,7 @@ def weight(
 class Linear(nn.Module):
     """x @ kernel + bias, in the type of x. Its variables may hold a quantised kernel and a low-rank update."""
 
-    config: ModelConfig
+    config: StackConfig
     inputs: int
     outputs: int
     axes: tuple[str | None, str | None] | None = None  # None: FSDP splits the side that has the model's width.

@@ -5,25 +5,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformer.core.registry import Option, register
+from jaxformer.core.registry import register
+from jaxformer.layers.config import StackConfig
 from jaxformer.layers.linear import weight
-from jaxformer.models.config import ModelConfig
-
-
-class Norm(Option):
-    def __call__(self, module: "Normalize", x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        """Normalises x. `module` holds the config, and the weights declared with `weight`."""
-        raise NotImplementedError
+from jaxformer.layers.options import Norm
 
 
 class Normalize(nn.Module):
     """The norm that the config chooses."""
 
-    config: ModelConfig
+    config: StackConfig
 
     @nn.compact
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         return self.config.norm(self, x.astype(jnp.float32)).astype(x.dtype)
+
+
+@register("norm", "none")
+class NoNorm(Norm):
+    """No normalisation."""
+
+    def __call__(self, module: Normalize, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        return x
 
 
 @register("norm", "rmsnorm")

@@ -8,57 +8,21 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxformer.core.errors import UserError
-from jaxformer.core.registry import Option, register
+from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
+from jaxformer.layers.config import StackConfig
 from jaxformer.layers.linear import weight
-from jaxformer.models.config import ModelConfig
+from jaxformer.layers.options import Position
 from jaxformer.parallel.mesh import constrain
-
-
-class Position(Option):
-    """Override any of the hooks. Weights are declared on `module` with `jaxformer.layers.linear.weight`."""
-
-    def embed(
-        self, module: "Positions", x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
-    ) -> Float[Array, "batch length width"]:
-        """Runs once, on the token embeddings. Positions restart with each packed document."""
-        return x
-
-    def bias(
-        self, module: "Positions", distance: Int[Array, "queries keys"]
-    ) -> Float[Array, "heads queries keys"] | None:
-        """Runs once, and every layer adds the result to its logits. Distance is the query's place minus the key's."""
-        return None
-
-    def slopes(self, heads: int) -> Float[Array, "heads"] | None:
-        """A fixed bias of -slope x |distance|, which kernels work out for themselves, with no array of biases."""
-        return None
-
-    def rotate(
-        self, x: Float[Array, "batch length heads dim"], positions: Int[Array, "batch length"]
-    ) -> Float[Array, "batch length heads dim"]:
-        """Runs in every layer, on the queries and on the keys."""
-        return x
-
-    def check_model(self, config: ModelConfig) -> None:
-        """Raises UserError if the scheme does not fit the model's shapes."""
-
-    @property
-    def acts_on_embeddings(self) -> bool:
-        return type(self).embed is not Position.embed
-
-    @property
-    def acts_on_logits(self) -> bool:
-        return type(self).bias is not Position.bias or type(self).slopes is not Position.slopes
 
 
 class Positions(nn.Module):
     """Holds the weights of the scheme that `config` chooses."""
 
-    config: ModelConfig
+    config: StackConfig
     max_length: int
     causal: bool
 
@@ -169,7 +133,7 @@ class Rotary(Position):
         if self._fast_turns <= self.slow_turns:
             raise UserError("model.rotary.fast_turns must exceed model.rotary.slow_turns.")
 
-    def check_model(self, config: ModelConfig) -> None:
+    def check_model(self, config: StackConfig) -> None:
         rotated = int(config.head_size * self.fraction)
         if rotated % 2 or not rotated:
             raise UserError(

@@ -1,10 +1,13 @@
 """What a forward pass has to say beside its output: terms to minimise, means to report, and peaks."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 Peaks = dict[str, Float[Array, ""]]
@@ -44,3 +47,46 @@ def pooled(parts: Iterable[Scores]) -> Scores:
         for so_far, more, join in zip(together, part, (jnp.add, jnp.add, jnp.maximum), strict=True):
             so_far |= {name: jax.tree.map(join, so_far[name], x) if name in so_far else x for name, x in more.items()}  # type: ignore[attr-defined]
     return Scores(*together)
+
+
+class _Collector(NamedTuple):
+    found: list[Scores]
+    padding_mask: Array | None
+
+
+_collector: ContextVar[_Collector | None] = ContextVar("collector", default=None)
+
+
+@contextlib.contextmanager
+def collecting(padding_mask: Array | None = None) -> Iterator[list[Scores]]:
+    """Gathers what is reported meanwhile. A layer returns its own as outputs, so they pass through remat and scan."""
+    token = _collector.set(collector := _Collector([], padding_mask))
+    try:
+        yield collector.found
+    finally:
+        _collector.reset(token)
+
+
+def report(scores: Scores) -> None:
+    """Adds to the scores of the forward pass that is being traced."""
+    if collector := _collector.get():
+        collector.found.append(scores)
+
+
+def log_scalar(name: str, value: ArrayLike) -> None:
+    """Logs the mean of `value` as train/logged/NAME, or in a layer as train/logged/layer_N/NAME."""
+    report(Scores(metrics={f"logged/{name}": jax.lax.stop_gradient(_mean_term(value))}))
+
+
+def add_loss(name: str, value: ArrayLike) -> None:
+    """Adds the mean of `value` to what is minimised, and logs it. Layers that use one name share one mean."""
+    report(Scores({f"added_loss/{name}": _mean_term(value)}))
+
+
+def _mean_term(value: ArrayLike) -> Term:
+    """An array of [batch, length, ...] is averaged without the padding."""
+    values, collector = jnp.asarray(value, jnp.float32), _collector.get()
+    if collector is None or (mask := collector.padding_mask) is None or values.shape[:2] != mask.shape:
+        return Term(values.sum(), jnp.float32(values.size))
+    by_token = values.reshape(*mask.shape, -1)
+    return Term(by_token.sum(where=mask[..., None]), mask.sum(dtype=jnp.float32) * by_token.shape[-1])

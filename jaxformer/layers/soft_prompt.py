@@ -18,7 +18,7 @@ def behind_prompt(
     context = dataclasses.replace(
         context, positions=positions, max_cache_len=context.max_cache_len and context.max_cache_len + count
     )
-    if context.stepping:
+    if context.decoding:
         return x, context
 
     def before(first: Array, rest: Array) -> Array:

@@ -1,26 +1,30 @@
 """A stack of blocks with its positions and final norm, unrolled or scanned over the same per-layer weights."""
 
-import dataclasses
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxformer.core.registry import can_cache
+from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.registry import is_builtin
 from jaxformer.kernels.call import Bias, DistanceBias
 from jaxformer.kernels.flash import ATTENTION_RESULT
-from jaxformer.layers.block import Block
-from jaxformer.layers.context import Context
+from jaxformer.layers.config import StackConfig
+from jaxformer.layers.context import Context, NeedsUnrolling, States
 from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.layer import Layer
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.positions import Positions
 from jaxformer.layers.scores import Scores, pooled
-from jaxformer.models.config import ModelConfig
 from jaxformer.parallel.mesh import constrain
+
+logger = logging.getLogger(__name__)
 
 
 def _is_costly(primitive: Any, *operands: Any, **params: Any) -> bool:
@@ -46,59 +50,52 @@ def repeating_period(layers: Sequence[Any]) -> int:
 
 def _bias(scheme: Positions, length: int, context: Context, by_distance: bool) -> Bias | None:
     """Within a packed document, places in the row are as far apart as positions are."""
-    if by_distance and not context.stepping:
+    if by_distance and not context.decoding:
         bias = scheme("bias", jnp.arange(1 - length, length)[None])
         return None if bias is None else DistanceBias(bias[:, 0])
     places = jnp.arange(length)
-    bias = scheme("bias", jnp.arange(context.max_cache_len)[None] if context.stepping else places[:, None] - places)
+    bias = scheme("bias", jnp.arange(context.max_cache_len)[None] if context.decoding else places[:, None] - places)
     return None if bias is None else bias[None]
 
 
 class Stack(nn.Module):
-    config: ModelConfig
+    config: StackConfig
     max_length: int
+    order: tuple[int, ...] | None = None  # The layers to run. One that is listed twice shares its weights.
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch length width"], context: Context, dropout: Dropout
-    ) -> tuple[Float[Array, "batch length width"], Scores]:
+    def __call__(self, x: States, context: Context, dropout: Dropout) -> tuple[States, Scores]:
         config, layers = self.config, self.config.layers
-        wanted, context = (
-            context.output_positions,
-            dataclasses.replace(context, max_length=self.max_length, output_positions=None),
-        )
-        if context.padding_mask is None and context.segment_ids is not None:
-            context = dataclasses.replace(context, padding_mask=context.segment_ids != 0)
+        order = self.order or tuple(range(len(layers)))
+        if unknown := set(order) - set(range(len(layers))):
+            raise UserError(f"layer_order names layer {min(unknown)}, but model.num_layers is {len(layers)}.")
+        output_positions = context.output_positions if config.allows("output_positions") else None
+        context = replace(context, max_length=self.max_length, output_positions=None, dropout=dropout)
         x = Positions(config, self.max_length, context.causal, name="position")("embed", x, context.positions)
         if config.embedding_norm:
             x = Normalize(config, name="embedding_norm")(x)
-        x = constrain(dropout.fork(len(layers))(x).astype(config.dtype), "batch", "length", "features")
+        x = constrain(dropout.fork(len(order))(x).astype(config.dtype), "batch", "length", "features")
         biases = self._biases(x.shape[1], context)
 
-        period = len(layers)
-        if config.scan_layers and not (self.is_initializing() or context.max_cache_len):
-            # Only some layers may have a low-rank update.
-            shapes = [jax.tree.map(jnp.shape, self._variables_of(index)) for index in range(len(layers))]
-            period = repeating_period(list(zip(layers, shapes, strict=True)))
-        if period < len(layers):
-            x, scores = self._scanned(period, x, context, biases, dropout)
+        if scanned := self._scanned(order, x, context, biases):
+            x, scores = scanned
         else:
-            scores = []
-            for index, layer in enumerate(layers):
-                own = dataclasses.replace(context, output_positions=wanted) if index == len(layers) - 1 else context
-                x, seen = self._block_class()(layer, name=f"layer_{index}")(x, own, biases[index], dropout.fork(index))
-                scores.append(seen)
+            layer_class = Layer if config.remat == "none" or context.cache else self._rematerialised(scanned=False)
+            modules = {index: layer_class(layers[index], name=f"layer_{index}") for index in set(order)}
+            carry, scores = context.carry, []
+            for place, index in enumerate(order):
+                last = output_positions if place == len(order) - 1 else None
+                here = replace(context, place=place, bias=biases[index], dropout=dropout.fork(place), carry=carry)
+                x, carry, of_layer = modules[index](x, replace(here, output_positions=last))
+                scores.append(of_layer)
 
         if config.norm_placement == "pre":
             x = Normalize(config, name="final_norm")(x)
-        return x, pooled(seen.of_layer(index) for index, seen in enumerate(scores))
+        return x, pooled(of_layer.of_layer(place) for place, of_layer in enumerate(scores))
 
     @nn.nowrap
-    def _block_class(self, scanned: bool = False) -> Any:
-        # In unrolled layers XLA repeats elementwise work where that saves memory. A loop would keep every result.
-        if self.config.remat == "none" and not scanned:
-            return Block
-        return nn.remat(Block, policy=_KEPT_FOR_BACKWARD[self.config.remat], prevent_cse=not scanned)
+    def _rematerialised(self, scanned: bool) -> Any:
+        return nn.remat(Layer, policy=_KEPT_FOR_BACKWARD[self.config.remat], prevent_cse=not scanned)
 
     @nn.nowrap
     def _biases(self, length: int, context: Context) -> list[Bias | None]:
@@ -106,37 +103,50 @@ class Stack(nn.Module):
         causal, layers = context.causal and context.prefix is None, self.config.layers
         takes_diagonals = all(layer.attention.takes_distance_bias for layer in layers)
         shared: dict[Any, Bias | None] = {}
-        for layer in self.config.layers:
+        for layer in layers:
             if (layer.position, layer.num_heads) not in shared:
                 scheme = Positions(layer, self.max_length, causal, name=f"position_bias_{len(shared)}")
-                # A scheme that can use the cache looks only at distances, so one row of them tells all.
-                by_distance = takes_diagonals and can_cache(type(layer.position))
-                shared[layer.position, layer.num_heads] = _bias(scheme, length, context, by_distance)
-        return [shared[layer.position, layer.num_heads] for layer in self.config.layers]
-
-    @nn.nowrap
-    def _variables_of(self, index: int) -> dict[str, Any]:
-        name = f"layer_{index}"
-        return {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
+                # If a scheme looks only at distances, one row of them tells all.
+                by_distance = is_builtin(type(layer.position)) or self.config.allows("distance_bias")
+                shared[layer.position, layer.num_heads] = _bias(
+                    scheme, length, context, takes_diagonals and by_distance
+                )
+        return [shared[layer.position, layer.num_heads] for layer in layers]
 
     @nn.nowrap
     def _scanned(
-        self, period: int, x: Array, context: Context, biases: list[Bias | None], dropout: Dropout
-    ) -> tuple[Array, list[Scores]]:
-        """Weights are stacked here and nowhere else, so checkpoints and optimizers see them layer by layer."""
-        layers = self.config.layers
+        self, order: Sequence[int], x: States, context: Context, biases: list[Bias | None]
+    ) -> tuple[States, list[Scores]] | None:
+        """The repeating group of layers in a loop, if there is one and the config asks for that.
 
-        def run_group(x: Array, group: tuple[Array, list[Any]]) -> tuple[Array, list[Scores]]:
-            first, variables = group
-            scores = []
-            for offset in range(period):
-                block = self._block_class(scanned=True)(layers[offset], parent=None)
-                x, seen = block.apply(variables[offset], x, context, biases[offset], dropout.fork(first + offset))
-                scores.append(seen)
+        Weights are stacked here and nowhere else, so checkpoints and optimizers see them layer by layer.
+        """
+        if not self.config.scan_layers or self.is_initializing() or context.cache:
+            return None
+        layers, names = self.config.layers, [f"layer_{index}" for index in order]
+        variables = [{kind: tree[name] for kind, tree in self.variables.items() if name in tree} for name in names]
+        # Only some layers may have a low-rank update.
+        period = repeating_period([(layers[i], jax.tree.map(jnp.shape, variables[p])) for p, i in enumerate(order)])
+        if period == len(order):
+            return None
+
+        def run_group(x: States, group: tuple[Array, list[Any]]) -> tuple[States, list[Scores]]:
+            (first, of_group), scores = group, []
+            for offset, index in enumerate(order[:period]):
+                # In unrolled layers XLA repeats elementwise work where that saves memory. A loop would keep it all.
+                layer = self._rematerialised(scanned=True)(layers[index], parent=None)
+                here = replace(context, place=None, bias=biases[index], dropout=context.dropout.fork(first + offset))
+                x, carry, of_layer = layer.apply(of_group[offset], x, here)
+                if carry:
+                    raise NeedsUnrolling
+                scores.append(of_layer)
             return x, scores
 
-        starts = range(0, len(layers), period)
-        groups = [[self._variables_of(first + offset) for offset in range(period)] for first in starts]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *groups)
-        x, scores = jax.lax.scan(run_group, x, (jnp.asarray(starts), stacked))
-        return x, [jax.tree.map(itemgetter(i // period), scores[i % period]) for i in range(len(layers))]
+        starts = range(0, len(order), period)
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(variables[i : i + period] for i in starts))
+        try:
+            x, scores = jax.lax.scan(run_group, x, (jnp.asarray(starts), stacked))
+        except NeedsUnrolling:
+            warn_once(logger, "A layer uses its index or the carry, so model.scan_layers has no effect.")
+            return None
+        return x, [jax.tree.map(itemgetter(i // period), scores[i % period]) for i in range(len(order))]

@@ -1,26 +1,29 @@
 """Heads: from a body's last states to the states and the projection that give logits, or to an embedding."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxformer.core.registry import options, register
 from jaxformer.kernels.cross_entropy import Readout
-from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.context import Context, States
 from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
-from jaxformer.models.config import ModelConfig, Pooling
+from jaxformer.models.config import ModelConfig
+from jaxformer.models.family import OutputHead, Pooling
 
+# The names at the top of each head's paths. A head of the user's has its weights under "head".
 PARTS = {
-    "vocabulary": ("readout", "readout_transform", "readout_norm", "readout_bias"),
-    "sequence": ("pooler", "classifier"),
-    "token": ("classifier",),
-    "span": ("classifier",),
-    "embedding": ("text_projection", "image_projection", "logit_scale", "logit_bias"),
+    "vocabulary": ("readout", "readout_transform", "readout_norm", "readout_bias", "head"),
+    "sequence": ("pooler", "classifier", "head"),
+    "token": ("classifier", "head"),
+    "span": ("classifier", "head"),
+    "embedding": ("text_projection", "image_projection", "logit_scale", "logit_bias", "head"),
 }
 
 
@@ -42,50 +45,104 @@ def outputs_of(config: ModelConfig) -> int:
     return 2 if config.head == "span" else len(config.labels) or 1
 
 
-def apply(
-    module: nn.Module, config: ModelConfig, hidden: Array, real: Array, table: Array, dropout: Dropout
-) -> tuple[Array, Readout]:
-    if config.head == "vocabulary":
-        return _vocabulary(module, config, hidden, table)
-    if config.head == "embedding":
-        vector = pool(hidden, real, config.embedding_pooling)
-        return unit(vector) if config.unit_embeddings else vector, Readout(table)
-    if config.head == "sequence":
-        hidden = pool(hidden, real, config.pooling or config.family.pooling).astype(hidden.dtype)
+@register("head", "auto")
+class AutoHead(OutputHead):
+    """The built-in head that gives what the objective needs."""
+
+    gives = None
+
+    def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
+        head = getattr(module.config.family, "output_head", None) or options("head")[module.config.head]()
+        return head(module, hidden, table, context)
+
+
+@register("head", "vocabulary")
+class VocabularyHead(OutputHead):
+    """Logits over the vocabulary for each token."""
+
+    def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
+        config, bias = module.config, None
+        if config.readout_transform:
+            hidden = Linear(config, config.width, config.width, ("width", None), name="readout_transform")(hidden)
+            hidden = Normalize(config, name="readout_norm")(config.activation(hidden))
+            bias = weight(module, "readout_bias", (len(table),), ("vocab",))
+        if config.scale_readout:
+            hidden *= (config.base_width or config.width) ** -0.5
+        if config.tie_embeddings and config.base_width:  # The table cannot start smaller, as an untied readout does.
+            hidden /= config.width_mult
+        if not config.tie_embeddings:
+            table = Linear(config, config.width, len(table), ("width", "vocab"), "readout", name="readout").rows()
+        return hidden, Readout(precast(module, "readout_table", table, hidden.dtype), config.logit_softcap, bias)
+
+
+@register("head", "token")
+class TokenHead(OutputHead):
+    """Logits over the labels for each token."""
+
+    gives = "token"
+
+    def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
+        return _classifier(module.config, hidden, context, biased=True)
+
+
+@register("head", "span")
+class SpanHead(TokenHead):
+    """For each token, the logits that an answer starts and ends there."""
+
+    gives = "span"
+
+
+@register("head", "sequence")
+class SequenceHead(OutputHead):
+    """Logits over the labels for each text, or one score."""
+
+    gives = "sequence"
+
+    def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
+        config = module.config
+        hidden = pool(hidden, tokens_of_texts(hidden, context), config.pooling or config.family.pooling).astype(
+            hidden.dtype
+        )
         if config.pooler != "none":
             hidden = Linear(config, config.width, config.width, ("width", None), biased=True, name="pooler")(hidden)
             hidden = jnp.tanh(hidden) if config.pooler == "tanh" else nn.relu(hidden)
-    # As in transformers, whose decoders classify a sequence with no bias.
-    biased = config.head != "sequence" or config.family.pooling != "last"
+        # As in transformers, whose decoders classify a sequence with no bias.
+        return _classifier(config, hidden, context, biased=config.family.pooling != "last")
+
+
+@register("head", "embedding")
+class EmbeddingHead(OutputHead):
+    """One vector for each text."""
+
+    gives = "embedding"
+
+    def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
+        vector = pool(hidden, tokens_of_texts(hidden, context), module.config.embedding_pooling)
+        return unit(vector) if module.config.unit_embeddings else vector, Readout(table)
+
+
+def _classifier(config: ModelConfig, hidden: Array, context: Context, biased: bool) -> tuple[Array, Readout]:
     last = Linear(config, config.width, outputs_of(config), ("width", None), "readout", None, biased, name="classifier")
-    return dropout(hidden), Readout(last.rows(), bias=last.bias)
+    return context.dropout(hidden), Readout(last.rows(), bias=last.bias)
 
 
-def _vocabulary(module: nn.Module, config: ModelConfig, hidden: Array, table: Array) -> tuple[Array, Readout]:
-    bias = None
-    if config.readout_transform:
-        hidden = Linear(config, config.width, config.width, ("width", None), name="readout_transform")(hidden)
-        hidden = Normalize(config, name="readout_norm")(config.activation(hidden))
-        bias = weight(module, "readout_bias", (len(table),), ("vocab",))
-    if config.scale_readout:
-        hidden *= (config.base_width or config.width) ** -0.5
-    if config.tie_embeddings and config.base_width:  # The table cannot start smaller, as a readout of its own does.
-        hidden /= config.width_mult
-    if not config.tie_embeddings:
-        table = Linear(config, config.width, len(table), ("width", "vocab"), "readout", name="readout").rows()
-    return hidden, Readout(precast(module, "readout_table", table, hidden.dtype), config.logit_softcap, bias)
+def tokens_of_texts(hidden: States, context: Context) -> Bool[Array, "batch *texts length"]:
+    """What to pool. Where several texts share a row, the feature "texts" lists their segments."""
+    if "texts" in context.features and context.segment_ids is not None:
+        return context.segment_ids[:, None] == context.features["texts"][..., None]
+    return jnp.ones(hidden.shape[:2], bool) if context.padding_mask is None else context.padding_mask
 
 
 def pool(
-    hidden: Float[Array, "batch length width"], real: Bool[Array, "batch *texts length"], how: Pooling
+    hidden: Float[Array, "batch length width"], mask: Bool[Array, "batch *texts length"], how: Pooling
 ) -> Float[Array, "batch *texts width"]:
-    """One float32 vector for each text's real tokens. A text with none gives zeros."""
-    if real.ndim == 3:
-        return jax.vmap(lambda own: pool(hidden, own, how), 1, 1)(real)
-    hidden, seen = hidden.astype(jnp.float32), jnp.cumsum(real, axis=1)
+    """One float32 vector for each text. A text with none gives zeros."""
+    if mask.ndim == 3:
+        return jax.vmap(lambda of_text: pool(hidden, of_text, how), 1, 1)(mask)
+    hidden, seen = hidden.astype(jnp.float32), jnp.cumsum(mask, axis=1)
     if how == "max":
-        return jnp.where(seen[:, -1:] > 0, hidden.max(1, where=real[..., None], initial=-1e30), 0)
-    chosen = real if how == "mean" else real & (seen == (1 if how == "first" else seen[:, -1:]))
+        return jnp.where(seen[:, -1:] > 0, hidden.max(1, where=mask[..., None], initial=-1e30), 0)
+    chosen = mask if how == "mean" else mask & (seen == (1 if how == "first" else seen[:, -1:]))
     return jnp.where(chosen[..., None], hidden, 0).sum(1) / jnp.maximum(chosen.sum(1, keepdims=True), 1)
 
 

@@ -1,25 +1,28 @@
 """The recurrent baseline that Transformers replaced."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
-from jaxformer.layers.cache import PAST
-from jaxformer.layers.context import Context
+from jaxformer.layers.cache import with_state
+from jaxformer.layers.context import Context, States
 from jaxformer.layers.dropout import Dropout
-from jaxformer.layers.feed_forward import Bottleneck
 from jaxformer.layers.linear import Linear, weight
+from jaxformer.layers.mlp import Bottleneck
 from jaxformer.layers.precast import precast
+from jaxformer.layers.recurrence import scan_tokens
 from jaxformer.layers.scores import Scores
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import Family, Lengths, Network, Source, States
+from jaxformer.models.family import EncoderInput, Family, Lengths
+from jaxformer.models.network import Network
 from jaxformer.parallel.mesh import constrain
 
 # Off by default, so whoever sets one expects it to do something.
 _OF_BLOCKS = (
+    "block",
+    "mlp",
     "window",
     "attention",
     "attention_scale",
@@ -35,32 +38,32 @@ _OF_BLOCKS = (
 class Cell(nn.Module):
     """c = f c + i tanh(g) and h = o tanh(c), where the gates i, f, g, o are linear in x and the previous h."""
 
+    is_layer = True
     config: ModelConfig
 
     @nn.compact
-    def __call__(self, x: States, opens: Bool[Array, "batch length"], context: Context) -> States:
+    def __call__(self, x: States, context: Context) -> States:
         width = self.config.width
         driven = Linear(self.config, width, 4 * width, ("width", None), biased=True, name="input")(x)
         recurrent = Linear(self.config, width, 4 * width, ("width", None), biased=False, name="recurrent").matrix()
         recurrent = precast(self, "recurrent_matrix", recurrent, x.dtype)
         recurrent = constrain(recurrent.astype(x.dtype), None, None)  # Gathered once, not for each token.
         # All that a prefix of any length could leave here is a state, so that is what is trained.
-        first = weight(self, "prefix_state", (2, width)) if self.config.prefix_tokens else jnp.zeros((2, width))
+        first = (
+            weight(self, "prefix_state", (2, width), (None, None), role="embedding")
+            if self.config.prefix_tokens
+            else jnp.zeros((2, width))
+        )
         empty = jnp.tile(first[0], (len(x), 1)).astype(x.dtype), jnp.tile(first[1], (len(x), 1))
 
-        def step(state: tuple[Array, Array], token: tuple[Array, Array]) -> tuple[tuple[Array, Array], ...]:
-            h, c = (jnp.where(token[1][:, None], own, part) for own, part in zip(empty, state, strict=True))
-            i, f, g, o = jnp.split((token[0] + h @ recurrent).astype(jnp.float32), 4, axis=-1)
+        def step(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:
+            h, c = state
+            i, f, g, o = jnp.split((token + h @ recurrent).astype(jnp.float32), 4, axis=-1)
             c = nn.sigmoid(f + 1) * c + nn.sigmoid(i) * jnp.tanh(g)  # The 1 makes it start out remembering.
             h = (nn.sigmoid(o) * jnp.tanh(c)).astype(x.dtype)
-            return (h, c), (h, c)
+            return (h, c), h
 
-        start = self.get_variable(PAST, "state", empty)
-        states: tuple[Array, Array] = jax.lax.scan(step, start, (driven.swapaxes(0, 1), opens.T))[1]  # type: ignore[arg-type]
-        if context.max_cache_len:
-            last = context.padding_mask.sum(1) - 1  # type: ignore[union-attr]
-            self.put_variable(PAST, "state", tuple(part[last, jnp.arange(len(x))] for part in states))
-        out = states[0].swapaxes(0, 1)
+        out = with_state(self, context, lambda state: scan_tokens(step, state, driven, context), empty)
         return Bottleneck(self.config, name="cell_adapter")(out) if self.config.adapter_size else out
 
 
@@ -69,11 +72,9 @@ class Cells(nn.Module):
 
     @nn.compact
     def __call__(self, x: States, context: Context, dropout: Dropout) -> States:
-        segments = jnp.ones(x.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
-        opens = segments != jnp.roll(segments, 1, axis=1)  # Each packed document starts from an empty state.
         x = dropout.fork(self.config.num_layers)(x).astype(self.config.dtype)
         for index in range(self.config.num_layers):
-            x = dropout.fork(index)(Cell(self.config, name=f"layer_{index}")(x, opens, context))
+            x = dropout.fork(index)(Cell(self.config, name=f"layer_{index}")(x, context))
         return x
 
 
@@ -84,7 +85,7 @@ class Lstm(Family):
     splits_rows = False
 
     def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
         return Cells(module.config, name="lstm")(x, context, dropout), Scores()
 

@@ -1,4 +1,4 @@
-"""The family that writes down what it hears."""
+"""The family that transcribes speech."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,28 +10,33 @@ from jaxtyping import Array
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.data.modalities import AudioConfig
+from jaxformer.layers.context import Context
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.embedders import Frames, behind_signal
-from jaxformer.models.family import Lengths, Network, States
+from jaxformer.models.family import EncoderInput, Lengths
+from jaxformer.models.network import Network
 from jaxformer.models.transformers import EncoderDecoder
 
 
 @register("model", "speech")
 @dataclass(frozen=True)
 class Speech(AudioConfig, EncoderDecoder):
-    """An encoder-decoder whose encoder hears a log-mel spectrogram, as in Whisper."""
+    """An encoder-decoder whose encoder reads a log-mel spectrogram, as in Whisper."""
 
     modality = "audio"
     takes_text_alone = False
 
-    def hear(self, module: Network, frames: Array) -> States:
-        return Frames(module.config, self, name="frames")(frames)
+    def embed_source(self, module: Network, embed_tokens: Any, context: Context) -> EncoderInput | None:
+        if "frames" not in context.features:
+            return None
+        states = Frames(module.config, self, name="frames")(context.features["frames"])
+        return EncoderInput(states, context.of_another_sequence(states.shape[1]))
 
     def encoder(self, config: ModelConfig) -> ModelConfig:
         return behind_signal(super().encoder(config))
 
     def dummy_inputs(self) -> list[dict[str, Any]]:
-        return [{"tokens": jnp.zeros((1, 1), jnp.int32), "frames": jnp.zeros((1, 2 * self.tokens, self.mel_bins))}]
+        return [{"inputs": jnp.zeros((1, 1), jnp.int32), "frames": jnp.zeros((1, 2 * self.tokens, self.mel_bins))}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, self.tokens)

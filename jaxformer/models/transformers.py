@@ -7,22 +7,17 @@ import jax.numpy as jnp
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.layers.cache import of_source
-from jaxformer.layers.context import Context, Memory
+from jaxformer.layers.context import Context, Memory, States
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.scores import Scores, pooled
-from jaxformer.layers.stack import Stack
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import SOURCE_KEY, Family, Lengths, Network, Source, States
+from jaxformer.models.family import EncoderInput, Family, Lengths
+from jaxformer.models.network import SOURCE_KEY, Network
 
 
 @register("model", "decoder")
 class Decoder(Family):
     """Each token sees those before it, as in GPT-2 and Llama."""
-
-    def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
-    ) -> tuple[States, Scores]:
-        return Stack(module.config, module.max_length, name="decoder")(x, context, dropout)
 
     def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
         return stack_products("decoder", config, lengths.inputs, causal=True)
@@ -42,7 +37,7 @@ class PrefixDecoder(Decoder):
     has_prefix = True
 
     def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
         if context.prefix is None:
             whole = jnp.full(x.shape[:2], module.config.head != "vocabulary")
@@ -66,9 +61,9 @@ class Encoder(Family):
     pooling = "first"
 
     def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
-        return _encode(module.config, module.max_length, x, context, dropout)
+        return _encode(module, module.config, x, context, dropout)
 
     def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
         return stack_products("encoder", config, lengths.inputs, causal=False)
@@ -85,21 +80,23 @@ class EncoderDecoder(Family):
         return dataclasses.replace(config, num_layers=config.encoder_layers or config.num_layers)
 
     def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
         config = module.config
         if config.head != "vocabulary":
-            return _encode(self.encoder(config), module.max_length, x, context, dropout)
-        if context.stepping:  # Each layer has kept its keys and values, so the states only lend their width.
-            states, real, of_encoder = x, None, Scores()
+            return _encode(module, self.encoder(config), x, context, dropout)
+        if context.decoding:  # Each layer has kept its keys and values, so the states only lend their width.
+            states, is_token, of_encoder = x, None, Scores()
         elif source is None:
-            raise UserError("An encoder-decoder needs `source`, the tokens for its encoder, or `frames` if it hears.")
+            raise UserError("An encoder-decoder needs `source`, the tokens for its encoder, or `frames` of audio.")
         else:
-            states, of_encoder = _encode(self.encoder(config), module.max_length, *source, dropout.fork(SOURCE_KEY))
-            real = jnp.ones(states.shape[:2], bool) if source[1].padding_mask is None else source[1].padding_mask
-        segments = of_source(module, context, "segments", lambda: jnp.asarray(real, jnp.int32))
+            states, of_encoder = _encode(module, self.encoder(config), *source, dropout.fork(SOURCE_KEY))
+            is_token = (
+                jnp.ones(states.shape[:2], bool) if source.context.padding_mask is None else source.context.padding_mask
+            )
+        segments = of_source(module, context, lambda: jnp.asarray(is_token, jnp.int32))
         context = dataclasses.replace(context, memory=Memory(states, segments))
-        x, of_decoder = Stack(config, module.max_length, name="decoder")(x, context, dropout)
+        x, of_decoder = module.stack("decoder")(x, context, dropout)
         return x, pooled([of_encoder.of_stack("encoder"), of_decoder])
 
     def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
@@ -120,12 +117,14 @@ class EncoderDecoder(Family):
             raise UserError("model.layer_overrides applies to both stacks, so model.encoder_layers must be num_layers.")
 
 
-def _encode(config: ModelConfig, length: int, x: States, context: Context, dropout: Dropout) -> tuple[States, Scores]:
+def _encode(
+    module: Network, config: ModelConfig, x: States, context: Context, dropout: Dropout
+) -> tuple[States, Scores]:
     segments = context.segment_ids
     if segments is None and context.padding_mask is not None:  # Padding comes last, which hides it only from a decoder.
         segments = context.padding_mask.astype(jnp.int32)
     context = dataclasses.replace(context, causal=False, segment_ids=segments)
-    return Stack(config, length, name="encoder")(x, context, dropout)
+    return module.stack("encoder", config)(x, context, dropout)
 
 
 def stack_products(name: str, config: ModelConfig, length: int, causal: bool) -> dict[str, float]:

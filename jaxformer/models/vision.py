@@ -1,4 +1,4 @@
-"""The families that see: an image encoder alone, beside a text encoder, or before a decoder."""
+"""The families that read images: an image encoder alone, beside a text encoder, or before a decoder."""
 
 import dataclasses
 import math
@@ -17,22 +17,23 @@ from jaxformer.data.modalities import (
     TiledImageConfig,
 )
 from jaxformer.kernels.cross_entropy import Readout
-from jaxformer.layers.context import Context
+from jaxformer.layers.context import Context, States
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import Linear, weight
-from jaxformer.layers.scores import Scores
-from jaxformer.layers.soft_prompt import behind_prompt
+from jaxformer.layers.scores import Scores, report
 from jaxformer.layers.stack import Stack
 from jaxformer.models import heads
-from jaxformer.models.config import ModelConfig, Pooling
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.embedders import Patches, behind_signal, resized, squares
 from jaxformer.models.encoder_config import EncoderConfig
-from jaxformer.models.family import HEAD_KEY, SOURCE_KEY, Family, Lengths, Network, Source, States, Watch
+from jaxformer.models.family import EncoderInput, Family, Lengths, Pooling
+from jaxformer.models.network import SOURCE_KEY, Network
 from jaxformer.models.transformers import Decoder, Encoder, stack_products
+from jaxformer.tokenization.tokenizer import IMAGE
 
 
 @dataclass(frozen=True)
-class Seeing(ImageConfig, Family):
+class ImageFamily(ImageConfig, Family):
     """Its encoder's weights have the same paths in each such family, so one can start from another's."""
 
     modality = "image"
@@ -44,20 +45,20 @@ class Seeing(ImageConfig, Family):
     def image_pooling(self) -> Pooling:
         return "first" if self.class_token else "mean"
 
-    def encode(
-        self, module: Network, pixels: Array, dropout: Dropout, watch: Watch, pooling: Pooling | None = None
-    ) -> tuple[States, Scores]:
-        """Given the `pooling`, only the states that it reads are right."""
-        config = self.tower(module.config)
-        x = Patches(config, self, name="patches")(pixels)
-        wanted = jnp.zeros((len(x), 1), jnp.int32) if pooling == "first" else None
-        context = Context(jnp.arange(self.tokens)[None], causal=False, output_positions=wanted, **watch)
-        if config.prompt_tokens:
-            x, context = behind_prompt(module.trained_prompt(), x, context)
-        x, scores = Stack(behind_signal(config), x.shape[1], name="vision")(x, context, dropout)
-        return x[:, -self.tokens :], scores.of_stack("vision")
+    def embed_image(self, module: Network, pixels: Array) -> States:
+        return Patches(self.tower(module.config), self, name="patches")(pixels)
 
-    def blank_image(self) -> Array:
+    def encode_image(
+        self, module: Network, x: States, context: Context, dropout: Dropout, pooling: Pooling | None = None
+    ) -> tuple[States, Scores]:
+        """From embedded patches, behind any prompt. Given the `pooling`, only the states that it reads are right."""
+        config, length = behind_signal(self.tower(module.config)), x.shape[1]
+        first = jnp.full((len(x), 1), length - self.tokens) if pooling == "first" else None
+        context = context.of_another_sequence(length, causal=False, output_positions=first)
+        x, scores = Stack(config, length, tuple(self.layer_order(config)), name="vision")(x, context, dropout)
+        return x, scores.of_stack("vision")
+
+    def dummy_image(self) -> Array:
         return jnp.zeros((1, *self.shape, 3), jnp.uint8)
 
     def image_products(self, config: ModelConfig, images: int) -> dict[str, float]:
@@ -67,15 +68,15 @@ class Seeing(ImageConfig, Family):
 
     def explicit(self, config: ModelConfig) -> Self:
         square = self.shape[0] == self.shape[1]
-        own = {"table_size": self.table_size or self.image_size, "image_width": None} if square else {}
-        return dataclasses.replace(self, **own)  # type: ignore[arg-type]
+        sizes = {"table_size": self.table_size or self.image_size, "image_width": None} if square else {}
+        return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
 
     def with_own_table(self, table: Array) -> tuple[Self, Array]:
         return dataclasses.replace(self, table_size=None), resized(table, self.table_grid, self.grid)
 
 
 @register("model", "vit")
-class Vit(Seeing):
+class Vit(ImageFamily):
     """An encoder over an image's patches, as in ViT."""
 
     causal = takes_text_alone = False
@@ -84,15 +85,18 @@ class Vit(Seeing):
     def pooling(self) -> Pooling:  # type: ignore[override]
         return self.image_pooling
 
-    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.ModelOutput:
+    def embed(self, module: Network, embed_tokens: Any, context: Context) -> States:
+        return self.embed_image(module, context.features["pixels"])
+
+    def body(
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
+    ) -> tuple[States, Scores]:
         config = module.config
         pooling = config.embedding_pooling if config.head == "embedding" else config.pooling or self.pooling
-        hidden, scores = self.encode(module, pixels, dropout, watch, pooling)
-        real, no_table = jnp.ones(hidden.shape[:2], bool), jnp.zeros((0, config.width))
-        return heads.ModelOutput(*heads.apply(module, config, hidden, real, no_table, dropout.fork(HEAD_KEY)), scores)
+        return self.encode_image(module, x, context, dropout, pooling)
 
     def dummy_inputs(self) -> list[dict[str, Any]]:
-        return [{"tokens": None, "pixels": self.blank_image()}]
+        return [{"pixels": self.dummy_image()}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(self.tokens, images=1)
@@ -109,7 +113,7 @@ class Vit(Seeing):
 
 
 @dataclass(frozen=True)
-class BesideText(Seeing):
+class BesideText(ImageFamily):
     """The fields under `model` describe the text's stack, and those under `encoder` the image's."""
 
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
@@ -148,22 +152,24 @@ class DualEncoder(BesideText):
     logit_bias: float | None = setting(None, "What is added to them at first. None: no bias, or -10 for a sigmoid.")
 
     def body(
-        self, module: Network, x: States, context: Context, source: Source | None, dropout: Dropout
+        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
-        return self._of_text.body(module, x, context, source, dropout)
+        if "inputs" in context.features:
+            return self._of_text.body(module, x, context, source, dropout)
+        return self.encode_image(module, x, context, dropout, self.image_pooling)
 
-    def head(
-        self, module: Network, hidden: States, real: Array, table: Array, dropout: Dropout
-    ) -> tuple[Array, Readout]:
-        return self._joined(module, heads.pool(hidden, real, module.config.embedding_pooling), "text_projection")
+    def embed(self, module: Network, embed_tokens: Any, context: Context) -> States:
+        if "inputs" in context.features:
+            return super().embed(module, embed_tokens, context)
+        return self.embed_image(module, context.features["pixels"])
 
-    def look(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> heads.ModelOutput:
-        hidden, scores = self.encode(module, pixels, dropout, watch, self.image_pooling)
-        vector = heads.pool(hidden, jnp.ones(hidden.shape[:2], bool), self.image_pooling)
-        return heads.ModelOutput(*self._joined(module, vector, "image_projection"), scores)
-
-    def _joined(self, module: Network, vector: Array, name: str) -> tuple[Array, Readout]:
+    def output_head(self, module: Network, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
         """An embedding of length 1, and the readout that takes a cosine to its logit."""
+        if "inputs" in context.features:
+            name, pooling = "text_projection", module.config.embedding_pooling
+        else:
+            name, pooling = "image_projection", self.image_pooling
+        vector = heads.pool(hidden, heads.tokens_of_texts(hidden, context), pooling)
         size, std = vector.shape[-1], vector.shape[-1] ** -0.5
         project = Linear(module.config, size, self.embedding_dim, ("width", None), biased=False, std=std, name=name)
         scale = jnp.exp(weight(module, "logit_scale", (1,), mean=-math.log(self.temperature)))
@@ -175,7 +181,7 @@ class DualEncoder(BesideText):
         return Decoder() if self.causal_text else Encoder()
 
     def dummy_inputs(self) -> list[dict[str, Any]]:
-        return [*super().dummy_inputs(), {"tokens": None, "pixels": self.blank_image()}]
+        return [*super().dummy_inputs(), {"pixels": self.dummy_image()}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, images=1)
@@ -215,18 +221,26 @@ class VisionLanguage(TiledImageConfig, BesideText, Decoder):
         minimum=0,
     )
 
-    def show(self, module: Network, pixels: Array, dropout: Dropout, watch: Watch) -> tuple[States, Scores]:
-        rows, tiles = pixels.shape[:2]
+    def embed(self, module: Network, embed_tokens: Any, context: Context) -> States:
+        """The image's projected patches take the places of its tokens."""
+        x = super().embed(module, embed_tokens, context)
+        if (pixels := context.features.get("pixels")) is None:
+            return x
+        (rows, tiles), dropout = pixels.shape[:2], context.dropout
         if dropout.keys is not None:
             keys = [dropout.fork(SOURCE_KEY).fork(tile).keys for tile in range(tiles)]
             dropout = Dropout(jnp.stack(keys, axis=1).reshape(-1), dropout.rate)  # type: ignore[arg-type]
-        hidden, scores = self.encode(module, pixels.reshape(-1, *pixels.shape[2:]), dropout, watch)
+        embedded = self.embed_image(module, pixels.reshape(-1, *pixels.shape[2:]))
+        hidden, scores = self.encode_image(module, embedded, context, dropout)
+        report(scores)
         merged = squares(hidden[:, self.class_token :].reshape(len(hidden), *self.grid, -1), self.merge)
         project = Projector(module.config, self.projector == "mlp", name="projector")
-        return project(merged.reshape(rows, tiles * self.tile_tokens, -1)), scores
+        patches = project(merged.reshape(rows, tiles * self.tile_tokens, -1))
+        places = (context.features["inputs"] == IMAGE)[..., None]
+        return jnp.where(places, jnp.take_along_axis(patches, (places.cumsum(1) - 1).clip(0), axis=1), x)
 
     def dummy_inputs(self) -> list[dict[str, Any]]:
-        return [super().dummy_inputs()[0] | {"pixels": self.blank_image()[None]}]
+        return [super().dummy_inputs()[0] | {"pixels": self.dummy_image()[None]}]
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text + self.most_tiles * self.tile_tokens, images=self.most_tiles)

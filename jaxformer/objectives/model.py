@@ -6,27 +6,10 @@ from functools import partial
 from typing import Any
 
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import Network
 from jaxformer.models.heads import ModelOutput
+from jaxformer.models.network import Network
 
 Features = dict[str, Any]  # Arrays whose first axis is the batch.
-
-
-# Features of these names are the model's arguments, beside "inputs", its tokens.
-ARGUMENTS = (
-    *(
-        "segment_ids",
-        "positions",
-        "padding_mask",
-        "types",
-        "prefix",
-        "source",
-        "source_padding_mask",
-        "output_positions",
-        "texts",
-    ),
-    *("pixels", "frames"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,14 +18,17 @@ class Model:
 
     forward: Callable[..., ModelOutput]
     others: Mapping[str, "Model"] = field(default_factory=dict)  # Those of `other_models`: frozen, with no dropout.
+    extra_head: Callable[..., Any] | None = None  # The objective's own module, with its weights bound.
 
     @classmethod
     def of(cls, config: ModelConfig, params: Any) -> "Model":
         """With no dropout."""
         return cls(partial(Network(config).apply, {"params": params}))  # type: ignore[arg-type]
 
-    def __call__(self, *inputs: Any, **options: Any) -> ModelOutput:
-        return self.forward(*inputs, **options)
+    def __call__(self, inputs: Any = None, **features: Any) -> ModelOutput:
+        """On tokens, with any other features by name."""
+        return self.forward({"inputs": inputs} | features)
 
     def read(self, features: Features) -> ModelOutput:
-        return self(features.get("inputs"), **{name: features[name] for name in ARGUMENTS if name in features})
+        """On a whole batch. Every feature reaches the model, in `context.features`."""
+        return self.forward(features)

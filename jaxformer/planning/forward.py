@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.dispatch import choosing_only
-from jaxformer.models.family import Network
+from jaxformer.models.network import Network
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.step import eval_step
 

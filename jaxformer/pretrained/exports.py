@@ -42,7 +42,7 @@ def export(
 
     readers: dict[str, Callable[[], np.ndarray]] = {path: partial(read, path) for path in arrays}
     for path in arrays.keys() & {"patches/positions", "frames/positions"}:  # transformers would not adapt them.
-        family, table = config.family.with_own_table(jnp.asarray(read(path)))
+        family, table = config.family.with_own_table(jnp.asarray(read(path)))  # type: ignore[attr-defined]
         config, readers[path] = dataclasses.replace(config, family=family), partial(np.asarray, table)
     return exporting.export(
         config,

@@ -7,7 +7,7 @@ import jax
 
 from jaxformer.adaptation.arrays import Values, stored_paths
 from jaxformer.kernels.quantization import quantize
-from jaxformer.models.family import random_params
+from jaxformer.models.network import random_params
 from jaxformer.models.weights import Tree, by_path, nested
 from jaxformer.pretrained.weight_matching import grown
 from jaxformer.training.static_config import Hyperparams, StaticConfig

@@ -14,8 +14,8 @@ from jaxformer.core.settings import join_traced
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.linear import NOISE
 from jaxformer.layers.scores import Scores, Term, pooled
-from jaxformer.models.family import CALL_KEY, NO_DROPOUT, Network
 from jaxformer.models.heads import is_head
+from jaxformer.models.network import CALL_KEY, NO_DROPOUT, Network
 from jaxformer.models.weights import Tree, by_path, map_by_path, matches, nested
 from jaxformer.objectives.model import Features, Model
 from jaxformer.parallel.mesh import constrain, data_copies, per_shard

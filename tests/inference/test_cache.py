@@ -13,6 +13,7 @@ from jaxformer.inference import decode as steps
 from jaxformer.inference.scoring import rows_of
 from jaxformer.layers.attention import AttentionKind
 from jaxformer.layers.cache import PAST
+from jaxformer.layers.scores import Scores
 from jaxformer.models import Lengths
 from jaxformer.objectives import Model
 
@@ -120,7 +121,7 @@ def test_a_kind_of_attention_that_knows_no_cache_still_generates_what_it_would_p
     class RunningMean(AttentionKind):
         def mix(self, module, inputs):
             values = inputs.keys_values(inputs.source)[1]
-            return values.cumsum(1) / np.arange(1, values.shape[1] + 1)[:, None, None], jaxformer.objectives.Scores()
+            return values.cumsum(1) / np.arange(1, values.shape[1] + 1)[:, None, None], Scores()
 
     model = model_of({"attention": "running_mean"})
     tokens = jaxformer.generate(model, "abc", max_new_tokens=8)["outputs"][0]["tokens"]

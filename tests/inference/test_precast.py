@@ -74,7 +74,7 @@ def test_a_token_casts_no_weight_and_gets_the_same_logits(monkeypatch, name, upd
     assert {str(x.dtype) for x in kept.values()} == {"bfloat16"}
     assert not [path for path in kept if "router" in path or "norm" in path]
 
-    ids, memory = np.array([7], np.int32), jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), state.memory)
+    ids, memory = np.array([7], np.int32), jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), state.cache)
     step = jax.jit(
         lambda own: steps.decode_step(model.config, own, memory, ids, ids, 32, True)[0],
         # Otherwise a CPU may skip a rounding that it can see both ends of.

@@ -75,7 +75,7 @@ def test_watching_the_largest_logit_is_linear_too():
 def test_a_model_with_relative_positions_is_linear(attention):
     module, variables = model_with_weights({"model.position": "relative", "model.attention": attention})
     tokens = np.zeros((1, LENGTH), np.int32)
-    gradient = jax.grad(lambda variables: module.apply(variables, tokens).hidden.sum())
+    gradient = jax.grad(lambda variables: module.apply(variables, {"inputs": tokens}).hidden.sum())
     assert largest_array(gradient, variables) < LENGTH**2 / 4
 
 

@@ -7,19 +7,19 @@ from jax.test_util import check_grads
 from support import typed
 
 from jaxformer.core import registry
-from jaxformer.layers.block import Block
 from jaxformer.layers.context import Context, Memory
 from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.layer import Layer
 from jaxformer.models.weights import by_path
 
 
 def test_the_same_block_is_an_encoder_and_attends_to_a_memory():
-    block = Block(typed({"model.width": 16, "model.init": "fan_in"}).model)
+    block = Layer(typed({"model.width": 16, "model.init": "fan_in"}).model)
     x, states = (np.random.default_rng(0).normal(size=(1, n, 16)).astype(np.float32) for n in (4, 6))
 
     def inputs(x, states):
         memory = Memory(states, jnp.array([[1, 1, 1, 1, 0, 0]]))
-        return x, Context(jnp.arange(4)[None], jnp.ones((1, 4), int), memory, causal=False), None, Dropout()
+        return x, Context(jnp.arange(4)[None], jnp.ones((1, 4), int), memory, causal=False)
 
     variables = jax.jit(block.init)(jax.random.key(0), *inputs(x, states))
     of_x, of_memory = jax.jit(jax.grad(lambda *a: block.apply(variables, *inputs(*a))[0][0, 0, 0], (0, 1)))(x, states)
@@ -45,8 +45,8 @@ def test_dropout_keeps_the_mean_and_differs_by_row_and_place():
     [("normal", 0.02, 0.02), ("depth_scaled", 0.02, 0.005), ("fan_in", 1 / 8, 1 / 16), ("zero_outputs", 1 / 8, 0)],
 )
 def test_initial_deviations(init, query, down):
-    block = Block(typed({"model.width": 64, "model.num_layers": 8, "model.init": init}).model)
-    arguments = jnp.zeros((1, 1, 64)), Context(jnp.zeros((1, 1), int)), None, Dropout()
+    block = Layer(typed({"model.width": 64, "model.num_layers": 8, "model.init": init}).model)
+    arguments = jnp.zeros((1, 1, 64)), Context(jnp.zeros((1, 1), int))
     weights = by_path(nn.unbox(jax.jit(block.init)(jax.random.key(0), *arguments))["params"])
     assert weights["attention/query/kernel"].std() == pytest.approx(query, rel=0.05)
     assert weights["feed_forward/down/kernel"].std() == pytest.approx(down, rel=0.05)

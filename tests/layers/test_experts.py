@@ -8,9 +8,19 @@ from stepping import copy, start, step
 from support import logits, model_with_weights, typed
 
 from jaxformer.layers.context import Context
-from jaxformer.layers.experts import MixtureOfExperts
+from jaxformer.layers.experts import mixture_of_experts
+from jaxformer.layers.scores import collecting, pooled
 
 STATES = np.random.default_rng(0).normal(size=(1, 32, 16)).astype(np.float32)
+
+
+class MixtureOfExperts(nn.Module):
+    config: object
+
+    @nn.compact
+    def __call__(self, x, context):
+        with collecting() as scores:
+            return mixture_of_experts(self.config, x, context), pooled(scores)
 
 
 def layer(**fields):

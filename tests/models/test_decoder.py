@@ -9,9 +9,9 @@ from support import assert_trees_close, logits, model_with_weights
 from jaxformer import UserError
 from jaxformer.core import registry
 from jaxformer.layers.dropout import Dropout
-from jaxformer.layers.ngrams import hashes
 from jaxformer.layers.stack import repeating_period
 from jaxformer.models import Lengths
+from jaxformer.models.ngrams import hashes
 from jaxformer.models.weights import by_path, count
 
 TOKENS = np.random.default_rng(0).integers(23, size=(1, 12))
@@ -80,7 +80,7 @@ def test_scanning_and_rematerialising_change_no_gradient_and_no_mask():
         assert repeating_period(module.config.layers) == 2
 
         def loss(variables):
-            output = module.apply(variables, TOKENS, dropout=dropout, watch_logits=True)
+            output = module.apply(variables, {"inputs": TOKENS}, dropout=dropout, watch_logits=True)
             return (output.logits() ** 2).mean(), output.scores.peaks
 
         return jax.jit(jax.grad(loss, has_aux=True))(variables)
@@ -93,7 +93,7 @@ def test_scanning_and_rematerialising_change_no_gradient_and_no_mask():
 
 def test_bfloat16_computes_in_bfloat16_and_stays_near():
     module, variables = model({"dtype": "bfloat16"})
-    assert jax.eval_shape(module.apply, variables, TOKENS).hidden.dtype == "bfloat16"
+    assert jax.eval_shape(module.apply, variables, {"inputs": TOKENS}).hidden.dtype == "bfloat16"
     error = abs(logits(module, variables, TOKENS)[0] - reference_logits(module.config, variables["params"], TOKENS[0]))
     assert 1e-4 < error.mean() < 0.05
 
@@ -128,7 +128,7 @@ def test_full_layers_alternate_with_local_ones_unless_overridden():
 def test_a_recurrent_memory_is_seen_but_takes_a_gradient_only_if_asked(stop_gradient, reached):
     settings = {"transformer_xl.segment": 4, "transformer_xl.memory": 2, "transformer_xl.stop_gradient": stop_gradient}
     module, variables = model({"num_layers": 1, "attention": "transformer_xl"} | settings)
-    gradient = jax.jit(jax.grad(lambda v: module.apply(v, np.arange(12)[None]).hidden[0, 9, 0]))(variables)
+    gradient = jax.jit(jax.grad(lambda v: module.apply(v, {"inputs": np.arange(12)[None]}).hidden[0, 9, 0]))(variables)
     assert np.flatnonzero(abs(gradient["params"]["embedding"]).sum(1)).tolist() == reached
 
 

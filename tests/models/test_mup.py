@@ -19,7 +19,9 @@ def movements(fields):
 
     @jax.jit
     def activations(params):
-        output, seen = network.apply({"params": params}, TOKENS, capture_intermediates=lambda m, _: m.name == "layer_0")
+        output, seen = network.apply(
+            {"params": params}, {"inputs": TOKENS}, capture_intermediates=lambda m, _: m.name == "layer_0"
+        )
         return jax.tree.leaves(seen)[0], output.logits()
 
     state = setup.initial_state()

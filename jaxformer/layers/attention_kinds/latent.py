@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ from jaxtyping import Array
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
-from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs, Projections, to_heads
-from jaxformer.layers.cache import KVCache
+from jaxformer.layers.attention import AttentionKind, Heads, Inputs, Projections, attend_to_cache, to_heads
+from jaxformer.layers.config import StackConfig
+from jaxformer.layers.kv_cache import KVCache
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.projection import Projection
 from jaxformer.layers.scores import Scores
-from jaxformer.models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class _KeysValues:
 
     def __call__(self, source: Array) -> tuple[Heads, Heads]:
         latent = self.latent(source)
-        own = self.key(latent)
-        common = jnp.repeat(self.shared_key(source)[:, :, None], own.shape[2], axis=2)
-        return jnp.concatenate([common, own], axis=-1), self.value(latent)
+        of_head = self.key(latent)
+        common = jnp.repeat(self.shared_key(source)[:, :, None], of_head.shape[2], axis=2)
+        return jnp.concatenate([common, of_head], axis=-1), self.value(latent)
 
 
-def _folds(config: ModelConfig) -> bool:
+def _folds(config: StackConfig) -> bool:
     """Whether a logit is linear in the latent, and each key has one. Otherwise keys and values are cached whole."""
     return not (config.qk_norm or config.attention_softcap or config.prefix_tokens)
 
@@ -50,10 +51,10 @@ class Latent(AttentionKind):
         None, "Features of each head that the shared key gives. Only they are rotated. None: half.", minimum=1
     )
 
-    def _sizes(self, config: ModelConfig) -> tuple[int, int]:
+    def _sizes(self, config: StackConfig) -> tuple[int, int]:
         return self.rank or max(config.width // 4, 1), self.shared_dim or config.head_size // 2
 
-    def check_model(self, config: ModelConfig) -> None:
+    def check_model(self, config: StackConfig) -> None:
         shared = self._sizes(config)[1]
         if not 0 < shared < config.head_size:
             raise UserError(f"model.latent.shared_dim={shared} must leave part of a head of size {config.head_size}.")
@@ -62,7 +63,7 @@ class Latent(AttentionKind):
         except UserError:
             raise UserError(f"model.latent.shared_dim={shared} cannot be rotated in pairs. Make it even.") from None
 
-    def projections(self, config: ModelConfig, source_width: int) -> Projections:
+    def projections(self, config: StackConfig, source_width: int) -> Projections:
         rank, shared = self._sizes(config)
         compress = Linear(config, source_width, rank, ("width", None), name="latent")
         norm = Normalize(config, name="latent_norm")
@@ -72,21 +73,21 @@ class Latent(AttentionKind):
         keys_values = _KeysValues(lambda source: norm(compress(source)), shared_key, key, value)
         return to_heads(config, "query", config.width, config.num_heads), keys_values
 
-    def rotate(self, config: ModelConfig, x: Heads, positions: Array) -> Heads:
+    def rotate(self, config: StackConfig, x: Heads, positions: Array) -> Heads:
         # The rest stays a linear function of the latent alone, whatever the position.
         shared, rest = jnp.split(x, [self._sizes(config)[1]], axis=-1)
         return jnp.concatenate([config.position.rotate(shared, positions), rest], axis=-1)
 
-    def kept(self, config: ModelConfig, k: Heads, v: Heads, inputs: Inputs) -> tuple[Heads, Heads]:
+    def kept(self, config: StackConfig, k: Heads, v: Heads, inputs: Inputs) -> tuple[Heads, Heads]:
         if not _folds(config):
             return k, v
         return k[:, :, :1, : self._sizes(config)[1]], inputs.project.latent(inputs.source)[:, :, None]
 
-    def recall(self, module: Attention, q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
+    def recall(self, module: Any, q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
         """All heads attend to the latents: the keys' matrix moves onto the query, and the values' after the sum."""
         config, weights = module.config, nn.unbox(module.variables["params"])
         if not _folds(config):
-            return module.recall(q, past, inputs)
+            return attend_to_cache(module, q, past, inputs.context)
         rank, shared = self._sizes(config)
 
         def cast(name: str, array: Array) -> Array:
@@ -98,17 +99,17 @@ class Latent(AttentionKind):
         )
         grouped = q.reshape(len(q), config.kv_heads, -1, config.head_size)
         # The keys' bias adds the same to each logit of a head, which the softmax ignores.
-        own = jnp.einsum("bhgd,rhd->bhgr", grouped[..., shared:], to_key)
-        wide = jnp.concatenate([grouped[..., :shared], own], axis=-1).reshape(*q.shape[:3], -1)
+        folded = jnp.einsum("bhgd,rhd->bhgr", grouped[..., shared:], to_key)
+        wide = jnp.concatenate([grouped[..., :shared], folded], axis=-1).reshape(*q.shape[:3], -1)
         wide *= config.logit_scale(config.head_size) / config.logit_scale(shared + rank)
         keys = jnp.concatenate([past.keys, past.values], axis=-1)
-        latents, scores = module.recall(wide, past._replace(keys=keys), inputs)
+        latents, scores = attend_to_cache(module, wide, past._replace(keys=keys), inputs.context)
         mixed = jnp.einsum("bhgr,rhd->bhgd", latents.reshape(*grouped.shape[:3], rank), to_value)
         if "bias" in weights["value"]:
             mixed += cast("value_bias", weights["value"]["bias"]).reshape(config.kv_heads, 1, -1)
         return mixed.reshape(q.shape), scores
 
-    def products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
+    def products(self, config: StackConfig, length: int, causal: bool = True) -> float:
         rank, shared = self._sizes(config)
         weights = config.width * (2 * config.num_heads * config.head_size + rank + shared)
         weights += rank * config.kv_heads * (2 * config.head_size - shared)

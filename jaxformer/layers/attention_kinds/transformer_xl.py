@@ -1,6 +1,7 @@
 """Segment-level recurrence. A layer's memory is its own input, so all segments of a row are computed at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,11 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.kernels.call import DistanceBias, Mask
-from jaxformer.layers.attention import Attention, AttentionKind, Heads, Inputs
-from jaxformer.layers.cache import remember
+from jaxformer.layers.attention import AttentionKind, Heads, Inputs, attend, attend_to_cache
+from jaxformer.layers.config import StackConfig
 from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.kv_cache import updated_cache
 from jaxformer.layers.scores import Scores
-from jaxformer.models.config import ModelConfig
 
 
 @register("attention", "transformer_xl")
@@ -36,13 +37,13 @@ class TransformerXL(AttentionKind):
     def takes_distance_bias(self) -> bool:
         return type(self).mix is TransformerXL.mix
 
-    def check_model(self, config: ModelConfig) -> None:
+    def check_model(self, config: StackConfig) -> None:
         if config.global_tokens:
             raise UserError(
                 "model.global_tokens cannot reach past the memory of transformer_xl attention. Set it to 0."
             )
 
-    def mix(self, module: Attention, inputs: Inputs) -> tuple[Heads, Scores]:
+    def mix(self, module: Any, inputs: Inputs) -> tuple[Heads, Scores]:
         config, context, (batch, length) = module.config, inputs.context, inputs.q.shape[:2]
         size = min(self.segment, length)
         starts = np.arange(0, length, size)
@@ -58,37 +59,36 @@ class TransformerXL(AttentionKind):
             k, v = inputs.keys_values(states)
             return self.rotate(config, k, context.positions), v
 
-        own = keys_values(inputs.source)
-        if context.max_cache_len:
-            past = remember(
-                module, context, *own, min(self.segment + self._reach, config.window or context.max_cache_len)
-            )
-            if context.stepping:
+        current = keys_values(inputs.source)
+        if context.cache:
+            window = min(self.segment + self._reach, config.window or context.max_cache_len)
+            past = updated_cache(inputs.state, context, *current, window)
+            if context.decoding:
                 earliest = context.positions - context.positions % self.segment - self._reach
                 past = past._replace(positions=jnp.where(past.positions < earliest, -1, past.positions))
-                return module.recall(self.rotate(config, inputs.q, context.positions), past, inputs)
-        remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if self.stop_gradient else own
+                return attend_to_cache(module, self.rotate(config, inputs.q, context.positions), past, context)
+        remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if self.stop_gradient else current
         k, v = (
             jnp.concatenate([spans(old, -reach, 0), spans(new, 0, size)], axis=1)
-            for old, new in zip(remembered, own, strict=True)
+            for old, new in zip(remembered, current, strict=True)
         )
         documents = jnp.ones((batch, length), jnp.int32) if context.segment_ids is None else context.segment_ids
         mask = Mask(context.causal, config.window, spans(documents, 0, size), spans(documents, -reach, size))
         # A bias depends on the distance alone, so every segment has the same.
-        if isinstance(inputs.bias, DistanceBias):
+        if isinstance(context.bias, DistanceBias):
             distance = np.arange(1 - size, size + reach).clip(max=length - 1)
-            inputs = inputs._replace(bias=DistanceBias(inputs.bias.values[:, distance + length - 1]))
-        elif inputs.bias is not None:
+            context = replace(context, bias=DistanceBias(context.bias.values[:, distance + length - 1]))
+        elif context.bias is not None:
             distance = (np.arange(size)[:, None] - np.arange(-reach, size)).clip(max=length - 1)
-            inputs = inputs._replace(bias=inputs.bias[:, :, distance.clip(min=0), (-distance).clip(min=0)])
-        if inputs.dropout.keys is not None:
-            keys = jax.vmap(lambda key: jax.random.split(key, len(starts)))(inputs.dropout.keys)
-            inputs = inputs._replace(dropout=Dropout(keys.reshape(-1)))
+            context = replace(context, bias=context.bias[:, :, distance.clip(min=0), (-distance).clip(min=0)])
+        if context.dropout.keys is not None:
+            keys = jax.vmap(lambda key: jax.random.split(key, len(starts)))(context.dropout.keys)
+            context = replace(context, dropout=Dropout(keys.reshape(-1)))
         q = spans(self.rotate(config, inputs.q, context.positions), 0, size)
-        mixed, scores = module.softmax(q, k, v, mask, inputs)
+        mixed, scores = attend(module, q, k, v, mask, context)
         return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :length], scores
 
-    def mixing_products(self, config: ModelConfig, length: int, causal: bool = True) -> float:
+    def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
         places = np.arange(length)
         seen = (np.minimum(places % self.segment + self._reach, places) + 1).clip(max=config.window or length)
         if not causal:

@@ -9,6 +9,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data import images, media
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
+from jaxformer.layers.attention import ATTENTION_WEIGHTS
 from jaxformer.models.weights import by_path
 from jaxformer.objectives.model import Features, Model
 from jaxformer.reporting.attention import ImageMaps, Maps
@@ -26,7 +27,7 @@ def _weights(model: LoadedModel, features: Features) -> list[tuple[str, str, int
         seen: dict[str, Any] = {}
 
         def forward(*inputs: Any, **options: Any) -> Any:
-            output, state = model.module.apply({"params": params}, *inputs, mutable=["intermediates"], **options)
+            output, state = model.module.apply({"params": params}, *inputs, mutable=[ATTENTION_WEIGHTS], **options)
             seen.update(state)
             return output
 

@@ -1,10 +1,12 @@
 """Trained vectors for the last few tokens together, which spare the blocks from learning common sequences."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt
 
-from jaxformer.layers.cache import PAST
+from jaxformer.layers.cache import with_state
 from jaxformer.layers.context import Context
 from jaxformer.layers.linear import weight
 from jaxformer.models.config import ModelConfig
@@ -25,23 +27,20 @@ class Ngrams(nn.Module):
         config, orders = self.config, self.config.ngram_length - 1
         # Zero, so that an n-gram which training never met adds nothing.
         table = weight(self, "table", (orders, config.ngram_buckets, config.width), (None, "vocab", "width"))
-        rows = hashes(self._recent(tokens, context))[..., 1:] % config.ngram_buckets
+        rows = hashes(with_state(self, context, partial(self._recent, tokens, context)))[..., 1:] % config.ngram_buckets
         return constrain(table, None, "vocab", None)[jnp.arange(orders), rows].sum(2)
 
     @nn.nowrap
-    def _recent(self, tokens: Int[Array, "batch length"], context: Context) -> Int[Array, "batch length n"]:
-        """Each token, then those before it in its document, the nearest first."""
-        if context.stepping:
-            recent = jnp.concatenate([tokens, self.get_variable(PAST, "tokens")], axis=1)[:, None]
+    def _recent(self, tokens: Array, context: Context, earlier: Array | None) -> tuple[Array, Array | None]:
+        """Each token, then those before it in its document, the nearest first. And those that the next step needs."""
+        if earlier is not None:
+            recent = jnp.concatenate([tokens, earlier], axis=1)[:, None]
         else:
             segments = jnp.ones_like(tokens) if context.segment_ids is None else context.segment_ids
             shifts = range(self.config.ngram_length)
-            own = [jnp.where(_earlier(segments, by) == segments, _earlier(tokens, by), NO_TOKEN) for by in shifts]
-            recent = jnp.stack(own, axis=-1)
-        if context.max_cache_len:
-            last = context.padding_mask.sum(1) - 1  # type: ignore[union-attr]
-            self.put_variable(PAST, "tokens", recent[jnp.arange(len(tokens)), last, :-1])
-        return recent
+            shifted = [jnp.where(_earlier(segments, by) == segments, _earlier(tokens, by), NO_TOKEN) for by in shifts]
+            recent = jnp.stack(shifted, axis=-1)
+        return recent, recent[jnp.arange(len(tokens)), context.last_positions(), :-1] if context.cache else None
 
 
 def hashes(recent: Int[Array, "... n"]) -> UInt[Array, "... n"]:

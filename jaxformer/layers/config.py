@@ -1,0 +1,198 @@
+"""The fields under `model` that a stack of layers reads, and what each layer makes of them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import Option, is_builtin
+from jaxformer.core.settings import choice, chosen_options, derived, setting
+from jaxformer.layers.options import Mixer, Mlp, Norm, Position
+
+if TYPE_CHECKING:
+    from jaxformer.layers.activations import Activation
+    from jaxformer.layers.block import Block
+    from jaxformer.layers.init import Init, ParamRole
+
+# Work that is saved on an assumption about the layers: keeping state while decoding, running the last MLP only where
+# its output is read, making a position bias from one row of distances, scoring several short texts in one row, and
+# padding a short text to less than the training length.
+Shortcut = Literal["kv_cache", "output_positions", "distance_bias", "shared_rows", "short_rows"]
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    num_layers: int = setting(4, "Blocks in the stack.", minimum=1, maximum=10_000)
+    width: int = setting(128, "Size of the residual stream.", minimum=1, known_as=("d_model", "hidden_size"))
+    num_heads: int = setting(4, "Query heads.", minimum=1, per_layer=True)
+    num_kv_heads: int | None = setting(
+        None,
+        "Key and value heads: fewer is grouped-query, 1 is multi-query. None: num_heads.",
+        minimum=1,
+        per_layer=True,
+    )
+    head_dim: int | None = setting(None, "Size of one head. None: width / num_heads.", minimum=1, per_layer=True)
+    mlp_dim: int | None = setting(
+        None,
+        "Feed-forward size. None: 4 x width, or 8/3 x width rounded up to a multiple of 8 for a gated activation.",
+        minimum=1,
+        per_layer=True,
+    )
+    position: Position = choice("position", "rotary", "How order reaches the model.", per_layer=True)
+    window: int | None = setting(
+        None, "Keys that a query sees on a side, itself included. None: all.", minimum=1, per_layer=True
+    )
+    global_tokens: int = setting(0, "Each document's first tokens, which no window hides.", minimum=0, per_layer=True)
+    full_attention_every: int | None = setting(None, "Each such layer has no window: 2 alternates.", minimum=1)
+    block: "Block" = choice("block", "standard", "How a layer wires its mixer, MLP and norms.", per_layer=True)
+    attention: Mixer = choice(
+        "attention", "softmax", "The mixer, which moves information between tokens.", per_layer=True
+    )
+    mlp: Mlp = choice("mlp", "standard", "What transforms each token on its own.", per_layer=True)
+    attention_scale: float | None = setting(
+        None,
+        "Multiplies attention logits. None: 1 / sqrt(head_dim), or 8 / head_dim under muP.",
+        above=0,
+        per_layer=True,
+    )
+    num_experts: int = setting(
+        1, "Feed-forwards of mlp_dim that a router picks from. 1: dense.", minimum=1, per_layer=True
+    )
+    experts_per_token: int = setting(2, "Experts that each token goes to.", minimum=1, per_layer=True)
+    shared_experts: int = setting(0, "More experts, which every token goes to.", minimum=0, per_layer=True)
+    capacity_factor: float | None = setting(
+        1.25,
+        "An expert takes this many times its even share of a row. None: no limit, at every expert's cost.",
+        above=0,
+    )
+    normalize_gates: bool = setting(True, "The gates of a token's experts sum to 1, unless it has just one.")
+    balance_loss: float = setting(0.01, "Weight of the loss that evens out the experts' load.", minimum=0)
+    router_z_loss: float = setting(1e-3, "Weight of the router's log^2 Z.", minimum=0)
+    activation: "Activation" = choice("activation", "gelu", "The feed-forward non-linearity.", per_layer=True)
+    norm: Norm = choice("norm", "rmsnorm", "The normalisation layer.", per_layer=True)
+    norm_eps: float = setting(1e-5, "Added to the variance in every norm.", above=0)
+    norm_placement: Literal["pre", "post"] = setting("pre", "Before each branch, or after each residual sum.")
+    qk_norm: bool = setting(False, "Normalise each head's queries and keys.", per_layer=True)
+    bias: bool = setting(False, "Biases in the blocks' projections and in LayerNorm.", per_layer=True)
+    qkv_bias: bool = setting(False, "Biases for queries, keys and values even without model.bias.", per_layer=True)
+    key_bias: bool = setting(True, "Keys have a bias if queries do. Whisper's have none.", per_layer=True)
+    dropout: float = setting(
+        0.0,
+        "Dropout on the embeddings, each branch and a classifier.",
+        minimum=0,
+        below=1,
+        traced=True,
+        zero_is_structure=True,
+    )
+    attention_dropout: float = setting(0.0, "Dropout on attention weights.", minimum=0, below=1, per_layer=True)
+    embedding_norm: bool = setting(False, "Normalise the embeddings, with their positions, before the first block.")
+    attention_softcap: float | None = setting(None, "The same for attention logits.", above=0, per_layer=True)
+    adapter_size: int = setting(0, "Size of a bottleneck after each branch. adapt.method=adapter sets it.", minimum=0)
+    prefix_tokens: int = setting(0, "Trained keys and values in each layer. adapt.method=prefix sets it.", minimum=0)
+    init: "Init" = choice("init", "depth_scaled", "How weights start.")
+    base_width: int | None = setting(
+        None, "Turns on muP: a rate that was tuned at this width holds at others. None: no scaling.", minimum=1
+    )
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto",
+        "Type of the computation, over float32 weights. auto: bfloat16 on a TPU or a GPU from Ampere on.",
+        automatic="auto",
+        former_default="float32",
+    )
+    matmul_precision: Literal["auto", "highest", "high", "default"] = setting(
+        "auto",
+        "JAX's precision for float32 matmuls on an accelerator. auto: highest, true float32. high allows TF32.",
+        automatic="auto",
+        former_default="highest",
+    )
+    layer_overrides: dict = setting(
+        None, 'Fields that differ in some layers, by index or slice: {"0": {"qk_norm": True}, "1::2": {"window": 64}}.'
+    )
+    attention_backend: Literal[
+        "auto", "reference", "blockwise", "cudnn", "splash", "flash_tpu", "flash_gpu", "tokamax"
+    ] = setting(
+        "auto", "The attention implementation. auto takes the fastest that can serve the model.", execution=True
+    )
+    scan_layers: bool = setting(False, "Compile the repeating group of layers once.", execution=True)
+    remat: Literal["none", "matmuls", "full"] = setting(
+        "none",
+        "What a block keeps for the backward pass: all that is costly to repeat, its projections, or only its input.",
+        execution=True,
+    )
+    layer_changes: tuple[tuple[tuple[str, Any], ...], ...] = derived(())
+    verified: frozenset[Shortcut] = derived(frozenset())  # Those that a check has found equal to the plain path.
+
+    @property
+    def user_parts(self) -> list[Option]:
+        """The options in this model that come from the user's code."""
+        chosen = (option for node in (self, *self.layers) for option in chosen_options(node))
+        return list(dict.fromkeys(option for option in chosen if not is_builtin(type(option))))
+
+    def allows(self, shortcut: Shortcut) -> bool:
+        """A model with a part of the user's takes the plain path until a check has verified the shortcut."""
+        return shortcut in self.verified or not self.user_parts
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.width // self.num_heads
+
+    @property
+    def mlp_size(self) -> int:
+        # Three matrices of 8/3 hold as many weights as two of 4, so activations are compared at equal size.
+        return self.mlp_dim or (8 * -(-self.width // 3) if self.activation.gated else 4 * self.width)
+
+    @property
+    def width_mult(self) -> float:
+        """muP's factor. It is 1 without muP."""
+        return self.width / (self.base_width or self.width)
+
+    def deviation(self, role: "ParamRole", fan_in: int) -> float:
+        """Of a weight's first values. Under muP: the base model's, shrunk as its inputs have grown."""
+        power = {"embedding": 0.0, "hidden": 0.5, "output": 0.5, "readout": 1.0, "router": 1.0}[role]
+        return (
+            self.init.deviation(role, max(round(fan_in / self.width_mult), 1), self.num_layers) / self.width_mult**power
+        )
+
+    def logit_scale(self, head_size: int) -> float:
+        """Trained queries and keys align, so under muP their product is divided by its length. At 64 both agree."""
+        return self.attention_scale or (8 / head_size if self.base_width else head_size**-0.5)
+
+    @property
+    def layers(self) -> tuple[Self, ...]:
+        """This config as each layer sees it."""
+        changes = self.layer_changes or ((),) * self.num_layers
+        every = self.full_attention_every
+        full: dict[str, Any] = {"window": None, "global_tokens": 0}
+        return tuple(
+            dataclasses.replace(
+                self, layer_changes=(), **(full if every and number % every == 0 else {}) | dict(change)
+            )
+            for number, change in enumerate(changes, 1)
+        )
+
+    def as_recorded(self) -> dict[str, Any]:
+        """config.json lists layer_overrides by index, whichever slices the user wrote."""
+        changes = {index: dict(change) for index, change in enumerate(self.layer_changes) if change}
+        return {"layer_overrides": {str(i): record.only(self.layers[i], names) for i, names in changes.items()} or None}
+
+    def check_layer(self) -> None:
+        if self.head_dim is None and self.width % self.num_heads:
+            raise UserError(
+                f"model.width={self.width} is not a multiple of model.num_heads={self.num_heads}."
+                " Change one, or set model.head_dim."
+            )
+        if self.num_heads % self.kv_heads:
+            raise UserError(
+                f"model.num_heads={self.num_heads} is not a multiple of model.num_kv_heads={self.kv_heads}."
+            )
+        if self.experts_per_token > self.num_experts > 1:
+            raise UserError(
+                f"model.experts_per_token={self.experts_per_token} is more than model.num_experts={self.num_experts}."
+            )
+        self.position.check_model(self)
+        self.attention.check_model(self)
