@@ -115,7 +115,7 @@ class Evaluation:
         config, task = self.config, self.task
         task.check_model(model, config)
         job = Job(model.metered(), config, self.records, self.examples)
-        rows, cost = task.predict(job), job.model.meter.report(model.config)
+        rows, cost = task.predict(job), job.model.meter.report(model.config, model.params)
         rows = _placed(rows, job)
         statistic, resamples = task.statistic(rows), config.eval.resamples if intervals else None
         units = units_of(rows)

@@ -84,7 +84,7 @@ def generate(
         )
     return {
         "outputs": [{"prompt": index // samples} | output for index, output in enumerate(outputs)],
-        "cost": loaded.meter.report(loaded.config),
+        "cost": loaded.meter.report(loaded.config, loaded.params),
     }
 
 

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxformer.inference.flops import forward_flops
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Lengths
+from jaxformer.models.weights import Tree
 
 RAPL = Path("/sys/class/powercap")
 
@@ -29,7 +31,7 @@ class Meter:
     def clock(self) -> float:
         return time.perf_counter() - self.compiling
 
-    def report(self, config: ModelConfig) -> dict[str, Any]:
+    def report(self, config: ModelConfig, params: Tree) -> dict[str, Any]:
         tokens = sum(count * lengths.tokens for lengths, count in self.rows.items())
         spent = [after - before for before, after in zip(self._energy, _joules(self._devices), strict=False)]
         energy = sum(spent) if spent and min(spent) >= 0 else None  # A counter that wrapped says nothing.
@@ -42,8 +44,7 @@ class Meter:
             "new_tokens": self.new_tokens,
             "new_tokens_per_second": self.new_tokens / self.writing if self.writing else None,
             "seconds_to_first_token": sum(self.waits) / len(self.waits) if self.waits else None,
-            # Training's count is of a forward pass and a backward pass of twice that.
-            "flops": sum(count * config.family.flops(config, lengths) for lengths, count in self.rows.items()) / 3,
+            "flops": forward_flops(config, params, self.rows),
             "peak_memory_bytes": peak_memory(self._devices),
             "energy_joules": energy,
         }

@@ -70,7 +70,12 @@ def use_tools(
         except Exception as error:  # A tool's own.
             call["error"] = f"{type(error).__name__}: {error}"
         turns += [output["text"], f"Result: {str(call.get('error', call.get('result')))[:MAX_RESULT]}"]
-    return {"answer": answer, "stop_reason": reason, "calls": calls, "cost": loaded.meter.report(loaded.config)}
+    return {
+        "answer": answer,
+        "stop_reason": reason,
+        "calls": calls,
+        "cost": loaded.meter.report(loaded.config, loaded.params),
+    }
 
 
 def _described(tools: Sequence[Callable[..., Any]]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

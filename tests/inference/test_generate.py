@@ -239,7 +239,7 @@ def test_cost_counts_tokens_and_flops_and_reads_energy_only_where_there_is_a_cou
     (zone / "energy_uj").write_text("1000000")
     running = model.metered()
     (zone / "energy_uj").write_text("3500000")
-    assert running.meter.report(model.config)["energy_joules"] == 2.5
+    assert running.meter.report(model.config, model.params)["energy_joules"] == 2.5
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """`inspect`: a model's parameters and FLOPs by part, and what its attention does with a text or an image."""
 
+import dataclasses
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.inference.decode import cache_bytes, can_cache
+from jaxformer.inference.flops import LOGITS, row_flops
 from jaxformer.inference.loading import PathLike, load
 from jaxformer.models import heads
 from jaxformer.models.fields import model_fields
@@ -39,7 +41,11 @@ def inspect(
     parameters = Counter[str]()
     for path, array in arrays.items():
         parameters[_part_of(path)] += array.size
-    flops = config.family.flops_by_part(config, lengths := config.family.lengths(length))
+    flops, lengths = defaultdict[str, float](float), config.family.lengths(length)
+    for scope, forward, backward in row_flops(dataclasses.replace(config, scan_layers=False), nested(arrays), lengths):
+        flops["head" if scope.startswith(LOGITS) else _part_of(scope.partition("/")[2] or "other")] += (
+            forward + backward
+        )
     result = {
         "model": os.fspath(model),
         "family": config.family.option_name,
@@ -75,4 +81,4 @@ def _part_of(path: str) -> str:
         return names[0]
     if any(name.endswith("norm") for name in names):
         return f"{names[0]}/norms"
-    return f"{names[0]}/{names[2] if names[1].startswith('layer_') else 'positions'}"
+    return f"{names[0]}/{names[:3][-1] if names[1].startswith('layer_') else 'positions'}"
