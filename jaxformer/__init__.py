@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from jaxformer.inference.loading import load
     from jaxformer.inference.tools import use_tools
     from jaxformer.kernel_bench import bench_attention
+    from jaxformer.layers.scores import add_loss, log_scalar
     from jaxformer.planning import plan
     from jaxformer.pretrained.exports import export
     from jaxformer.reporting.inspection import check_data, compare_tokenizers, inspect, train_tokenizer
@@ -43,6 +44,7 @@ __all__ = [
     "Experiment",
     "Range",
     "UserError",
+    "add_loss",
     "bench_attention",
     "bench_machine",
     "check_data",
@@ -59,6 +61,7 @@ __all__ = [
     "leave_one_out",
     "load",
     "load_config",
+    "log_scalar",
     "model_card",
     "named",
     "one_at_a_time",
@@ -92,6 +95,7 @@ __getattr__ = exports(
         "inference.tools": "use_tools",
         "kernel_bench": "bench_attention",
         "kernels": "kernels",
+        "layers.scores": "add_loss log_scalar",
         "planning": "plan",
         "pretrained.exports": "export",
         "rag": "rag",
