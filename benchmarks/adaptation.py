@@ -12,11 +12,10 @@ from evaluations import DATA, Transformers
 from inference_speed import race
 
 import jaxformer
+from jaxformer import Trainer
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.models.weights import by_path
 from jaxformer.reporting.evaluation import bracketed
-from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import Inputs, Setup
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH, LENGTH = 4, 256
@@ -25,13 +24,13 @@ TEXT = {"objective.name": "causal_lm", "data.train": [str(DATA / "wikitext-2-raw
 TEXT |= {"data.seq_len": LENGTH, "train.batch_size": BATCH, "mesh.data": 1}
 
 
-def setup_of(fields: dict[str, Any]) -> Setup:
-    return Setup(Inputs.of(*resolve("sft", TEXT | fields)))
+def setup_of(fields: dict[str, Any]) -> Trainer:
+    return Trainer("sft", overrides=TEXT | fields)
 
 
 def speed(python: str, rounds: int) -> None:
     setup = setup_of({})
-    states, features = [setup.initial_state()], setup.batch(0)
+    states, features = [setup.init()], setup.placed_batch(0)
     ids = np.c_[features["inputs"], features["targets"][:, -1]].tolist()
 
     def ours() -> float:
@@ -40,7 +39,7 @@ def speed(python: str, rounds: int) -> None:
 
     with Transformers(python) as peer:
         own, other, ratio, loss, theirs = race(ours, partial(peer, "lora_step", MODEL, ids), rounds)
-    if abs(loss - theirs["loss"]) > 1e-3 or theirs["trained"] != setup.layout.count(trained_only=True):
+    if abs(loss - theirs["loss"]) > 1e-3 or theirs["trained"] != setup.programs.layout.count(trained_only=True):
         sys.exit(f"The two steps differ: a loss of {loss} here, and {theirs} there.")
     print("| Ours, s a step | transformers + peft | Ratio (range) |\n|---|---|---|")
     print(f"| {own:.2f} | {other:.2f} | {ratio} |\n", flush=True)
@@ -51,7 +50,7 @@ def memory() -> None:
     for scan, remat in ((True, "full"), (True, "none"), (False, "full"), (False, "none")):
         for method in ("full", "lora", "qlora")[not (scan and remat == "full") :]:
             setup = setup_of({"adapt.method": method, "model.scan_layers": scan, "model.remat": remat})
-            arrays = setup.layout.stored(True) | setup.layout.stored(False)
+            arrays = setup.programs.layout.stored(True) | setup.programs.layout.stored(False)
             matrices = [own for path, own in arrays.items() if path.endswith(("/kernel", "/codes", "/scales"))]
             moments = by_path(setup.programs.abstract_state.optimizer).values()
             sizes = [sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in some) for some in (matrices, moments)]

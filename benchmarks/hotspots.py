@@ -22,18 +22,17 @@ from senses_speed import VIT, WHISPER, classified, transcribed
 from shapes import SHAPES
 
 import jaxformer
+from jaxformer import Trainer
 from jaxformer.parallel import runtime
 from jaxformer.rag.retrieval import Retriever
 from jaxformer.rag.settings import Models, configured
-from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import Inputs, Setup
 
 Work = Callable[[], Any]
 KINDS = ("YNNPACK", "Other arithmetic", "Moving data")
 
 
-def steps(setup: Setup, count: int) -> Work:
-    states, features = [setup.initial_state()], setup.batch(0)
+def steps(setup: Trainer, count: int) -> Work:
+    states, features = [setup.init()], setup.placed_batch(0)
 
     def work() -> None:
         for _ in range(count):
@@ -44,7 +43,7 @@ def steps(setup: Setup, count: int) -> Work:
 
 
 def training(config: str, fields: dict[str, Any], count: int) -> Work:
-    return steps(Setup(Inputs.of(*resolve(config, fields))), count)
+    return steps(Trainer(config, overrides=fields), count)
 
 
 def generating(batch: int) -> Work:

@@ -53,7 +53,7 @@ def main(name: str) -> None:
                 key: statistics.harmonic_mean([row[f"speed/{key}"] for row in timed])
                 for key in ("tokens_per_second", "utilisation")
             }
-            facts = {"version": jax.__version__, "parameters": (folder.manifest() or {})["parameters"]}
+            facts = {"version": jax.__version__, "parameters": folder.required_manifest().parameters}
         print(json.dumps(rates | facts), flush=True)
 
 

@@ -15,8 +15,8 @@ from jaxformer.data.batches import evaluation_batch
 from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
 from jaxformer.reporting.inspection.data import training_features
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import corpus_of
 
 CONFIGS = (
     *("lstm_lm", "fim", "prefix_lm", "masked_lm", "span_corruption", "denoise", "translate", "contrastive", "distil"),

@@ -12,12 +12,11 @@ from evaluations import DATA, Transformers
 from inference_speed import race
 
 import jaxformer
+from jaxformer import Trainer
 from jaxformer.data import media
 from jaxformer.data.batches import prefetched
 from jaxformer.inference.images import image_outputs
 from jaxformer.parallel import runtime
-from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import Inputs, Setup
 
 VIT, WHISPER = "google/vit-base-patch16-224", "openai/whisper-tiny"
 BATCH, STEPS = 10, 12
@@ -58,9 +57,9 @@ def inference(peer: Transformers, rounds: int, limit: int) -> None:
 def feeding() -> None:
     print("\n| Images | Step, ms | With one batch kept, ms | Waiting for a batch, ms |\n|---|---|---|---|")
     for name, fields in (("CIFAR-10 for `vit_tiny`", {"data.dir": str(DATA)}), ("COCO at 224 for ViT-Ti", PHOTOS)):
-        setup = Setup(Inputs.of(*resolve("vit_tiny", fields)))
-        state, size, medians = setup.initial_state(), setup.config.train.batch_size, []
-        for batches in (prefetched(setup.batch, range(0, (STEPS + 8) * size, size)), iter([setup.batch(0)] * STEPS)):
+        setup = Trainer("vit_tiny", overrides=fields)
+        state, medians = setup.init(), []
+        for batches in (prefetched(setup.placed_batch, range(STEPS + 8)), iter([setup.placed_batch(0)] * STEPS)):
             steps, waits = [], []
             for _ in range(STEPS):
                 started, features = time.perf_counter(), next(batches)

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jaxformer.sweeps.experiment import Experiment
     from jaxformer.sweeps.sizing import plan_sweep
     from jaxformer.training.load import default_config, load_config
+    from jaxformer.training.trainer import Trainer
 
 # `plan` needs JAX's CUDA plugin on machines with no GPU. There its check of the driver would log a long traceback.
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
@@ -43,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Experiment",
     "Range",
+    "Trainer",
     "UserError",
     "add_loss",
     "bench_attention",
@@ -103,6 +105,7 @@ __getattr__ = exports(
         "sweeps.arms": "Range grid leave_one_out named one_at_a_time product search zipped",
         "sweeps.experiment": "Experiment",
         "sweeps.sizing": "plan_sweep",
+        "training.trainer": "Trainer",
         "training.load": "default_config load_config",
     },
 )

@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
-from jaxformer.checkpoints.manifest import code_version
 from jaxformer.core import record
 from jaxformer.core.errors import UserError, from_extra
 from jaxformer.core.load import ConfigLike
@@ -19,12 +18,12 @@ from jaxformer.evaluation import command
 from jaxformer.evaluation.folder import RESULT
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
-from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.rag import store
 from jaxformer.rag.config import RagConfig
 from jaxformer.reporting.card import card_text
 from jaxformer.reporting.formats import arm_records, trial_records
 from jaxformer.reporting.output import page_path
+from jaxformer.sweeps import stacking
 from jaxformer.sweeps.comparison import compare
 from jaxformer.sweeps.experiment import Experiment, load_experiment
 from jaxformer.sweeps.listing import list_trials
@@ -36,12 +35,13 @@ from jaxformer.sweeps.precision import stored_precision
 from jaxformer.sweeps.results import read_results
 from jaxformer.sweeps.runner import Executor, Launch
 from jaxformer.sweeps.slurm import Slurm
-from jaxformer.training import branch, reproduction, run
-from jaxformer.training.config import Config
+from jaxformer.training import reproduction
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.load import typed_overrides
 from jaxformer.training.resolve import resolve
 from jaxformer.training.resume import OnChange
-from jaxformer.training.setup import corpus_of
+from jaxformer.training.trainer import Trainer
+from jaxformer.training.workdir import default_folder, name_of
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
@@ -61,15 +61,8 @@ def train(
     `start_from` is RUN@STEP. `on_change` says what to do if the data or the source has changed since the folder was
     started. A run that diverges, fails or is stopped says so in `status`; a mistake in the input raises UserError.
     """
-    typed, opened = resolve(config, overrides)
-    hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
-    parent = None
-    if start_from and workdir is None:
-        parent = hosts.run_on_main(branch.find_origin, start_from, typed, opened, corpus_of(typed, opened).hashes)[
-            "checkpoint"
-        ]
-    folder = _folder(workdir, _name(config, "run"), [record.identity(typed), parent], [(typed, opened)])
-    return run.train(typed, folder, start_from, on_change, opened=opened)
+    trainer = Trainer(config, workdir, overrides=overrides, start_from=start_from, on_change=on_change)
+    return stacking.fit(trainer)[0]  # The folder may be that of a sweep's stacked trial.
 
 
 @hosts.on_all("sweep")
@@ -95,7 +88,7 @@ def sweep(
     for the "local" executor. `slurm` has sbatch's options for the "slurm" one, which runs `max_jobs` at once.
     """
     runs = _executor(executor, parallel, stack, slurm, max_jobs)
-    name = _name(experiment, "")
+    name = name_of(experiment, "")
     if not isinstance(experiment, Experiment):
         experiment = load_experiment(experiment)
     if seeds is not None:
@@ -104,7 +97,7 @@ def sweep(
         experiment = dataclasses.replace(experiment, metric=metric, higher_is_better=None)
     plan = make_plan(experiment, flatten(overrides or {}))
     axes = sorted({path for arm in plan.arms for path in arm})
-    name = name or "-".join([_name(experiment.config, "sweep"), *(path.rpartition(".")[2] for path in axes[:3])])
+    name = name or "-".join([name_of(experiment.config, "sweep"), *(path.rpartition(".")[2] for path in axes[:3])])
     # With stages, each seed has a base of its own, and added seeds must find the same folder.
     configs = [
         (each.config, each.opened)
@@ -112,7 +105,7 @@ def sweep(
         if not each.stage and each.config.seed == plan.trials[0].config.seed
     ]
     fixed = {path: value for path, value in record.identity(plan.base).items() if path not in axes}
-    folder = _folder(workdir, name, [fixed, axes], configs)
+    folder = default_folder(name, [fixed, axes], configs, _dtype_of_sweep) if workdir is None else storage.path(workdir)
     launch = Launch(plan, folder, on_change, runs)
     if dry_run:
         return list_trials(launch, runs.is_here)
@@ -191,11 +184,13 @@ def _judged(results: Results) -> tuple[Results, dict[str, Any]]:
 def reproduce(run: PathLike, workdir: PathLike | None = None) -> dict[str, Any]:
     """Trains a run again from its record, and compares bit for bit. The new run is kept only in a `workdir`."""
     if workdir is not None:
-        return reproduction.reproduce(storage.path(run), storage.path(workdir)) | {"workdir": os.fspath(workdir)}
+        return reproduction.reproduce(storage.path(run), storage.path(workdir), stacking.stepper_like) | {
+            "workdir": os.fspath(workdir)
+        }
     if hosts.count() > 1:
         raise UserError("Several hosts need a --workdir that they share.")
     with tempfile.TemporaryDirectory(prefix="jaxformer-") as scratch:
-        return reproduction.reproduce(storage.path(run), Path(scratch))
+        return reproduction.reproduce(storage.path(run), Path(scratch), stacking.stepper_like)
 
 
 @hosts.on_all("eval")
@@ -269,25 +264,6 @@ def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: in
     )
 
 
-def _name(spec: Any, otherwise: str) -> str:
-    return Path(os.fspath(spec).partition(":")[0]).stem if isinstance(spec, str | os.PathLike) else otherwise
-
-
-def _folder(workdir: PathLike | None, name: str, question: Any, configs: Sequence[tuple[Config, OpenedModels]]) -> Path:
-    """A default folder is named by everything that could make it stale, so a change leads to a fresh one."""
-    if workdir is not None:
-        return storage.path(workdir)
-    inputs = sorted(
-        {
-            record.digest([corpus_of(config, opened).hashes, config.user_source, opened.identities(config.cache)])
-            for config, opened in configs
-        }
-    )
-    code = code_version()["sha256"] if code_version()["checkout"] else None
-    usual = Path("runs", f"{name}-{record.digest([question, inputs, code])[:8]}")
-    if any(config.model.dtype != "float32" for config, _ in configs):
-        return usual
-    # A question does not tell float32 from "auto", which may mean bfloat16 in the usual folder.
-    apart, swept = usual.with_name(f"{usual.name}-float32"), stored_precision(usual)
-    held = swept.dtype if swept else (hosts.run_on_main(RunFolder(usual).config) or {}).get("model.dtype")
-    return usual if held == "float32" and not hosts.run_on_main(apart.exists) else apart
+def _dtype_of_sweep(folder: Path) -> str | None:
+    precision = stored_precision(folder)
+    return precision and precision.dtype

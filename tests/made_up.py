@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxformer.checkpoints.manifest import Manifest
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
 from jaxformer.sweeps.local import Local
 from jaxformer.sweeps.outcomes import Arm, Outcome
@@ -15,6 +17,12 @@ MANIFEST = {
     "code": {"sha256": "a"},
     "libraries": {},
     "devices": {},
+    "pretrained": {},
+    "first_source": "",
+    "identity": {},
+    "model": {},
+    "data": {},
+    "directory": "",
     "precision": {"dtype": "float32", "matmul_precision": "highest", "auto": []},
     "history": [],
     "warnings": [],
@@ -29,7 +37,14 @@ def outcome(value, seed=0, manifest=MANIFEST, objective="causal_lm", pauses=None
     """A value of None is a seed that diverged."""
     metrics = {"eval/loss": value, "eval/bits_per_byte": value}
     result = {"status": "diverged" if value is None else "done", "step": 8, "metrics": metrics}
-    return Outcome(HERE, seed, result, manifest, {"objective.name": objective}, pauses=pauses or {})
+    return Outcome(
+        HERE,
+        seed,
+        RunResult.from_json(result),
+        Manifest.from_json(manifest),
+        {"objective.name": objective},
+        pauses=pauses or {},
+    )
 
 
 def arm(values, objective="causal_lm", code="a", task=(), overrides=(), parameters=1, **hashes):
@@ -54,7 +69,8 @@ def sweep_folder(experiment, workdir, loss):
         ]
         files = {
             "config.json": record.nest(configs[trial.kind] | launch.plan.arms[trial.arm] | {"seed": trial.config.seed}),
-            "manifest.json": launch.checked.manifests[trial.kind]
+            "manifest.json": {"jaxformer_format": 1}
+            | launch.checked.manifests[trial.kind].to_json()
             | counts
             | {"tokens_per_step": 512, "flops_per_step": 3e8, "identity": {"trial": trial.name}},
             "result.json": {

@@ -9,9 +9,9 @@ from support import command, config_file
 SPY = """
 import os, signal, time
 from pathlib import Path
-from jaxformer.training import loop, signals
+from jaxformer.training import trainer, signals
 
-real, asked = loop.learning_rate, []
+real, asked = trainer.learning_rate, []
 signals.StopRequest.__setattr__ = lambda self, name, since: (vars(self).update(since=since), asked.append(since))
 
 def rate(optim, steps, step):
@@ -26,7 +26,7 @@ def rate(optim, steps, step):
             time.sleep(0.05)
     return real(optim, steps, step)
 
-loop.learning_rate = rate
+trainer.learning_rate = rate
 """
 
 

@@ -4,16 +4,16 @@ import jax
 import numpy as np
 from support import typed
 
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer import Trainer
 
 
 def start(fields):
-    setup = Setup(Inputs.of(typed(fields)))
-    return setup, setup.initial_state()
+    setup = Trainer(typed(fields))
+    return setup, setup.init()
 
 
 def step(setup, state, features=None, lr=0.01):
-    features = features or setup.features(setup.batches.at(int(state.step) * setup.config.train.batch_size))
+    features = features or setup.batch(state.step)
     state, values = setup.programs.step(state, features, setup.numbers, np.float32(lr))
     return state, dict(zip(setup.programs.metric_names, values.tolist(), strict=True))
 
@@ -38,4 +38,4 @@ def curve(fields, steps=5):
     for _ in range(steps):
         state, metrics = step(setup, state, lr=0.1)
         numbers += metrics.values()
-    return [*numbers, *setup.evaluate(state.params, "eval").values()]
+    return [*numbers, *setup.validation.loss(setup.programs, setup.numbers, state.params, "eval").values()]

@@ -23,6 +23,7 @@ from jaxformer.parallel import hosts, lanes
 logger = logging.getLogger(__name__)
 
 COMMITTED = "commit_success.txt"  # Orbax's name.
+EXTRA = "extra/"  # The paths of what callbacks keep, which a run without those callbacks leaves unread.
 
 
 def is_complete(path: Path) -> bool:
@@ -52,11 +53,12 @@ def locate(spec: str) -> tuple[RunFolder, int]:
     if run.manifest() is None or run.config() is None:
         raise UserError(f"{name} is no run folder.")
     steps = saved_steps(run.checkpoints)
-    step = step or str((run.result() or {}).get("chosen_step", ""))
+    if not step and (result := run.result()) and result.chosen_step:
+        step = str(result.chosen_step)
     if step == "best":
-        metric, higher_is_better = (run.manifest() or {}).get("ranked_by", ("eval/loss", False))
+        metric, higher_is_better = run.required_manifest().ranked_by
         values = {row["step"]: row[metric] for row in read_metrics(run.metrics) if row.get(metric) is not None}
-        ranked = sorted(values, key=values.__getitem__, reverse=higher_is_better)
+        ranked = sorted(values, key=values.__getitem__, reverse=bool(higher_is_better))
         step = str(next((each for each in ranked if each in steps), f"with an {metric}"))
         if step.isdecimal() and int(step) != ranked[0]:
             logger.warning("Step %d of %s was better than %s, but has no checkpoint.", ranked[0], name, step)
@@ -80,12 +82,14 @@ def restore(path: Path, like: Tree, partial: bool = False) -> Tree:
     import orbax.checkpoint as ocp
 
     stored, wanted = shapes(path), {name: array.shape for name, array in by_path(like).items()}
-    for name in sorted(wanted if partial else stored.keys() | wanted.keys()):
+    surplus = {name for name in stored.keys() - wanted.keys() if partial or name.startswith(EXTRA)}
+    for name in sorted((stored.keys() | wanted.keys()) - surplus):
         there, here = (tree.get(name, "absent") for tree in (stored, wanted))
         if there != here:
             raise UserError(f"{path} does not fit this model and optimizer: {name} is {there} there, {here} here.")
     item = _by_name(like)
-    arguments = ocp.args.PyTreeRestore(item, ocp.checkpoint_utils.construct_restore_args(item), partial_restore=partial)
+    layouts = ocp.checkpoint_utils.construct_restore_args(item)
+    arguments = ocp.args.PyTreeRestore(item, layouts, partial_restore=bool(surplus))
     with _reader(path) as reader:
         arrays = reader.restore(storage.absolute(path), args=arguments)
     return map_by_path(lambda name, _: arrays[name.replace("/", ".")], like)

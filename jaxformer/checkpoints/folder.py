@@ -1,17 +1,20 @@
 """The files of a run folder."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.checkpoints.manifest import Manifest
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat, flatten
-from jaxformer.parallel.config import Precision
-from jaxformer.training.config import Config
+from jaxformer.parallel import hosts
+
+Sources = Iterable[tuple[str, str]]  # The user's Python files, as (name, text).
 
 FORMAT = 1
 OUR_NAMES = (
@@ -56,8 +59,23 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
-    def manifest(self) -> dict[str, Any] | None:
-        return read_versioned(self.path / "manifest.json")
+    def manifest(self) -> Manifest | None:
+        return self._parsed(read_versioned(self.path / "manifest.json"))
+
+    def shared_manifest(self) -> Manifest | None:
+        """The same on every host. All call it, and only the first reads."""
+        return self._parsed(hosts.run_on_main(read_versioned, self.path / "manifest.json"))
+
+    def required_manifest(self) -> Manifest:
+        if (manifest := self.manifest()) is None:
+            raise UserError(f"{self.path} is no run folder.")
+        return manifest
+
+    def _parsed(self, content: dict[str, Any] | None) -> Manifest | None:
+        try:
+            return None if content is None else Manifest.from_json(content)
+        except TypeError as error:
+            raise UserError(f"{self.path / 'manifest.json'} is damaged ({error}). Restore it.") from None
 
     def config(self) -> Flat | None:
         tree = storage.read_json(self.path / "config.json")
@@ -65,16 +83,16 @@ class RunFolder:
             None if tree is None else {path.replace("hidden_dim", "mlp_dim"): x for path, x in flatten(tree).items()}
         )
         if fields and "model.matmul_precision" not in fields and (manifest := self.manifest()):
-            fields["model.matmul_precision"] = recorded_precision(manifest)["matmul_precision"]
+            fields["model.matmul_precision"] = manifest.actual_precision["matmul_precision"]
         return fields
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> RunResult | None:
         result = storage.read_json(self.path / "result.json")
         if result is not None and not {"status", "metrics"} <= result.keys():
             raise UserError(
                 f"{self.path / 'result.json'} is damaged. Delete it, and run the command that made it again."
             )
-        return result
+        return None if result is None else RunResult.from_json(result)
 
     def cost(self) -> dict[str, Any] | None:
         return storage.read_json(self.path / "cost.json")
@@ -92,16 +110,16 @@ class RunFolder:
     def saved_imports(self) -> list[str]:
         """The run's own copies of the files that its config imports."""
         names = [Path(name).name for name in (self.config() or {}).get("imports", ())]
-        return [str(storage.fetched(self._source(self.manifest() or {}) / name)) for name in names]
+        return [str(storage.fetched(self._source(self.required_manifest()) / name)) for name in names]
 
-    def _source(self, manifest: dict[str, Any]) -> Path:
+    def _source(self, manifest: Manifest) -> Path:
         # Code that changed under --on_change=keep made part of this run, so every version stays.
-        version = manifest["hashes"]["source"]
-        return self.path / "source" / ("" if version == manifest["first_source"] else version[:12])
+        version = manifest.hashes["source"]
+        return self.path / "source" / ("" if version == manifest.first_source else version[:12])
 
-    def edited_since(self, manifest: dict[str, Any], config: Config) -> list[str]:
+    def edited_since(self, manifest: Manifest, sources: Sources) -> list[str]:
         """The user's files that differ from the run's copies, or that it has no copy of."""
-        copies = ((name, text.encode(), self._source(manifest) / name) for name, text in config.user_source)
+        copies = ((name, text.encode(), self._source(manifest) / name) for name, text in sources)
         return [name for name, text, copy in copies if not copy.exists() or storage.read_bytes(copy) != text]
 
     def holds_run(self) -> bool:
@@ -119,19 +137,22 @@ class RunFolder:
             raise UserError(f"{self.path} holds a {taken[0]} but no run's manifest.json. Choose another --workdir.")
         return False
 
-    def write(self, config: Config, manifest: dict[str, Any], tokenizer_model: bytes) -> None:
+    def write(self, fields: Flat, manifest: Manifest, sources: Sources, tokenizer_model: bytes) -> None:
         """Records a run that is about to take steps."""
         (self.path / "result.json").unlink(missing_ok=True)
-        storage.write_json(self.path / "manifest.json", manifest)
+        self.write_manifest(manifest)
         storage.write_atomically(self.path / "tokenizer.model", tokenizer_model)
         source = self._source(manifest)
-        for name, text in config.user_source:
+        for name, text in sources:
             storage.make_folder((source / name).parent, "Choose another --workdir.")
             storage.write_atomically(source / name, text.encode())
-        storage.write_json(self.path / "config.json", record.nest(record.to_flat(config)))
+        storage.write_json(self.path / "config.json", record.nest(fields))
 
-    def write_result(self, result: dict[str, Any]) -> None:
-        storage.write_json(self.path / "result.json", result)
+    def write_manifest(self, manifest: Manifest) -> None:
+        storage.write_json(self.path / "manifest.json", {"jaxformer_format": FORMAT} | manifest.to_json())
+
+    def write_result(self, result: RunResult) -> None:
+        storage.write_json(self.path / "result.json", result.to_json())
 
     def set_aside(self) -> Path:
         """Moves the run to a folder beside this one, and returns that."""
@@ -143,13 +164,3 @@ class RunFolder:
         # While these two are left, a move that was cut short still shows a stale run, and is asked for again.
         storage.move(home, kept, last=("config.json", "manifest.json"))
         return kept
-
-
-def recorded_precision(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """What `describe_precision` wrote, or else what a run had that predates it."""
-    if "precision" in manifest:
-        return manifest["precision"]
-    # float32 was the default then, and matmuls were left to JAX, whose default is exact only on a CPU.
-    dtype = manifest["identity"].get("model.dtype", "float32")
-    matmuls = "highest" if manifest["devices"]["kind"] == "cpu" else "default"
-    return Precision(dtype, matmuls)._asdict() | {"auto": ["dtype"] * (dtype == "float32") + ["matmul_precision"]}

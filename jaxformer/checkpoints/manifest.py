@@ -1,37 +1,94 @@
 """manifest.json: everything beside the config that decides a run's numbers."""
 
 import hashlib
-import logging
 import platform
-from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
-
 import jaxformer
-from jaxformer.adaptation.layout import freezes
-from jaxformer.adaptation.lora import Lora
-from jaxformer.checkpoints.folder import FORMAT
-from jaxformer.core import record
-from jaxformer.core.errors import warn_once
 from jaxformer.core.shipped import PACKAGE
-from jaxformer.data.corpus import Corpus
-from jaxformer.data.task import Task
-from jaxformer.data.vocabulary import specials_of
-from jaxformer.parallel import hosts
-from jaxformer.parallel.runtime import core_count
-from jaxformer.pretrained.opening import OpenedModels
-from jaxformer.training.config import Config
-from jaxformer.training.precision import describe_precision
-
-logger = logging.getLogger(__name__)
+from jaxformer.parallel.config import Precision
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "sentencepiece", "tokenizers", "numpy")
 
 _packages = cache(metadata.packages_distributions)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a branch started from."""
+
+    as_given: str  # The value of --from.
+    run: str  # The parent's folder.
+    step: int
+    checkpoint: str  # Tells one save from another at the same path.
+    row_offset: int  # Added to step x batch size, it gives the place in the data. Not 0 once the batch size changed.
+    lineage: str  # Equal for the seeds of one arm, each of which has a parent of its own.
+    may_have_seen_held_out: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    code: dict[str, Any]  # As `code_version` gives it.
+    libraries: dict[str, str]
+    devices: dict[str, Any]  # Their "kind" and "mesh", and the numbers of "cores" and "hosts".
+    hashes: dict[str, str]  # Of the data, the tokenizer and the user's "source".
+    pretrained: dict[str, dict[str, str]]  # What identifies the weights of each model that the run reads.
+    first_source: str  # The hash of the user's source when the run began.
+    identity: dict[str, Any]  # The fields that decide the result and differ from their defaults.
+    model: dict[str, Any]  # What the config leaves open, such as the labels, and the model's `Usage`.
+    task: dict[str, Any]  # What tells whether two runs' losses are on one scale.
+    data: dict[str, Any]  # Counts of documents and tokens.
+    warnings: list[str]
+    directory: str  # Where the config's relative paths start.
+    precision: dict[str, Any] | None = None  # None in the oldest runs. Read `actual_precision`.
+    evaluation: dict[str, Any] | None = None  # The "metrics" of eval.task, and their "scales".
+    ranked_by: tuple[str, bool | None] = ("eval/loss", False)  # eval.metric, and whether higher is better.
+    started_from: Origin | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)  # Each resumption's "step", "changes", "kept_despite".
+    # The rest is known once the step has been traced.
+    attention_backends: list[str] = field(default_factory=list)
+    attention_choices: dict[str, Any] = field(default_factory=dict)
+    stack: list[int] | None = None  # [size, index], if `vmap` takes its steps with other runs'. That changes rounding.
+    parameters: int = 0
+    trainable_parameters: int | None = None
+    adaptation: dict[str, Any] | None = None  # What it takes, beside a checkpoint, to have the whole model again.
+    tokens_per_step: int = 0
+    flops_per_step: float = 0
+    milestones: list[int] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Manifest":
+        known = {each.name: content[each.name] for each in fields(cls) if each.name in content}
+        if origin := known.get("started_from"):
+            known["started_from"] = Origin(**origin)
+        return cls(**known)
+
+    def to_json(self) -> dict[str, Any]:
+        optional = ("precision", "evaluation")
+        return {name: value for name, value in asdict(self).items() if value is not None or name not in optional}
+
+    @property
+    def first_step(self) -> int:
+        """The step that it counts on from, which for a branch is not 0."""
+        return self.started_from.step if self.started_from else 0
+
+    def first_row(self, step: int, batch_size: int) -> int:
+        """Where in the endless order of training rows the batch after `step` steps begins."""
+        return step * batch_size + (self.started_from.row_offset if self.started_from else 0)
+
+    @property
+    def actual_precision(self) -> dict[str, Any]:
+        """Its "dtype" and "matmul_precision", and under "auto" those of the two that the user did not choose."""
+        if self.precision:
+            return self.precision
+        # float32 was the default then, and matmuls were left to JAX, whose default is exact only on a CPU.
+        dtype = self.identity.get("model.dtype", "float32")
+        matmuls = "highest" if self.devices["kind"] == "cpu" else "default"
+        auto = ["dtype", "matmul_precision"] if dtype == "float32" else ["matmul_precision"]
+        return Precision(dtype, matmuls)._asdict() | {"auto": auto}
 
 
 @cache
@@ -50,105 +107,26 @@ def library_versions(modules: tuple[str, ...] = ()) -> dict[str, str]:
     return {"python": platform.python_version()} | {name: metadata.version(name) for name in (*LIBRARIES, *more)}
 
 
-def describe(config: Config, opened: OpenedModels, corpus: Corpus, mesh: Mesh) -> dict[str, Any]:
-    """The manifest of a run that starts now."""
-    source, leaks = (
-        record.digest(config.user_source),
-        [*_leaks(config, opened, corpus), *_doubts_of_base(config, opened)],
-    )
-    for leak in leaks:
-        warn_once(logger, leak)
-    return {
-        "jaxformer_format": FORMAT,
-        "code": code_version(),
-        "libraries": library_versions(),
-        "devices": {
-            "kind": mesh.devices.flat[0].device_kind,
-            "cores": core_count(),
-            "hosts": hosts.count(),
-            "mesh": dict(mesh.shape),
-        },
-        "precision": describe_precision(config),
-        "hashes": corpus.hashes | {"source": source},
-        "pretrained": opened.identities(config.cache),
-        "first_source": source,
-        "identity": record.identity(config),
-        "model": describe_model(corpus.task, opened),
-        "task": _task(config),
-        "data": corpus.counts,
-        "warnings": corpus.warnings + leaks,
-        "directory": str(Path.cwd()),  # Where the config's relative paths start.
-        "started_from": None,
-        "history": [],
-    }
-
-
-def describe_model(task: Task, opened: OpenedModels) -> dict[str, Any]:
-    """What the config leaves open, so that the model can be loaded without its data or its objective."""
-    config, model = task.config, task.model
-    return {
-        "head": model.head,
-        "labels": list(model.labels),
-        "vocab_size": model.vocab_size,
-        "max_positions": model.max_positions,
-        "specials": list(specials_of(config)),
-        **opened.usage(task, config.train.steps)._asdict(),
-        "chat_template": task.tokenizer.given_template,
-        "has_update": isinstance(config.adapt.method, Lora),
-        "model_type": opened.base and opened.base.model_type,
-    }
-
-
-def _task(config: Config) -> dict[str, Any]:
-    """What a comparison needs to tell whether two runs' metrics are on one scale."""
-    objective = config.objective.name
-    settings = objective.comparability_key(config)
-    return {
-        "settings": {name: value for name, value in settings.items() if name not in objective.scales},
-        "of_loss": {name: settings[name] for name in objective.scales},
-        "counts_tokens": not objective.keys or objective.head in ("vocabulary", "span"),
-    }
-
-
-def _leaks(config: Config, opened: OpenedModels, corpus: Corpus) -> list[str]:
-    models, ours = [*filter(None, [opened.base]), *opened.frozen.values()], corpus.hashes
-    return [
-        f"{model.spec} trained on documents that are held out here. Keep its data.holdout and data.split_seed."
-        for model in models
-        if not config.data.eval
-        and model.hashes.get("train_text") == ours["train_text"]
-        and model.hashes["eval_data"] != ours["eval_data"]
-    ]
-
-
-def _doubts_of_base(config: Config, opened: OpenedModels) -> Iterator[str]:
-    base, kind = opened.base, config.model.quantization
-    if not (base and base.weights) and freezes(config.adapt) and config.train.steps:
-        yield "This run has no model.pretrained, so the weights that it freezes are random."
-    if base and base.has_update and kind != "none":
-        yield f"The update of {base.spec} is merged and then rounded to {kind}, which undoes part of it. lora keeps it."
-
-
-def stale_parts(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def stale_parts(old: Manifest, new: Manifest) -> list[str]:
     """What has changed that makes a stored run's results an answer to another question."""
     names = {"data": "the data", "tokenizer": "the tokenizer", "source": "your Python source"}
     names |= {"evaluation": "what eval.task reads", "retain_data": "retain.data"}
-    parts = [name for key, name in names.items() if old["hashes"].get(key) != new["hashes"].get(key)]
+    parts = [name for key, name in names.items() if old.hashes.get(key) != new.hashes.get(key)]
     parts += [
-        f"the {name} weights" for name, identity in new["pretrained"].items() if old["pretrained"].get(name) != identity
+        f"the {name} weights" for name, identity in new.pretrained.items() if old.pretrained.get(name) != identity
     ]
-    if old["code"]["sha256"] != new["code"]["sha256"] and new["code"]["checkout"]:
+    if old.code["sha256"] != new.code["sha256"] and new.code["checkout"]:
         parts.append("the source of this jaxformer checkout")
-    if new["started_from"] and new["started_from"]["checkpoint"] != old["started_from"]["checkpoint"]:
+    if old.started_from and new.started_from and old.started_from.checkpoint != new.started_from.checkpoint:
         parts.append("the checkpoint that it started from")
     return parts
 
 
-def environment_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+def environment_changes(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]:
     """What has changed that may move a result's last bits."""
     return {
-        f"{section}.{key}": (old[section].get(key), value)
+        f"{section}.{key}": (getattr(old, section).get(key), value)
         for section in ("code", "libraries", "devices")
-        for key, value in new[section].items()
-        if old[section].get(key) != value
+        for key, value in getattr(new, section).items()
+        if getattr(old, section).get(key) != value
     }

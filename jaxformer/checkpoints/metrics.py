@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.checkpoints.config import LogConfig
+from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.core import record
 from jaxformer.core.errors import from_extra
-from jaxformer.training.config import Config
 
 Metrics = dict[str, Any]
 
@@ -22,14 +23,14 @@ def read_metrics(path: Path) -> Iterator[Metrics]:
             yield json.loads(line)
 
 
-def seconds_of_steps(path: Path, first_step: int, tokens_per_step: int) -> float:
+def seconds_of_steps(path: Path, manifest: Manifest) -> float:
     """Without compiling, evaluating and saving."""
-    return max(seconds_by_row(list(read_metrics(path)), first_step, tokens_per_step), default=0)
+    return max(seconds_by_row(list(read_metrics(path)), manifest), default=0)
 
 
-def seconds_by_row(rows: list[Metrics], first_step: int, tokens_per_step: int) -> Iterator[float]:
-    pairs = itertools.pairwise([{"step": first_step}, *rows])
-    each = ((b["step"] - a["step"]) * tokens_per_step / b["speed/tokens_per_second"] for a, b in pairs)
+def seconds_by_row(rows: list[Metrics], manifest: Manifest) -> Iterator[float]:
+    pairs = itertools.pairwise([{"step": manifest.first_step}, *rows])
+    each = ((b["step"] - a["step"]) * manifest.tokens_per_step / b["speed/tokens_per_second"] for a, b in pairs)
     return itertools.accumulate(each)
 
 
@@ -51,7 +52,7 @@ class NoLog:
 class MetricsLog(NoLog):
     """Opens the log as it stood at `step`: what a killed run wrote after its last checkpoint is about to be redone."""
 
-    def __init__(self, path: Path, step: int, config: Config) -> None:
+    def __init__(self, path: Path, step: int, log: LogConfig, fields: dict[str, Any], manifest: Manifest) -> None:
         rows = [row for row in read_metrics(path) if row["step"] <= step]
         self.last = rows[-1] if rows else {}
         self._board = self._wandb = None
@@ -59,13 +60,13 @@ class MetricsLog(NoLog):
             folder, self._publish = opened.enter_context(storage.appendable(path.parent))
             storage.write_atomically(folder / path.name, "".join(storage.to_json(row, None) for row in rows).encode())
             self._file = opened.enter_context((folder / path.name).open("a", buffering=1))
-            if config.log.tensorboard:
+            if log.tensorboard:
                 from jaxformer.checkpoints.board import Board
 
                 self._board = Board(folder / "tensorboard", step + 1)
                 opened.callback(self._board.close)
-            if config.log.wandb:
-                self._wandb = _wandb_run(config, path.parent)
+            if log.wandb:
+                self._wandb = _wandb_run(log.wandb, path.parent, fields, manifest)
                 opened.callback(self._wandb.finish)
             self._opened = opened.pop_all()
 
@@ -85,19 +86,17 @@ class MetricsLog(NoLog):
         self._opened.close()
 
 
-def _wandb_run(config: Config, folder: Path) -> Any:
+def _wandb_run(project: str, folder: Path, fields: dict[str, Any], manifest: Manifest) -> Any:
     """A resumed run goes on under its id, and a sweep's trials form a group."""
     home, local = storage.absolute(folder), storage.on_disk(folder)
     storage.make_folder(local, "Weights & Biases keeps its files there.")
     return from_extra("wandb", "wandb").init(
-        project=config.log.wandb,
+        project=project,
         dir=local,
-        id=record.digest([str(home), record.identity(config), storage.read_json(home / "manifest.json")["hashes"]])[
-            :16
-        ],
+        id=record.digest([str(home), manifest.identity, manifest.hashes])[:16],
         name=home.name,
         group=home.parent.name if (home.parent / "sweep.json").exists() else None,
-        config=record.to_flat(config),
+        config=fields,
         resume="allow",
         reinit="create_new",
         settings={"console": "off", "quiet": True},

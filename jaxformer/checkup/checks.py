@@ -50,7 +50,7 @@ def train(machine: Machine, name: str) -> Figures:
         if ended.done():
             raise Failed(ended.result().get("reason", "The run ended early."))
         thread.join(0.2)
-    manifest, losses = folder.manifest() or {}, [line["train/loss"] for line in lines]
+    manifest, losses = folder.required_manifest(), [line["train/loss"] for line in lines]
     rate, utilisation = (
         statistics.harmonic_mean([line[f"speed/{figure}"] for line in lines[1:]])
         for figure in ("tokens_per_second", "utilisation")
@@ -59,8 +59,8 @@ def train(machine: Machine, name: str) -> Figures:
         "tokens_per_second_per_device": rate / machine.devices,
         "utilisation": utilisation,
         "peak_bytes": peak_memory(jax.local_devices()),
-        "attention_backends": manifest["attention_backends"],
-        "precision": manifest["precision"],
+        "attention_backends": manifest.attention_backends,
+        "precision": manifest.precision,
         "losses": losses,
     }
     if not losses[-1] < losses[0]:
@@ -85,7 +85,7 @@ def stacked_sweep(machine: Machine) -> Figures:
     experiment = jaxformer.Experiment(config, jaxformer.grid({"optim.lr": RATES}), seeds=range(2))
     trials = jaxformer.sweep(experiment, machine.scratch / "sweep", stack=4)["trials"]
     losses = [_done(trial)["metrics"]["eval/loss"] for trial in trials]
-    if not all((RunFolder(machine.scratch / trial["workdir"]).manifest() or {})["stack"] for trial in trials):
+    if not all(RunFolder(machine.scratch / trial["workdir"]).required_manifest().stack for trial in trials):
         raise Failed("The trials finished, but not in a stack.")
     alone = _done(jaxformer.train(config, machine.scratch / "alone", overrides={"optim.lr": RATES[0]}))
     figures = {"losses": losses, "first_loss_alone": alone["metrics"]["eval/loss"]}

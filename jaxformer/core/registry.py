@@ -20,6 +20,7 @@ KINDS = {
     "activation": ("layers.activations.Activation", ""),
     "attention": ("layers.options.Mixer", "layers.attention layers.attention_kinds.*"),
     "block": ("layers.block.Block", ""),
+    "callback": ("training.callbacks.Callback", ""),
     "head": ("models.OutputHead", "models.heads"),
     "hf_model": ("pretrained.hf.HfModel", "pretrained.hf.families.*"),
     "init": ("layers.init.Init", ""),

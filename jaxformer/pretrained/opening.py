@@ -10,7 +10,7 @@ from typing import Any
 from jaxformer import storage
 from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints import checkpoints
-from jaxformer.checkpoints.folder import check_format, recorded_precision
+from jaxformer.checkpoints.folder import check_format
 from jaxformer.checkpoints.stored import Checkpoint, Weights
 from jaxformer.checkpoints.usage import Usage
 from jaxformer.core import registry
@@ -106,9 +106,9 @@ def _open(spec: str, base: str | None) -> Pretrained:
 
 def _run(spec: str, base: str | None) -> Pretrained:
     run, step = checkpoints.locate(spec)
-    config, manifest = run.config() or {}, run.manifest() or {}
+    config, manifest = run.config() or {}, run.required_manifest()
     weights: Weights = Checkpoint(run.checkpoints / str(step))
-    if record := manifest.get("adaptation"):
+    if record := manifest.adaptation:
         weights = Adapted(
             spec,
             weights,
@@ -118,7 +118,8 @@ def _run(spec: str, base: str | None) -> Pretrained:
             config["model.quantization"],
             record["constants"],
         )
-    return dataclasses.replace(of_run(spec, config, manifest, run.tokenizer_model(), weights), run=run.path)
+    facts = {"model": manifest.model, "hashes": manifest.hashes, "precision": manifest.actual_precision}
+    return dataclasses.replace(of_run(spec, config, facts, run.tokenizer_model(), weights), run=run.path)
 
 
 def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
@@ -167,7 +168,7 @@ def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: b
     for table, inputs in (("table_size", "image_size"), ("table_seconds", "seconds")):
         if fields.get(own + table, 0) is None and fields.get(f"{own}image_width") in (None, fields[own + inputs]):
             fields[own + table] = fields[own + inputs]
-    precision = recorded_precision(manifest)
+    precision = manifest["precision"]
     return Pretrained(
         spec,
         fields,

@@ -22,13 +22,13 @@ from jaxformer.reporting.templates import templates
 def card_text(run: RunFolder, evaluations: Sequence[Path], words: dict[str, Any]) -> str:
     """`evaluations` are folders beside those in the run's own. `words` replace the fields under `card`."""
     manifest, config, result = run.manifest(), run.config(), run.result()
-    if not (manifest and config and result and result["status"] == "done"):
+    if not (manifest and config and result and result.status == "done"):
         raise UserError(f"{run.path} is no finished run. A card describes one, such as a sweep's trial.")
     config |= words
-    step = result.get("chosen_step", result["step"])
+    step = result.chosen_step or result.step
     own = [found for folder in storage.children(run.path / "evaluations") if (found := EvalFolder(folder).result())]
     given = [EvalFolder(folder).result() for folder in evaluations]
-    ours = [{"step": str(step)}, result["params_sha256"]]
+    ours = [{"step": str(step)}, result.params_sha256]
     from_checkpoint = {"step": str(step), "sha256": stamp(run.checkpoints / str(step))}
 
     def of_these_weights(found: dict[str, Any] | None, inside: bool) -> bool:
@@ -51,13 +51,11 @@ def card_text(run: RunFolder, evaluations: Sequence[Path], words: dict[str, Any]
         sources=[(part, s, _licence(s, config)) for part in ("train", "eval", "test") for s in config[f"data.{part}"]],
         held_out={
             n: v
-            for n, v in result["metrics"].items()
+            for n, v in result.metrics.items()
             if n.startswith(("eval/", "test/", "retain/")) and isinstance(v, float)
         },
         evaluations=[scored[name] | _described(scored[name]) for name in sorted(scored)],
-        seconds=seconds_of_steps(
-            run.metrics, (manifest["started_from"] or {}).get("step", 0), manifest["tokens_per_step"]
-        ),
+        seconds=seconds_of_steps(run.metrics, manifest),
     )
 
 

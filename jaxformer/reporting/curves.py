@@ -44,9 +44,9 @@ def curves(arms: Mapping[str, Arm], metric: str) -> Figure:
 
 def _log(outcome: Outcome) -> list[Metrics]:
     manifest, rows = outcome.manifest, list(read_metrics(RunFolder(outcome.workdir).metrics))
-    seconds = seconds_by_row(rows, (manifest["started_from"] or {}).get("step", 0), manifest["tokens_per_step"])
+    seconds = seconds_by_row(rows, manifest)
     return [
-        row | {"FLOPs": row["step"] * manifest["flops_per_step"], "seconds of steps": spent}
+        row | {"FLOPs": row["step"] * manifest.flops_per_step, "seconds of steps": spent}
         for row, spent in zip(rows, seconds, strict=True)
     ]
 

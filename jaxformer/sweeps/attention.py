@@ -38,7 +38,7 @@ def _of_trials(workdir: Path, device_kind: str) -> Rankings:
     found: Rankings = {}
     for folder in (RunFolder(child) for child in storage.children(workdir) if child.is_dir()):
         manifest, config = folder.manifest(), folder.config()
-        if manifest and config and manifest["devices"]["kind"] == device_kind:
+        if manifest and config and manifest.devices["kind"] == device_kind:
             setting = config["model.attention_backend"]
-            found |= {_key(kind, setting): [choice] for kind, choice in manifest["attention_choices"].items()}
+            found |= {_key(kind, setting): [choice] for kind, choice in manifest.attention_choices.items()}
     return found

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxformer.adaptation.layout import freezes
 from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.evaluation.command import prepare
@@ -20,7 +21,7 @@ from jaxformer.parallel import hosts
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -65,21 +66,21 @@ class Subject(NamedTuple):
         return folders
 
 
-def trained(trial: Trial, workdir: Path, result: dict[str, Any]) -> Subject:
+def trained(trial: Trial, workdir: Path, result: RunResult) -> Subject:
     mesh = {f"mesh.{name}": size for name, size in vars(trial.config.mesh).items()}
     folder = RunFolder(workdir / trial.name)
 
     def as_trained() -> LoadedModel:
         return load(folder.path, mesh | {"model.dtype": (folder.config() or {})["model.dtype"]})
 
-    return Subject(as_trained, result["params_sha256"], f"{trial.name}/evaluations")
+    return Subject(as_trained, result.params_sha256 or "", f"{trial.name}/evaluations")
 
 
 def untrained(trial: Trial, workdir: Path, data: str) -> Subject:
     """`data` is a digest of the trial's data and source."""
     opened = within(trial.opened, workdir)
     weights = record.digest([trial.name, data, opened.identities(trial.config.cache)])
-    return Subject(lambda: _as_it_starts(Inputs.of(trial.config, opened)), weights, "untrained")
+    return Subject(lambda: _as_it_starts(Trainer(trial.config, opened=opened)), weights, "untrained")
 
 
 def first_of_each_base(plan: Plan) -> list[Trial]:
@@ -91,12 +92,11 @@ def first_of_each_base(plan: Plan) -> list[Trial]:
     return list(firsts.values())
 
 
-def _as_it_starts(inputs: Inputs) -> LoadedModel:
+def _as_it_starts(trainer: Trainer) -> LoadedModel:
     """A pretrained model is asked as it was trained to be, not as its trials will be."""
-    config, base = inputs.config, inputs.opened.base
+    config, base = trainer.config, trainer.opened.base
     as_it_was = base and base.weights and not base.lacks and base.head == config.model.head
     if base and as_it_was and freezes(config.adapt):  # A prompt, a prefix or quantising would change it already.
-        return base_model(base, config.model, inputs.mesh, config.cache)
-    setup = Setup(inputs)
-    model = inputs.validation.model(setup.variables(setup.initial_state().params))
+        return base_model(base, config.model, trainer.mesh, config.cache)
+    model = trainer.validation.model(trainer.variables(trainer.init().params))
     return dataclasses.replace(model, usage=base.usage) if base and as_it_was else model

@@ -7,7 +7,7 @@ from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.sweeps.trials import Trial
-from jaxformer.training.setup import corpus_of
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.static_config import separate
 
 MAX_GAP = 0.05

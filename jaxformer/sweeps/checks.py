@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder, read_versioned
+from jaxformer.checkpoints.manifest import Manifest
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
 from jaxformer.core.errors import UserError, suggestion
 from jaxformer.evaluation.direction import direction
@@ -22,14 +24,14 @@ from jaxformer.sweeps.tuned import chooser
 from jaxformer.training import resume
 from jaxformer.training.config import Config
 from jaxformer.training.resume import Decision, OnChange
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 class Checked(NamedTuple):
     decisions: dict[str, Decision]  # By name, for each run that has a folder.
-    manifests: dict[str, dict[str, Any]]  # By kind.
+    manifests: dict[str, Manifest]  # By kind.
     directions: dict[str, bool | None]  # By metric, whether higher is better.
 
 
@@ -50,15 +52,15 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
     checked = Checked({}, {}, _directions(plan, benchmarks))
     for kind, first in plan.kinds.items():
         with blaming(plan.labels[first.arm]), hosts.together("checking a trial"):
-            inputs = Inputs.of(first.config if here else _on_any_device(first.config), first.opened)
-            checked.manifests[kind] = manifest = inputs.manifest()
+            trainer = Trainer(first.config if here else _on_any_device(first.config), opened=first.opened)
+            checked.manifests[kind] = manifest = trainer.manifest
             for trial in begun[kind]:
                 folder = RunFolder(workdir / trial.name)
                 checked.decisions[trial.name] = resume.decide(folder, trial.config, manifest, on_change)
             for evaluation in () if first.stage else benchmarks.values():
-                evaluation.task.check_model(inputs.validation.model(), evaluation.config)
+                evaluation.task.check_model(trainer.validation.model(), evaluation.config)
             if all(checked.decisions[trial.name].action != "answer" for trial in begun[kind]):
-                _check_step(inputs, [] if first.stage else needed, f"checking {first.name}")
+                _check_step(trainer, [] if first.stage else needed, f"checking {first.name}")
     for trial in plan.trials if on_change == "keep" else ():
         own, *stages = (checked.decisions.get(each.name, Decision("start")) for each in (trial, *trial.stages))
         if own.action == "start" and any(stage.stale for stage in stages):
@@ -74,7 +76,7 @@ def _warn_of_scales(plan: Plan, checked: Checked) -> None:
     """What the report would say only once the compute is spent."""
     metric, firsts = plan.experiment.metric, [trial for trial in plan.kinds.values() if not trial.stage]
     baseline, *others = (
-        Arm({}, [Outcome(Path(), 0, {"status": "pending"}, checked.manifests[own.kind], record.to_flat(own.config))])
+        Arm({}, [Outcome(Path(), 0, RunResult("pending"), checked.manifests[own.kind], record.to_flat(own.config))])
         for own in firsts
     )
     for trial, arm in zip(firsts[1:], others, strict=True):
@@ -87,6 +89,8 @@ def _directions(plan: Plan, benchmarks: Benchmarks) -> dict[str, bool | None]:
     tasks = [(part, own.config.eval.task) for own in plan.kinds.values() if not own.stage for part in ("eval", "test")]
     tasks += [(name, evaluation.task) for name, evaluation in benchmarks.items()]
     found = {f"{part}/{name}": rises for part, task in tasks for name, rises in task.metrics.items()}
+    for trial in plan.kinds.values():
+        found |= {name: rises for callback in trial.config.train.callbacks for name, rises in callback.metrics.items()}
     metric, given = plan.experiment.metric, plan.experiment.higher_is_better
     return found | {metric: found.get(metric, direction(metric)) if given is None else given}
 
@@ -96,13 +100,14 @@ def _on_any_device(config: Config) -> Config:
     return dataclasses.replace(config, model=model, mesh=MeshConfig(data=1))
 
 
-def _check_step(inputs: Inputs, metrics: list[str], task: str) -> None:
+def _check_step(trainer: Trainer, metrics: list[str], task: str) -> None:
     """A bug in one arm's code fails that arm's trials alone, when their turn comes."""
     if watch.crash_of(task):
         return
     try:
         with hosts.together("tracing the step"), watch.working_on(task):
-            names = Setup(inputs).metric_names()
+            trainer.trace(rank=lambda *_: {})  # Kernels are raced only on the devices that train.
+            names = trainer.metric_names()
     except UserError:
         raise
     except Exception:

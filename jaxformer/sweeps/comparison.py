@@ -62,7 +62,7 @@ def compare(results: Results) -> dict[str, Any]:
     trials = [
         {"workdir": str(outcome.workdir), "overrides": arm.overrides, "name": arm.name, "seed": outcome.seed}
         | {"tunes": tunes}
-        | outcome.result
+        | outcome.result.to_json()
         for tunes in (False, True)
         for arm in every
         for outcome in (arm.tuning if tunes else arm.outcomes)
@@ -140,8 +140,8 @@ def _entry(
         "verdict": verdict,
         "seeds_needed": None,
         "note": "; ".join([f"{count} {status}" for status, count in lost.items()] + [why] * bool(why)),
-        "parameters": arm.started[0].manifest["parameters"] if arm.started else None,
-        "trainable_parameters": arm.started[0].manifest.get("trainable_parameters") if arm.started else None,
+        "parameters": arm.started[0].manifest.parameters if arm.started else None,
+        "trainable_parameters": arm.started[0].manifest.trainable_parameters if arm.started else None,
         "forgetting": forgetting.mean,
         "forgetting_ci95": forgetting.interval,
     }
@@ -161,14 +161,15 @@ def _cost(arm: Arm) -> dict[str, Any]:
 
 
 def _warnings(outcomes: list[Outcome], arms: list[Arm]) -> list[str]:
-    def varies(among: list[Outcome], *keys: str) -> bool:
-        values = [o.manifest[keys[0]].get(keys[1]) if keys[1:] else o.manifest[keys[0]] for o in among]
+    def varies(among: list[Outcome], section: str, key: str | None = None) -> bool:
+        sections = [getattr(outcome.manifest, section) for outcome in among]
+        values = [each.get(key) for each in sections] if key else sections
         return any(value != values[0] for value in values)
 
-    kept = {part for o in outcomes for entry in o.manifest["history"] for part in entry["kept_despite"]}
-    kept |= {part for outcome in outcomes for part in outcome.result.get("stale", ())}
+    kept = {part for o in outcomes for entry in o.manifest.history for part in entry["kept_despite"]}
+    kept |= {part for outcome in outcomes for part in outcome.result.stale or ()}
     trained = [outcome for outcome in outcomes if outcome.config.get("train.steps") != 0]
-    own_source = {o.manifest["hashes"]["source"] for o in outcomes} - {digest([])}
+    own_source = {o.manifest.hashes["source"] for o in outcomes} - {digest([])}
     checks = {
         "These trials ran on different versions of jaxformer.": varies(outcomes, "code", "sha256"),
         "These trials ran on different versions of the libraries.": varies(outcomes, "libraries"),
@@ -183,7 +184,7 @@ def _warnings(outcomes: list[Outcome], arms: list[Arm]) -> list[str]:
         "These trials ran on different versions of your Python source.": len(own_source) > 1,
         f"Some results were kept although this had changed: {', '.join(sorted(kept))}.": kept,
     }
-    of_runs = dict.fromkeys(warning for outcome in outcomes for warning in outcome.manifest["warnings"])
+    of_runs = dict.fromkeys(warning for outcome in outcomes for warning in outcome.manifest.warnings)
     for name, scored in (item for outcome in outcomes for item in outcome.benchmarks.items()):
         of_runs |= dict.fromkeys(f"{name}: {warning}" for warning in scored["warnings"])
     return [warning for warning, applies in checks.items() if applies] + list(of_runs)

@@ -9,26 +9,28 @@ from typing import Any, NamedTuple
 
 from jaxformer.checkpoints import sharing
 from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.errors import LESS_MEMORY, UserError
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import target
-from jaxformer.sweeps import attention, benchmarks, notes, watch
+from jaxformer.sweeps import attention, benchmarks, notes, stacking, watch
 from jaxformer.sweeps.outcomes import FINISHED
 from jaxformer.sweeps.pacing import with_copies
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.precision import decide_precision, stored_precision, with_precision
 from jaxformer.sweeps.results import read_sweep
+from jaxformer.sweeps.stacking import Seat
 from jaxformer.sweeps.stages import within
 from jaxformer.sweeps.trials import Trial
 from jaxformer.sweeps.tuned import groups_of, race_of
 from jaxformer.training import run
-from jaxformer.training.attention import keeping_choices, settled_setup
+from jaxformer.training.attention import keeping_choices
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
 from jaxformer.training.resume import OnChange
-from jaxformer.training.setup import Inputs, Setup
 from jaxformer.training.signals import StopRequest
-from jaxformer.training.stepping import Seat
+from jaxformer.training.step import TrainState
+from jaxformer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,15 @@ def _crash_of(job: Job) -> str | None:
     """The kernel ends a process that takes too much memory with SIGKILL."""
     cause = watch.crash_of(job.task)
     return f"{cause} {LESS_MEMORY}" if cause and "SIGKILL" in cause else cause
+
+
+def _record_pause(trainer: Trainer, state: TrainState, result: RunResult, folder: RunFolder) -> None:
+    """The held-out metrics that a round of halving ranks by. The run's log stays as an unbroken run's."""
+    step, metrics = int(state.step), result.metrics
+    if metrics["eval/loss"] is None or not trainer.config.evaluates_at(step):
+        with keeping_choices(trainer.manifest.devices["kind"], trainer.programs.attention_choices):
+            metrics = trainer.evaluate(state)
+    hosts.run_on_main(folder.add_pause, step, {name: x for name, x in metrics.items() if name.startswith("eval/")})
 
 
 class Sweep:
@@ -95,18 +106,20 @@ class Sweep:
             return notes.read(folder.path).get("untrained") == subject.folders(self.benchmarks)
         if not (result := folder.result()):
             return False
-        if result["status"] not in FINISHED:
-            return job.until is not None and (result["step"] > job.until or str(job.until) in folder.pauses())
+        if result.status not in FINISHED:
+            return job.until is not None and ((result.step or 0) > job.until or str(job.until) in folder.pauses())
         subject = benchmarks.trained(trial, self.workdir, result)
         is_scored = self._is_scored(trial, result)
         return not is_scored or notes.read(folder.path).get("benchmarks") == subject.folders(self.benchmarks)
 
-    def _is_scored(self, trial: Trial, result: dict[str, Any]) -> bool:
-        return bool(self.benchmarks) and result["status"] == "done" and not (trial.tunes or trial.stage)
+    def _is_scored(self, trial: Trial, result: RunResult) -> bool:
+        return bool(self.benchmarks) and result.status == "done" and not (trial.tunes or trial.stage)
 
-    def set_up(self, trial: Trial, config: Config) -> Setup:
+    def set_up(self, trial: Trial, config: Config) -> Trainer:
         """With the step that the trial will take under this variant of its config."""
-        return settled_setup(Inputs.of(config, within(trial.opened, self.workdir)), rank=self._rank)
+        trainer = Trainer(config, opened=within(trial.opened, self.workdir))
+        trainer.trace(rank=self._rank)
+        return trainer
 
     def do(self, job: Job, stop: StopRequest, seat: Seat | None = None, copies: int | None = None) -> None:
         """Raises InUse if another launcher is at it. A trial's own failure is recorded, and not raised.
@@ -129,7 +142,7 @@ class Sweep:
                 raise
             except Exception as error:
                 logger.exception("The trial in %s failed.", folder)
-                facts = {"error": run.failure(error)["reason"]}
+                facts = {"error": run.reason_of(error)}
             # Lanes share their programs, so each is counted by whichever trial ends first.
             compiled, self._counted = CompiledSteps.compilations - self._counted, CompiledSteps.compilations
             if compiled and hosts.is_first():
@@ -143,9 +156,9 @@ class Sweep:
     def _missing_stage(self, trial: Trial) -> str | None:
         for stage in trial.stages:
             folder = self.workdir / stage.name
-            result = RunFolder(folder).result() or {"status": "failed", "reason": notes.read(folder).get("error", "")}
-            if result["status"] != "done":
-                return f"Its stage {stage.name} {result['status']}. {result.get('reason', '')}".strip()
+            result = RunFolder(folder).result() or RunResult("failed", reason=notes.read(folder).get("error"))
+            if result.status != "done":
+                return f"Its stage {stage.name} {result.status}. {result.reason or ''}".strip()
         return None
 
     def _work(self, job: Job, trial: Trial, stop: StopRequest, seat: Seat | None) -> dict[str, Any]:
@@ -157,20 +170,17 @@ class Sweep:
         pause = f", up to step {job.until}" if job.until else ""
         logger.info("%s: %s, seed %d%s", role.capitalize(), self.plan.labels[trial.arm], trial.config.seed, pause)
         opened, folder = within(trial.opened, self.workdir), self.workdir / job.name
-        result = run.train(
-            trial.config,
-            folder,
-            on_change=self.on_change,
-            stop=stop,
-            opened=opened,
-            until=job.until,
-            seat=seat,
-            rank=self._rank,
-        )
-        if result["status"] == "diverged":
-            logger.warning("The trial in %s diverged. %s", folder, result["reason"])
+        trainer = Trainer(trial.config, folder, on_change=self.on_change, opened=opened)
+        ended, stepper = stacking.fit(trainer, job.until, seat, stop=stop, rank=self._rank)
+        result = RunResult.from_json(ended)
+        if result.status == "stopped" and result.step == job.until:
+            _record_pause(trainer, stepper.state, result, RunFolder(folder))
+        if seat:
+            seat.leave()
+        if result.status == "diverged":
+            logger.warning("The trial in %s diverged. %s", folder, result.reason)
         if self._is_scored(trial, result):
             return {"benchmarks": benchmarks.trained(trial, self.workdir, result).score(self.benchmarks, self.workdir)}
-        if result["status"] == "failed":
-            logger.warning("%s", result["reason"])
-        return {"error": result["reason"]} if result["status"] == "failed" else {}
+        if result.status == "failed":
+            logger.warning("%s", result.reason)
+        return {"error": result.reason} if result.status == "failed" else {}

@@ -16,9 +16,9 @@ from jaxformer.pretrained import frozen
 from jaxformer.sweeps import pacing, watch
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.pacing import Pace
+from jaxformer.sweeps.stacking import RunStack, Seat, StackFailed, has_stepped
 from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.signals import StopRequest, catching_signals
-from jaxformer.training.stepping import Seat, Stack, StackFailed, has_stepped
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Local:
                 unseated[job] = str(error)
             finally:
                 if seat:
-                    seat.stack.leave(seat.slot)
+                    seat.leave()
 
         def drain(queue: deque[Job]) -> None:
             while queue and not self.has_stopped():
@@ -114,7 +114,7 @@ class Local:
         config = trial.config
         if so_far:
             config = pacing.with_copies(config, checked_mesh(config).shape["data"] if so_far == -1 else so_far)
-        if (self._stack or 1) > 1:
+        if (self._stack or 1) > 1 and not config.train.callbacks:
             copies = pacing.copies_for(config, jax.device_count())
             if (size := checked_mesh(pacing.with_copies(config, copies)).size) == 1:
                 return Pace(self._stack or 1, stacked=True, copies=copies)
@@ -125,7 +125,7 @@ class Local:
             count = min(self._parallel, len(jobs))
             return pacing.side_by_side(config, count, pacing.copies_for(config, count))
         if (key := (trial.kind, so_far)) not in self._paces and len(jobs) * config.train.steps >= pacing.FEWEST_STEPS:
-            may_stack = self._stack is None and not sweep.plan.experiment.halving
+            may_stack = self._stack is None and not (sweep.plan.experiment.halving or config.train.callbacks)
             self._paces[key] = pacing.fastest(config, len(jobs), may_stack, partial(sweep.set_up, trial), trial.name)
         return self._paces.get(key, Pace())
 
@@ -146,8 +146,8 @@ def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[
     for job in jobs:
         folder = RunFolder(sweep.workdir / job.name)
         manifest = folder.manifest() if len(jobs) > 1 and hosts.count() == 1 and has_stepped(folder) else None
-        if manifest and manifest.get("stack"):
-            size, slot = manifest["stack"]
+        if manifest and manifest.stack:
+            size, slot = manifest.stack
             if not (room := next((own for n, own in stacks if n == size and slot not in own), {})):
                 stacks.append((size, room))
             room[slot] = job
@@ -157,5 +157,5 @@ def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[
         own = fresh[start : start + pace.lanes]
         stacks += [(len(own), dict(enumerate(own)))] * (len(own) > 1)
         rest += own * (len(own) == 1)
-    made = [(Stack(size, own), own) for size, own in stacks]
+    made = [(RunStack(size, own), own) for size, own in stacks]
     return [[(job, Seat(stack, slot)) for slot, job in own.items()] for stack, own in made], rest

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxformer.checkpoints.manifest import Manifest
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.validate import Flat
 
 FINISHED = ("done", "diverged")  # A divergence is an answer to the question. A crash or a stop is not.
@@ -11,38 +13,44 @@ FINISHED = ("done", "diverged")  # A divergence is an answer to the question. A 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One trial. `manifest` and `config` are empty if it has not started."""
+    """One trial. Until it has started, it has no manifest and its `config` is empty."""
 
     workdir: Path
     seed: int
-    result: dict[str, Any]
-    manifest: dict[str, Any]
-    config: Flat
+    result: RunResult
+    stored_manifest: Manifest | None = None
+    config: Flat = field(default_factory=dict)
     benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # Their results, by name.
     cost: dict[str, Any] | None = None
     pauses: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
+    def manifest(self) -> Manifest:
+        assert self.stored_manifest, "Only a trial that has started has one."
+        return self.stored_manifest
+
+    @property
     def status(self) -> str:
-        return self.result["status"]
+        return self.result.status
 
     def has_reached(self, step: int | None) -> bool:
         """None is its end."""
-        is_past = step is not None and (str(step) in self.pauses or self.result.get("step", 0) > step)
+        is_past = step is not None and (str(step) in self.pauses or (self.result.step or 0) > step)
         return is_past or self.status in FINISHED
 
     def metrics_at(self, step: int | None) -> dict[str, Any] | None:
         """Of a pause, or its last ones if it had ended by then."""
-        has_ended = self.status == "done" and (step is None or self.result["step"] <= step)
-        return self.result["metrics"] if has_ended else self.pauses.get(str(step))
+        has_ended = self.status == "done" and (step is None or (self.result.step or 0) <= step)
+        return self.result.metrics if has_ended else self.pauses.get(str(step))
 
     def spent(self, what: str) -> float | None:
         """Its parameters, or the flops or tokens of its own steps, which for a branch are not all."""
+        if not (manifest := self.stored_manifest):
+            return None
         if what == "parameters":
-            return self.manifest.get(what)
-        each = self.manifest.get(f"{what}_per_step")
-        first = (self.manifest.get("started_from") or {}).get("step", 0)
-        return each and each * (self.result.get("step", first) - first)
+            return manifest.parameters
+        steps = 0 if self.result.step is None else self.result.step - manifest.first_step
+        return steps * (manifest.flops_per_step if what == "flops" else manifest.tokens_per_step)
 
 
 @dataclass
@@ -60,7 +68,7 @@ class Arm:
 
     def scores(self, metric: str) -> dict[int, float]:
         """By seed, of the trials that are done and have it."""
-        values = {each.seed: each.result["metrics"].get(metric) for each in self.outcomes if each.status == "done"}
+        values = {each.seed: each.result.metrics.get(metric) for each in self.outcomes if each.status == "done"}
         return {seed: value for seed, value in values.items() if value is not None}
 
 

@@ -14,15 +14,16 @@ from jaxformer.core.errors import in_brief
 from jaxformer.parallel import lanes
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.sweeps import watch
+from jaxformer.sweeps.stacking import RunStack, Seat, StackedStepper
 from jaxformer.training.config import Config
 from jaxformer.training.mesh import checked_mesh
-from jaxformer.training.setup import Setup
-from jaxformer.training.stepping import Seat, Stack, Stepper, stepper
+from jaxformer.training.stepper import Stepper
+from jaxformer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SetUp = Callable[[Config], Setup]
+SetUp = Callable[[Config], Trainer]
 
 FEWEST_STEPS = 400  # Of all the trials together. With fewer, measuring costs more than it can save.
 SECONDS = 0.25  # Of each measurement.
@@ -121,15 +122,16 @@ def _on_accelerator() -> bool:
 def _seconds(config: Config, pace: Pace, steps: int, set_up: SetUp) -> float:
     """For each step of each trial. The weights are scratch ones, and the rate is 0."""
     shared = None if pace.devices_each else set_up(config)
-    stack, ready = Stack(pace.lanes, range(pace.lanes)), dict[int, tuple[Stepper, Any]]()
+    stack, ready = RunStack(pace.lanes, range(pace.lanes)), dict[int, tuple[Stepper, Any]]()
 
     def prepare(lane: int) -> None:
-        own = shared or set_up(config)
-        ready[lane] = stepper(own, own.initial_state(), Seat(stack, lane) if pace.stacked else None), own.batch(0)
+        trainer, stepper = shared or set_up(config), StackedStepper(Seat(stack, lane)) if pace.stacked else Stepper()
+        stepper.start(trainer.programs, trainer.numbers, trainer.init())
+        ready[lane] = stepper, trainer.placed_batch(0)
 
     def take(count: int, lane: int) -> None:
-        taker, features = ready[lane]
-        metrics = [taker.step(features, 0.0) for _ in range(count)]
+        stepper, features = ready[lane]
+        metrics = [stepper.step(features, 0.0) for _ in range(count)]
         with lanes.waiting():
             jax.block_until_ready(metrics)
 

@@ -22,8 +22,8 @@ from jaxformer.sweeps.budgets import Matcher
 from jaxformer.sweeps.experiment import Experiment
 from jaxformer.sweeps.trials import Maker, Trial
 from jaxformer.training.config import Config
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.precision import settle
-from jaxformer.training.setup import corpus_of
 
 
 @dataclass(frozen=True)

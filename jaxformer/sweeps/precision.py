@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxformer import storage
 from jaxformer.checkpoints import sharing
-from jaxformer.checkpoints.folder import RunFolder, recorded_precision
+from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import Precision
 from jaxformer.parallel.precision import precision_on
@@ -36,8 +36,8 @@ def _read(workdir: Path) -> Precision | None:
     if stored := storage.read_json(workdir / FILE):
         return Precision(**stored)
     for child in storage.children(workdir):  # Trials that predate the file had float32 unless they asked otherwise.
-        if child.is_dir() and (manifest := RunFolder(child).manifest()) and "precision" not in manifest:
-            return Precision("float32", recorded_precision(manifest)["matmul_precision"])
+        if child.is_dir() and (manifest := RunFolder(child).manifest()) and not manifest.precision:
+            return Precision("float32", manifest.actual_precision["matmul_precision"])
     return None
 
 

@@ -1,5 +1,6 @@
 """Reading sweep and run folders into arms. It needs neither the data nor the user's code, and a sweep may be live."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder, read_versioned
+from jaxformer.checkpoints.manifest import Manifest
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.evaluation.direction import direction
@@ -42,7 +45,7 @@ def read_results(folders: Sequence[Path], metric: str | None = None) -> Results:
         results.warnings += [warning for other in others for warning in other.warnings]
         results.compilations += sum(other.compilations for other in others)
     if metric and metric != results.metric:
-        known = sorted({name for arm in results.arms for o in arm.outcomes for name in o.result["metrics"]})
+        known = sorted({name for arm in results.arms for o in arm.outcomes for name in o.result.metrics})
         ways = {name: results.directions.get(name, direction(name)) for name in known}
         known = [name for name in known if ways[name] is not None]
         if metric not in known:
@@ -89,7 +92,7 @@ class _Reader:
         self._folder, self._names, self.compilations = folder, benchmarks, 0
         self._present = {folder.name, *(child.name for child in storage.children(folder))}
         self._config: Flat = {}
-        self._manifest: dict[str, Any] = {}
+        self._manifest: dict[str, Any] = {}  # Its fields.
 
     def benchmarks(self, folders: dict[str, str]) -> dict[str, dict[str, Any]]:
         found = {name: EvalFolder(self._folder / folders[name]).result() for name in self._names if name in folders}
@@ -97,20 +100,22 @@ class _Reader:
 
     def outcome(self, path: Path, entry: dict[str, Any]) -> Outcome:
         if path.name not in self._present:
-            return Outcome(path, entry["seed"], {"status": "pending", "metrics": {}}, {}, {})
+            return Outcome(path, entry["seed"], RunResult("pending"))
         folder, note = RunFolder(path), notes.read(path)
         config = folder.config() or {}
-        result = folder.result() or {"status": "unfinished" if config else "pending", "metrics": {}}
+        result = folder.result() or RunResult("unfinished" if config else "pending")
         if "error" in note:
-            result |= {"reason": note["error"]} | ({} if result["status"] in FINISHED else {"status": "failed"})
-        result |= {"stale": entry["stale"]} if "stale" in entry else {}
+            status = result.status if result.status in FINISHED else "failed"
+            result = dataclasses.replace(result, status=status, reason=note["error"])
         scored = self.benchmarks(note.get("benchmarks", {}))
-        result["metrics"] |= {f"{name}/{key}": x for name, own in scored.items() for key, x in own["metrics"].items()}
+        metrics = {f"{name}/{key}": x for name, each in scored.items() for key, x in each["metrics"].items()}
+        result = dataclasses.replace(result, metrics=result.metrics | metrics, stale=entry.get("stale"))
         self.compilations += note.get("compilations", 0)
-        manifest = (folder.manifest() or {}) if config else {}
+        manifest = None
         if config:
             self._config = config = _sharing(config, self._config)
-            self._manifest = manifest = _sharing(manifest, self._manifest)
+            self._manifest = _sharing(vars(folder.required_manifest()), self._manifest)
+            manifest = Manifest(**self._manifest)
         pauses = folder.pauses() if entry.get("tunes") else {}
         return Outcome(path, entry["seed"], result, manifest, config, scored, folder.cost(), pauses)
 
@@ -122,25 +127,23 @@ def _sharing(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
 def _identity(arm: Arm) -> Flat:
     if not arm.started:
         return {}
-    identity = arm.started[0].manifest["identity"] | {path: arm.started[0].config[path] for path in PATHS}
+    identity = arm.started[0].manifest.identity | {path: arm.started[0].config[path] for path in PATHS}
     return {path: value for path, value in identity.items() if path != "seed"}
 
 
 def _lineage(arm: Arm) -> str | None:
-    return (arm.started[0].manifest["started_from"] or {}).get("lineage")
+    origin = arm.started[0].manifest.started_from
+    return origin.lineage if origin else None
 
 
 def _more_seeds_of(known: Arm, arm: Arm) -> bool:
     """Whether two arms are one experiment. Seeds that both have finished must have ended in the same weights."""
     if not (known.started and arm.started):
         return False
-    weights = [
-        {o.seed: o.result["params_sha256"] for o in each.outcomes if o.status == "done"} for each in (known, arm)
-    ]
+    weights = [{o.seed: o.result.params_sha256 for o in each.outcomes if o.status == "done"} for each in (known, arm)]
     same_weights = all(weights[1].get(seed, sha256) == sha256 for seed, sha256 in weights[0].items())
-    same_inputs = all(
-        known.started[0].manifest[key] == arm.started[0].manifest[key] for key in ("hashes", "pretrained")
-    )
+    first, second = known.started[0].manifest, arm.started[0].manifest
+    same_inputs = (first.hashes, first.pretrained) == (second.hashes, second.pretrained)
     return same_weights and same_inputs and _identity(known) == _identity(arm) and _lineage(known) == _lineage(arm)
 
 
@@ -151,8 +154,8 @@ def _label_by_differences(arms: list[Arm]) -> None:
     differing = [path for path in paths if len({repr(config.get(path)) for config in configs}) > 1]
     for arm, config in zip(started, configs, strict=True):
         arm.overrides = {path: config[path] for path in differing if path in config}
-        if _lineage(arm) and len(set(map(_lineage, started))) > 1:
-            arm.overrides["from"] = arm.started[0].manifest["started_from"]["as_given"]
+        if (origin := arm.started[0].manifest.started_from) and len(set(map(_lineage, started))) > 1:
+            arm.overrides["from"] = origin.as_given
     labels = Counter(repr(arm.overrides) for arm in arms)
     for arm in arms:
         if labels[repr(arm.overrides)] > 1:

@@ -51,7 +51,7 @@ class Launch:
         return next((each for each in own if each.config.seed == trial.config.seed), None)
 
     def run_all(self) -> None:
-        digests = {kind: record.digest(manifest["hashes"]) for kind, manifest in self.checked.manifests.items()}
+        digests = {kind: record.digest(manifest.hashes) for kind, manifest in self.checked.manifests.items()}
         # The bases come first, so that a record which a benchmark refuses costs no training.
         bases = [Job(trial.name, base=digests[trial.kind]) for trial in first_of_each_base(self.plan)]
 
@@ -75,7 +75,7 @@ class Launch:
                 raise UserError(f"Trial {number} needs its arm's best candidate. Run trials 0 to {tuning - 1} first.")
             trial = winner
         is_first = trial.name in {each.name for each in first_of_each_base(self.plan)}
-        base = Job(trial.name, base=record.digest(self.checked.manifests[trial.kind]["hashes"]))
+        base = Job(trial.name, base=record.digest(self.checked.manifests[trial.kind].hashes))
         self._run(lambda tried: [base] * is_first + [Job(trial.name)])
         return trial
 
@@ -88,7 +88,7 @@ class Launch:
         arm = read_sweep(self.workdir, self.index | {"trials": own}).arms[trial.arm]
         (outcome,) = arm.outcomes + arm.tuning
         facts = {"workdir": str(outcome.workdir), "overrides": arm.overrides, "name": arm.name, "seed": outcome.seed}
-        return facts | {"tunes": trial.tunes} | outcome.result
+        return facts | {"tunes": trial.tunes} | outcome.result.to_json()
 
     def compilations(self) -> int:
         """Of train steps, by the jobs that this launch has handed out."""

@@ -1,6 +1,5 @@
 """Whether two arms' numbers are on one scale."""
 
-from jaxformer.checkpoints.folder import recorded_precision
 from jaxformer.evaluation.scale import obstacle
 from jaxformer.sweeps.outcomes import Arm
 
@@ -11,22 +10,22 @@ def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
     part = metric.partition("/")[0]
 
     def differ(key: str) -> bool:
-        return len({outcome.manifest["hashes"].get(key) for outcome in outcomes}) > 1
+        return len({outcome.manifest.hashes.get(key) for outcome in outcomes}) > 1
 
     # Arms may differ in their training data on purpose, but then their configs say so.
     reading = ("data.", "objective.name")
     data_fields = (repr([item for item in o.config.items() if item[0].startswith(reading)]) for o in outcomes)
     if differ("train_data") and not differ(f"{part}_data") and len(set(data_fields)) == 1:
         return "the training files changed between it and the baseline"
-    precisions = [recorded_precision(outcome.manifest) for outcome in outcomes]
+    precisions = [outcome.manifest.actual_precision for outcome in outcomes]
     if len({each["dtype"] for each in precisions if "dtype" in each["auto"]}) > 1:
         return "model.dtype=auto meant bfloat16 for some trials and float32 for others"
     if part == "retain":
-        same_base = len({repr(outcome.manifest["pretrained"].get("base")) for outcome in outcomes}) < 2
+        same_base = len({repr(outcome.manifest.pretrained.get("base")) for outcome in outcomes}) < 2
         return "" if same_base and not differ("retain_data") else "another base or retained task than the baseline's"
     # A task's metric is one scale for any objective.
     scales = [outcome.benchmarks[part]["scale"] for outcome in outcomes if part in outcome.benchmarks]
-    of_runs = [outcome.manifest.get("evaluation", {}) for outcome in outcomes]
+    of_runs = [outcome.manifest.evaluation or {} for outcome in outcomes]
     if any(metric in own.get("metrics", ()) for own in of_runs):
         scales = [own.get("scales", {}).get(part) for own in of_runs]
     if scales:
@@ -34,13 +33,13 @@ def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
         return differing and f"another {differing} than the baseline's"
     if len({outcome.config["objective.name"] for outcome in outcomes}) > 1:
         return "another objective than the baseline's"
-    tasks = [outcome.manifest["task"] for outcome in outcomes]
+    tasks = [outcome.manifest.task for outcome in outcomes]
     for key in ("settings", *["of_loss"] * metric.endswith("loss")):
         if names := [name for task in tasks for name, value in task[key].items() if value != tasks[0][key].get(name)]:
             return f"another {names[0]} than the baseline's, which changes what {metric} measures"
     if differ(f"{part}_data"):
         return f"other {part} data than the baseline's"
     if differ("tokenizer") and tasks[0]["counts_tokens"] and not metric.endswith("bits_per_byte"):
-        has_bits = all("eval/bits_per_byte" in o.result["metrics"] for o in outcomes if o.status == "done")
+        has_bits = all("eval/bits_per_byte" in o.result.metrics for o in outcomes if o.status == "done")
         return "another tokenizer than the baseline's" + ": compare eval/bits_per_byte" * has_bits
     return ""

@@ -16,6 +16,7 @@ from typing import Any
 from jaxformer import storage
 from jaxformer.checkpoints import sharing
 from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.errors import InUse, UserError, from_extra
 from jaxformer.parallel import hosts
 from jaxformer.sweeps import notes
@@ -153,15 +154,15 @@ class Work:
         if int(os.environ.get("SLURM_NTASKS", "1")) > 1:
             os.environ["JAXFORMER_HOSTS"] = "slurm"
         folder = RunFolder(storage.path(self.workdir) / job.name)
-        before = (folder.result() or {}).get("step", 0)
+        before = (folder.result() or RunResult("pending")).step or 0
         with catching_signals(stop), hosts.on_all("a job"):
             try:
                 self._do(job, stop)
             except UserError as error:
                 hosts.run_on_main(lambda reason: notes.update(folder.path, error=reason), str(error))
                 raise
-        result = folder.result() or {}
-        has_more = result.get("status") == "stopped" and before < result["step"] != job.until
+        result = folder.result()
+        has_more = result and result.status == "stopped" and before < (result.step or 0) != job.until
         if out_of_time and has_more and hosts.is_first():
             subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
 

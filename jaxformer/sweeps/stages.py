@@ -9,14 +9,14 @@ from typing import Any
 import jax
 
 from jaxformer.adaptation.arrays import declared_by
-from jaxformer.checkpoints.manifest import describe_model
 from jaxformer.core import record
 from jaxformer.models.config import ModelConfig
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import OpenedModels, of_run, open_model
 from jaxformer.training.config import Config
+from jaxformer.training.describe import describe_model
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.precision import describe_precision
-from jaxformer.training.setup import corpus_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.sweeps.arms import labels
 from jaxformer.sweeps.halving import Candidate, Race, race
 from jaxformer.sweeps.outcomes import Arm, Outcome, Results
@@ -61,8 +62,8 @@ def at_their_best(results: Results) -> Results:
         best = group[state.ranking[0]] if state.ranking else None
         shown = best or dataclasses.replace(group[0], overrides=_untuned(group[0], results), tuning=[])
         if not best:  # Trials of an earlier choice are no answer to this one.
-            status: dict[str, Any] = {"status": "pending" if state.waiting else "skipped", "metrics": {}}
-            shown.outcomes = [Outcome(each.workdir.parent, each.seed, status, {}, {}) for each in shown.outcomes]
+            status = RunResult("pending" if state.waiting else "skipped")
+            shown.outcomes = [Outcome(each.workdir.parent, each.seed, status) for each in shown.outcomes]
         arms.append(shown)
         passed_over += [dataclasses.replace(arm, outcomes=[]) for arm in group if arm is not best]
         if group[1:]:
@@ -82,9 +83,11 @@ def _untuned(arm: Arm, results: Results) -> dict[str, Any]:
 
 
 def _mark_paused(arm: Arm) -> None:
-    for outcome in arm.tuning:
-        if outcome.status == "stopped" and str(outcome.result["step"]) in outcome.pauses:
-            outcome.result["status"] = "paused"
+    for index, outcome in enumerate(arm.tuning):
+        if outcome.status == "stopped" and str(outcome.result.step) in outcome.pauses:
+            arm.tuning[index] = dataclasses.replace(
+                outcome, result=dataclasses.replace(outcome.result, status="paused")
+            )
 
 
 def _record(group: list[Arm], best: Arm | None, results: Results) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def _record(group: list[Arm], best: Arm | None, results: Results) -> dict[str, A
     return {
         "metric": metric,
         "chosen": best and {path: best.overrides[path] for path in results.tuned if path in best.overrides},
-        "steps": sum(outcome.result.get("step", 0) for outcome in tried),
+        "steps": sum(outcome.result.step or 0 for outcome in tried),
         "steps_without_halving": sum(outcome.config.get("train.steps", 0) for outcome in tried),
         "candidates": [
             {
@@ -116,7 +119,7 @@ def _doubts(group: list[Arm], best: Arm | None, state: Race, results: Results) -
         return
     if failed := sum(any(outcome.status == "failed" for outcome in arm.tuning) for arm in group):
         yield f"{failed} of its candidates failed, so its best may change when they are tried again."
-    if any(outcome.result["metrics"].get(metric) is None for outcome in best.tuning):
+    if any(outcome.result.metrics.get(metric) is None for outcome in best.tuning):
         yield f"no candidate has {metric} to choose by, so the first is shown."
     first, *others = (Arm(arm.overrides, arm.tuning) for arm in group)
     if why := next(filter(None, (obstacle_between(first, arm, metric) for arm in others)), ""):

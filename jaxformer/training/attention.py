@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jax.sharding import Mesh
+
 from jaxformer.core.errors import warn_once
 from jaxformer.kernel_bench import first_use
 from jaxformer.kernel_bench.first_use import Rankings
@@ -14,7 +16,7 @@ from jaxformer.kernels.dispatch import Request
 from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import Target
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training.compiled import CompiledSteps
 
 logger = logging.getLogger(__name__)
 
@@ -22,20 +24,28 @@ logger = logging.getLogger(__name__)
 Ranker = Callable[[Mapping[str, Request], Any], Rankings]
 
 
-def settled_setup(inputs: Inputs, recorded: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> Setup:
+def settled_programs(
+    trace: Callable[[tuple[tuple[str, Choice], ...]], CompiledSteps],
+    mesh: Mesh,
+    recorded: Mapping[str, Any] | None,
+    rank: Ranker | None,
+) -> CompiledSteps:
     """Tracing shows which calls the step makes. It is traced again only if the ranking changes a choice.
 
     `recorded` are a manifest's choices, which the run repeats.
     """
     earlier = {kind: Choice.parsed(choice) for kind, choice in (recorded or {}).items()}
-    setup, device = Setup(inputs, earlier), inputs.mesh.local_devices[0]
-    requests, target = setup.programs.attention_requests, Target.of(device)
+    device = mesh.local_devices[0]
+    if hosts.count() > 1:
+        results.share(device.device_kind)
+    programs = trace(tuple(earlier.items()))
+    requests, target = programs.attention_requests, Target.of(device)
     undecided = {kind: request for kind, request in requests.items() if kind not in earlier}
     ranked = hosts.run_on_main(rank or first_use.rankings, undecided, device)
     known = results.share(target.kind)
     with results.fixed(target.kind, known | {kind: Result(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}):
         choices = {kind: choose(x.call, x.backend, target, x.ring, earlier.get(kind)) for kind, x in requests.items()}
-        setup = setup if choices == setup.programs.attention_choices else Setup(inputs, choices)
+        programs = programs if choices == programs.attention_choices else trace(tuple(choices.items()))
     for kind, choice in choices.items():
         if choice.backend in known.get(kind, Result()).wrong:
             warn_once(
@@ -43,7 +53,7 @@ def settled_setup(inputs: Inputs, recorded: Mapping[str, Any] | None = None, ran
                 f"This run takes the {choice.backend} attention backend for {kind}, where a check has found it wrong."
                 " Start again in another --workdir, with model.attention_backend=auto.",
             )
-    return setup
+    return programs
 
 
 def keeping_choices(device_kind: str, choices: Mapping[str, Choice]) -> contextlib.AbstractContextManager[None]:

@@ -1,58 +1,91 @@
 """--from=RUN@STEP: starting a run at another run's checkpoint."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.checkpoints.checkpoints import is_complete, locate, stamp
+from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.manifest import Origin
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
+from jaxformer.parallel import hosts
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
-
-Origin = dict[str, Any]  # A manifest's "started_from".
-
-
-def checkpoint_of(origin: Origin) -> Path:
-    return RunFolder(storage.path(origin["run"])).checkpoints / str(origin["step"])
+from jaxformer.training.guards import shapes_of_extra
+from jaxformer.training.step import TrainState
 
 
-def find_origin(
-    spec: str, config: Config, opened: OpenedModels, hashes: dict[str, str], recorded: Origin | None = None
+def origin_of(
+    folder: RunFolder | None, spec: str | None, config: Config, opened: OpenedModels, hashes: dict[str, str]
+) -> Origin | None:
+    """The checkpoint that `spec` names, or else the one that the folder's run started from. All hosts call it."""
+
+    def find() -> dict[str, Any] | None:
+        origin = folder.required_manifest().started_from if folder and folder.holds_run() else None
+        origin = _find_origin(spec, config, opened, hashes, origin) if spec else origin
+        return dataclasses.asdict(origin) if origin else None
+
+    found: Any = hosts.run_on_main(find)
+    return found and Origin(**found)
+
+
+def read_origin(origin: Origin, like: TrainState) -> TrainState:
+    with hosts.together("reading the parent's checkpoint"):
+        if not checkpoints.is_complete(source := _checkpoint_of(origin)):
+            raise UserError(f"This run starts from {source}, which is gone. Choose another --from and --workdir.")
+        return checkpoints.restore(source, like)
+
+
+def with_extra_of(origin: Origin, state: TrainState) -> TrainState:
+    """What the callbacks keep goes on from the parent's, under each name that the parent kept too."""
+    if not state.extra:
+        return state
+    source = _checkpoint_of(origin)
+    names = {path.split("/")[1] for path in checkpoints.shapes(source) if path.startswith(checkpoints.EXTRA)}
+    like = shapes_of_extra({name: tree for name, tree in state.extra.items() if name in names})
+    inherited = checkpoints.restore(source, {"extra": like}, partial=True)["extra"] if like else {}
+    return state._replace(extra=state.extra | inherited)
+
+
+def _checkpoint_of(origin: Origin) -> Path:
+    return RunFolder(storage.path(origin.run)).checkpoints / str(origin.step)
+
+
+def _find_origin(
+    spec: str, config: Config, opened: OpenedModels, hashes: dict[str, str], recorded: Origin | None
 ) -> Origin:
     """Without a step, `spec` means the run's newest checkpoint. `recorded` is what the branch's folder says so far."""
-    if recorded and recorded["as_given"] == spec:
-        if not is_complete(checkpoint_of(recorded)):  # The branch has checkpoints of its own by now.
+    if recorded and recorded.as_given == spec:
+        if not checkpoints.is_complete(_checkpoint_of(recorded)):  # The branch has checkpoints of its own by now.
             return recorded
-        run, step = RunFolder(storage.path(recorded["run"])), recorded["step"]
+        run, step = RunFolder(storage.path(recorded.run)), recorded.step
     else:
-        run, step = locate(spec)
-    parent, stored = run.manifest() or {}, run.config() or {}
+        run, step = checkpoints.locate(spec)
+    parent, batch_size = run.required_manifest(), (run.config() or {})["train.batch_size"]
     if step >= config.train.steps:
         raise UserError(f"--from goes on counting from step {step}, so train.steps={config.train.steps} must be more.")
-    if parent["hashes"]["tokenizer"] != hashes["tokenizer"]:
+    if parent.hashes["tokenizer"] != hashes["tokenizer"]:
         raise UserError(f"{run.path} has another tokenizer, so its embeddings would stand for other tokens.")
-    is_adapter = (parent.get("adaptation") or {}).get("base")
-    if is_adapter and parent["pretrained"]["base"] != opened.identities(config.cache).get("base"):
-        raise UserError(f"{run.path} holds an adapter for another base: {parent['adaptation']['base']}.")
-    same = {key for key, value in hashes.items() if parent["hashes"].get(key) == value}
+    base = parent.adaptation and parent.adaptation["base"]
+    if base and parent.pretrained["base"] != opened.identities(config.cache).get("base"):
+        raise UserError(f"{run.path} holds an adapter for another base: {base}.")
+    same = {key for key, value in hashes.items() if parent.hashes.get(key) == value}
     if not config.data.eval and "train_text" in same and "eval_data" not in same:
         raise UserError(
             f"{run.path} trained on documents that this config would hold out. Keep its data.eval, data.holdout,"
             " data.holdout_max_bytes and data.split_seed, or name new text in data.eval."
         )
-    earlier = parent["started_from"] or {}
-    settings = {path: value for path, value in parent["identity"].items() if path != "seed"}
-    return {
-        "as_given": spec,
-        "run": str(storage.absolute(run.path)),
-        "step": step,
-        "checkpoint": stamp(run.checkpoints / str(step)),
-        "row_offset": earlier.get("row_offset", 0) + step * (stored["train.batch_size"] - config.train.batch_size),
-        # Equal for the seeds of one arm, each of which has a parent of its own.
-        "lineage": record.digest([settings, parent["hashes"], step, earlier.get("lineage")]),
-        # If the parent's training text is this run's, the overlap with it has been counted.
-        "may_have_seen_held_out": earlier.get("may_have_seen_held_out", False)
-        or not ("train_data" in same or {"eval_data", "test_data"} <= same),
-    }
+    earlier, settings = parent.started_from, {path: value for path, value in parent.identity.items() if path != "seed"}
+    # If the parent's training text is this run's, the overlap with it has been counted.
+    is_checked = "train_data" in same or {"eval_data", "test_data"} <= same
+    return Origin(
+        as_given=spec,
+        run=str(storage.absolute(run.path)),
+        step=step,
+        checkpoint=checkpoints.stamp(run.checkpoints / str(step)),
+        row_offset=parent.first_row(step, batch_size) - step * config.train.batch_size,
+        lineage=record.digest([settings, parent.hashes, step, earlier and earlier.lineage]),
+        may_have_seen_held_out=not is_checked or bool(earlier and earlier.may_have_seen_held_out),
+    )

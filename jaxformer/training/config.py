@@ -21,6 +21,7 @@ from jaxformer.tokenization.config import TokenizerConfig
 
 if TYPE_CHECKING:
     from jaxformer.data.records import Reading
+    from jaxformer.training.callbacks import Callback
     from jaxformer.training.optimizers import Optimizer
     from jaxformer.training.schedules import Schedule
 
@@ -71,6 +72,7 @@ class TrainConfig:
         100.0, "A higher training loss counts as divergence, as a non-finite one does.", above=0
     )
     deterministic: bool = setting(False, "Use only repeatable GPU kernels. CPUs and TPUs always do.", execution=True)
+    callbacks: "tuple[Callback, ...]" = choice("callback", (), "Code of your own to run around each step, in order.")
 
     def check(self) -> None:
         if self.batch_size % self.microbatches:
@@ -106,3 +108,6 @@ class Config(InferenceSettings):
         """For files of another kind than the training data: without what `data` says of that one's form."""
         kept = {name: getattr(self.data, name) for name in ("dir", "tfds_dir", "seq_len", "packing", "mask_documents")}
         return replace(self, data=DataConfig(**kept))
+
+    def evaluates_at(self, step: int) -> bool:
+        return step == self.train.steps or (self.eval.every > 0 and step % self.eval.every == 0)

@@ -1,18 +1,35 @@
 """Early stopping, and the choice of a run's checkpoint. Both see only validation metrics."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from jaxformer.checkpoints.metrics import Metrics
-from jaxformer.evaluation.config import EvalConfig
+from jaxformer.core.errors import UserError
 from jaxformer.evaluation.direction import direction
+from jaxformer.training.config import Config
+
+
+def higher_is_better(config: Config, metric: str) -> bool | None:
+    """None if nothing says which way the metric is better."""
+    declared = {name: rises for callback in config.train.callbacks for name, rises in callback.metrics.items()}
+    return declared.get(metric, direction(metric, config.eval.task))
+
+
+def check_metric(config: Config, names: Callable[[], list[str]]) -> None:
+    """Refuses an eval.metric that cannot choose a checkpoint. `names` lists the run's metrics, which takes a trace."""
+    if (metric := config.eval.metric) != "eval/loss":
+        ranking = [name for name in names() if name.startswith("eval/") and higher_is_better(config, name) is not None]
+        if metric not in ranking:
+            raise UserError(
+                f"eval.metric={metric} cannot rank this run's checkpoints. These can: {', '.join(ranking)}."
+            )
 
 
 class EarlyStopping:
     """It is a function of the log, so a resumed run decides as an unbroken one."""
 
-    def __init__(self, settings: EvalConfig, logged: Iterable[Metrics]) -> None:
-        self._settings, self._sign = settings, 1 if direction(settings.metric, settings.task) else -1
+    def __init__(self, config: Config, logged: Iterable[Metrics]) -> None:
+        self._settings, self._sign = config.eval, 1 if higher_is_better(config, config.eval.metric) else -1
         self._best: Metrics = {}
         self._since = 0  # Evaluations.
         for row in logged:
@@ -27,7 +44,7 @@ class EarlyStopping:
             and math.isfinite(value)
             and (not self._best or self._sign * (value - self._best[name]) > 0)
         ):
-            self._best = {"step": step} | {key: own for key, own in metrics.items() if key.startswith("eval/")}
+            self._best = {"step": step} | {key: x for key, x in metrics.items() if key.startswith("eval/")}
             self._since = 0
 
     @property

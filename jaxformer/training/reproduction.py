@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,54 +10,50 @@ import jax
 
 from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
-from jaxformer.checkpoints.manifest import environment_changes
+from jaxformer.checkpoints.manifest import Manifest, environment_changes
 from jaxformer.checkpoints.metrics import read_metrics
+from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat, flatten
 from jaxformer.parallel import hosts
-from jaxformer.training import run
-from jaxformer.training.resolve import resolve
-from jaxformer.training.stepping import lone_seat
+from jaxformer.training.stepper import Stepper
+from jaxformer.training.trainer import Trainer
 
 _QUIET = {"log.tensorboard": False, "log.wandb": None}
 
 
-def reproduce(path: Path, workdir: Path) -> dict[str, Any]:
+def reproduce(path: Path, workdir: Path, stepper_like: Callable[[Manifest], Stepper]) -> dict[str, Any]:
+    """`stepper_like` gives a stepper that takes the steps in the way that a manifest records."""
     old, new = RunFolder(storage.absolute(path)), RunFolder(storage.absolute(workdir))
-    manifest, config, result = hosts.run_on_main(_record, old, new)
-    origin, start = manifest["started_from"], Path(manifest["directory"])
+    config, stopped_at = hosts.run_on_main(_record, old, new)
+    manifest = old.shared_manifest()
+    assert manifest
+    origin, start = manifest.started_from, Path(manifest.directory)
     fields = config | _QUIET | {"imports": old.saved_imports()} | _base(old, manifest, config)
     with contextlib.chdir(start if start.is_dir() else Path.cwd()):
-        for own, until in _stretches(fields, manifest, result):
-            typed, opened = resolve(own)
-            again = run.train(
-                typed,
-                new.path,
-                origin and f"{origin['run']}@{origin['step']}",
-                opened=opened,
-                until=until,
-                seat=lone_seat(manifest.get("stack")),
-                attention_choices=manifest["attention_choices"],
-            )
-            if again["status"] in ("failed", "diverged") or again["step"] < (until or 0):
+        for stretch, until in _stretches(fields, manifest, stopped_at):
+            trainer = Trainer(stretch, new.path, start_from=f"{origin.run}@{origin.step}" if origin else None)
+            again = RunResult.from_json(trainer.fit(until, stepper=stepper_like(manifest)))
+            if again.status in ("failed", "diverged") or (again.step or 0) < (until or 0):
                 break
     return hosts.run_on_main(_compare, old, new, again)
 
 
-def _record(old: RunFolder, new: RunFolder) -> list[Any]:
+def _record(old: RunFolder, new: RunFolder) -> tuple[Flat, int | None]:
+    """The run's fields, and the step at which it was stopped, if it was."""
     manifest, config, result = old.manifest(), old.config(), old.result()
     if not (manifest and config):
         raise UserError(f"{old.path} is no run folder. Name one, such as a sweep's trial.")
-    if not result or result["status"] == "failed":
+    if not result or result.status == "failed":
         raise UserError(f"{old.path} has no result to compare with. Let it finish, or stop it.")
     if new.holds_run():
         raise UserError(f"{new.path} holds a run already, which would prove nothing. Choose another --workdir.")
-    return [manifest, config, result]
+    return config, result.step if result.status == "stopped" else None
 
 
-def _base(old: RunFolder, manifest: dict[str, Any], config: Flat) -> Flat:
+def _base(old: RunFolder, manifest: Manifest, config: Flat) -> Flat:
     """The pretrained model under a name that means today what it meant then."""
-    spec, identity = config["model.pretrained"] or "", manifest["pretrained"].get("base", {})
+    spec, identity = config["model.pretrained"] or "", manifest.pretrained.get("base", {})
     if "commit" in identity:
         return {"model.pretrained": f"{spec.partition('@')[0]}@{identity['commit']}"}
     if spec.startswith("../") and (stage := old.path.parent / spec.removeprefix("../")).exists():
@@ -65,11 +61,11 @@ def _base(old: RunFolder, manifest: dict[str, Any], config: Flat) -> Flat:
     return {}
 
 
-def _stretches(fields: Flat, manifest: dict[str, Any], result: dict[str, Any]) -> Iterator[tuple[Flat, int | None]]:
+def _stretches(fields: Flat, manifest: Manifest, stopped_at: int | None) -> Iterator[tuple[Flat, int | None]]:
     """The fields from each resumption that changed any to the next, with the step at which they end."""
-    mesh = manifest["devices"]["mesh"]
-    stretches = [(fields, mesh, result["step"] if result["status"] == "stopped" else None)]
-    for entry in reversed(manifest["history"]):
+    mesh = manifest.devices["mesh"]
+    stretches = [(fields, mesh, stopped_at)]
+    for entry in reversed(manifest.history):
         before = {path: pair[0] for path, pair in entry["changes"].items()}
         mesh = before.get("devices.mesh", mesh)
         fields = fields | {path: x for path, x in before.items() if path in fields.keys() - {*_QUIET, "imports"}}
@@ -80,19 +76,18 @@ def _stretches(fields: Flat, manifest: dict[str, Any], result: dict[str, Any]) -
         yield fields | flatten({"mesh": mesh}), until
 
 
-def _compare(old: RunFolder, new: RunFolder, again: dict[str, Any]) -> dict[str, Any]:
-    if again["status"] == "failed":
-        raise UserError(f"{old.path} could not be trained again. {again['reason']}")
-    result = old.result() or {}
+def _compare(old: RunFolder, new: RunFolder, again: RunResult) -> dict[str, Any]:
+    if again.status == "failed":
+        raise UserError(f"{old.path} could not be trained again. {again.reason}")
+    result = old.result()
+    assert result
     logs = [{row["step"]: row for row in read_metrics(folder.metrics)} for folder in (old, new)]
     pairs = [(step, logs[0][step], logs[1][step]) for step in sorted(logs[0].keys() & logs[1].keys())]
-    ends = [
-        each["metrics"] | {key: each[key] for key in ("status", "step", "params_sha256")} for each in (result, again)
-    ]
-    if result["status"] == "stopped":  # Its metrics are of whichever step was read last.
-        ends = [{key: each[key] for key in ("step", "params_sha256")} for each in ends]
+    ends: list[Flat] = [{"step": each.step, "params_sha256": each.params_sha256} for each in (result, again)]
+    if result.status != "stopped":  # A stopped run's metrics are of whichever step was read last.
+        ends = [each.metrics | {"status": each.status} | end for each, end in zip((result, again), ends, strict=True)]
     last_equal, first_differing, differences = None, None, {}
-    for step, then, now in [*pairs, (min(result["step"], again["step"]), *ends)]:
+    for step, then, now in [*pairs, (min(result.step or 0, again.step or 0), *ends)]:
         if differences := _differences(then, now, then.keys() & now.keys()):
             first_differing = step
             break
@@ -102,8 +97,8 @@ def _compare(old: RunFolder, new: RunFolder, again: dict[str, Any]) -> dict[str,
         "first_differing_step": first_differing,
         "last_equal_step": last_equal,
         "differences": differences,
-        "params_sha256": [result["params_sha256"], again["params_sha256"]],
-        "changes": _changes(old.manifest() or {}, new.manifest() or {}),
+        "params_sha256": [result.params_sha256, again.params_sha256],
+        "changes": _changes(old.required_manifest(), new.required_manifest()),
     }
 
 
@@ -112,21 +107,23 @@ def _differences(then: Flat, now: Flat, names: Any) -> dict[str, list[Any]]:
     return {name: [then.get(name), now.get(name)] for name in wanted if then.get(name) != now.get(name)}
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, dict[str, list[Any]]]:
+def _changes(old: Manifest, new: Manifest) -> dict[str, dict[str, list[Any]]]:
     """[then, now] by name, under data, code, libraries and devices."""
-    hashes = [each["hashes"] | {f"{name} weights": x for name, x in each["pretrained"].items()} for each in (old, new)]
-    if old["identity"].get("model.pretrained", "").startswith("../"):  # A stage is known by its plan, not its weights.
+    hashes: list[Flat] = [
+        each.hashes | {f"{name} weights": x for name, x in each.pretrained.items()} for each in (old, new)
+    ]
+    if old.identity.get("model.pretrained", "").startswith("../"):  # A stage is known by its plan, not its weights.
         hashes[1]["base weights"] = hashes[0].get("base weights")
     data = _differences(hashes[0], hashes[1], hashes[0].keys() | hashes[1].keys())
     changes = {"data": data, "code": {}, "libraries": {}, "devices": {}}
     if "source" in data:
         changes["code"]["your source"] = data.pop("source")
-    if any(entry["kept_despite"] for entry in old["history"]):
-        data["during the run"] = [", ".join(part for entry in old["history"] for part in entry["kept_despite"]), None]
+    if any(entry["kept_despite"] for entry in old.history):
+        data["during the run"] = [", ".join(part for entry in old.history for part in entry["kept_despite"]), None]
     for path, pair in environment_changes(old, new).items():
         section, _, name = path.partition(".")
         changes[section][name] = list(pair)
-    for entry in old["history"]:
+    for entry in old.history:
         for path, pair in entry["changes"].items():
             section, _, name = path.partition(".")
             if section in ("code", "libraries", "devices") and name != "mesh":

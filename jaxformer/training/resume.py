@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxformer.checkpoints.checkpoints import locate, saved_steps
 from jaxformer.checkpoints.folder import RunFolder
-from jaxformer.checkpoints.manifest import stale_parts
+from jaxformer.checkpoints.manifest import Manifest, stale_parts
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
@@ -21,14 +21,25 @@ class Decision(NamedTuple):
     stale: list[str] = []
 
 
-def with_stored_precision(config: Config, folder: RunFolder, start_from: str | None) -> Config:
-    """Under "auto" a run goes on in the precision that it had, on any device. So does a branch of it."""
+def as_stored(
+    config: Config, folder: RunFolder | None, start_from: str | None, on_change: OnChange
+) -> tuple[Config, bytes | None]:
+    """The config that a folder goes on with, and the tokenizer that it keeps even if the data has changed.
 
-    def stored_fields() -> dict[str, Any] | None:
-        return folder.config() or (locate(start_from)[0].config() if start_from else None)
+    Under "auto" a run goes on in the precision that it had, on any device. So does a branch of it.
+    """
 
-    stored = hosts.run_on_main(stored_fields)
-    return settle(config, Precision.in_fields(stored)) if stored else config
+    def read() -> tuple[dict[str, Any] | None, str | None]:
+        if folder:
+            check_config(folder, config)
+        if not (folder and (fields := folder.config())):
+            return locate(start_from)[0].config() if start_from else None, None
+        keeps = on_change == "keep" and not _is_answered(folder, config)  # The weights know tokens by the old ids.
+        return fields, folder.tokenizer_model().hex() if keeps else None
+
+    stored, tokenizer = hosts.run_on_main(read)
+    settled = settle(config, Precision.in_fields(stored)) if stored else config
+    return settled, None if tokenizer is None else bytes.fromhex(tokenizer)
 
 
 def check_config(folder: RunFolder, config: Config) -> None:
@@ -37,10 +48,10 @@ def check_config(folder: RunFolder, config: Config) -> None:
         return
     deciding = record.deciding(config)
     changed = {path: pair for path, pair in record.changes(folder.config() or {}, config).items() if path in deciding}
-    stored = folder.manifest() or {}
-    if stored["hashes"]["source"] != record.digest(config.user_source):
+    stored = folder.required_manifest()
+    if stored.hashes["source"] != record.digest(config.user_source):
         # A default that was edited in the user's file is a change of source, which --on_change can settle.
-        changed = {path: pair for path, pair in changed.items() if path in stored["identity"] | record.identity(config)}
+        changed = {path: pair for path, pair in changed.items() if path in stored.identity | record.identity(config)}
     if changed.keys() == {"train.steps"} and 0 < changed["train.steps"][0] < config.train.steps:
         _check_extension(folder, config, changed["train.steps"][0])
     elif changed:
@@ -50,34 +61,37 @@ def check_config(folder: RunFolder, config: Config) -> None:
         )
 
 
-def decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:
+def decide(folder: RunFolder, config: Config, manifest: Manifest, on_change: OnChange) -> Decision:
     """Reads the folder and changes nothing. Only the first host looks, so all decide alike."""
     return Decision(*hosts.run_on_main(_decide, folder, config, manifest, on_change))
 
 
-def _decide(folder: RunFolder, config: Config, manifest: dict[str, Any], on_change: OnChange) -> Decision:
+def _decide(folder: RunFolder, config: Config, manifest: Manifest, on_change: OnChange) -> Decision:
     if on_change not in (None, "keep", "rerun"):
         raise UserError(f"on_change must be keep or rerun, not {on_change!r}.")
     check_config(folder, config)
     stored = folder.manifest()
     if stored is None or not folder.holds_run():
         return Decision("start")
-    origins = [{key: (m["started_from"] or {}).get(key) for key in ("run", "step")} for m in (stored, manifest)]
-    if manifest["started_from"] and origins[0] != origins[1]:
+    asked, had = manifest.started_from, stored.started_from
+    if asked and not (had and (asked.run, asked.step) == (had.run, had.step)):
         raise UserError(f"{folder.path} holds a run that did not start from that checkpoint. Choose another --workdir.")
     stale = stale_parts(stored, manifest)
     if stale and on_change is None:
-        names = folder.edited_since(stored, config)
-        edited = f" These differ from the run's copies: {', '.join(names)}." * bool(names)
+        names = folder.edited_since(stored, config.user_source)
+        edited = f" These differ from the run's copies: {', '.join(names)}." if names else ""
         raise UserError(
             f"Changed since {folder.path} was started: {', '.join(stale)}.{edited} Add --on_change=rerun to start again"
             " (the old folder is kept), or --on_change=keep to go on with what it holds. From Python, pass on_change."
         )
     if stale and on_change == "rerun":
         return Decision("rerun", stale)
-    status = (folder.result() or {}).get("status")
-    longer = (folder.config() or {})["train.steps"] < config.train.steps
-    return Decision("answer" if status == "diverged" or (status == "done" and not longer) else "resume", stale)
+    return Decision("answer" if _is_answered(folder, config) else "resume", stale)
+
+
+def _is_answered(folder: RunFolder, config: Config) -> bool:
+    result, is_longer = folder.result(), (folder.config() or {})["train.steps"] < config.train.steps
+    return result is not None and (result.status == "diverged" or (result.status == "done" and not is_longer))
 
 
 def _check_extension(folder: RunFolder, config: Config, old_steps: int) -> None:

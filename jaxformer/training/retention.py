@@ -3,11 +3,11 @@
 import dataclasses
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
 
 from jax.sharding import Mesh
 
 from jaxformer.adaptation.arrays import declared_by
+from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core import record, registry
 from jaxformer.core.errors import UserError
@@ -73,11 +73,11 @@ class Retention:
             f"retain/{name}{end}" for name in names for end in ("", "_before")
         ]
 
-    def described(self, manifest: dict[str, Any]) -> dict[str, Any]:
+    def described(self, manifest: Manifest) -> Manifest:
         if not self.evaluation:
             return manifest
         read = record.digest([self.evaluation.records.sha256, self.evaluation.settings()])
-        return manifest | {"hashes": manifest["hashes"] | {"retain_data": read}}
+        return dataclasses.replace(manifest, hashes=manifest.hashes | {"retain_data": read})
 
     def sanity_check(self, variables: Tree) -> None:
         if self.evaluation:

@@ -32,6 +32,7 @@ class TrainState(NamedTuple):
     optimizer: Tree
     step: Int[Array, ""]  # Updates applied so far.
     diverged: Bool[Array, ""]  # Once set, steps that the host has already queued change nothing.
+    extra: Tree = None  # What callbacks keep. It is checkpointed, and never enters the compiled step.
 
     def durable(self) -> "TrainState":
         """The part that a checkpoint holds."""

@@ -1,4 +1,4 @@
-"""eval.task during training: its data, its metrics at each evaluation, and its predictions at the end."""
+"""The held-out data during training: the objective's loss on it, and the metrics and predictions of eval.task."""
 
 import dataclasses
 import logging
@@ -8,22 +8,28 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
 from jaxformer.data.corpus import Corpus
 from jaxformer.evaluation.folder import EvalFolder, identity
+from jaxformer.evaluation.loss import derived_names, held_out_metrics
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.scoring import Evaluation, check_fields
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.weights import Tree
-from jaxformer.parallel import hosts
+from jaxformer.objectives.model import Features
+from jaxformer.parallel import hosts, spanning
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.causality import check_causality, options_to_check
+from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
+from jaxformer.training.static_config import Hyperparams
 
 logger = logging.getLogger(__name__)
 
 REHEARSED = 4  # Records.
+KEPT_TOKENS = 2**18  # Held-out data up to this size is made into batches once for a run.
 
 
 @lru_cache(4)
@@ -37,19 +43,19 @@ def sharing_programs(model: LoadedModel, config: Config) -> LoadedModel:
 
 
 class Validation:
-    """With no task, it has no parts and scores nothing."""
+    """`parts` are what eval.task scores: "eval" and perhaps "test", or nothing if there is no task."""
 
     def __init__(self, config: Config, opened: OpenedModels, corpus: Corpus, mesh: Mesh) -> None:
         check_fields(config)
         self.config, self.task, self._corpus, self._mesh = config, config.eval.task, corpus, mesh
         self._usage = opened.usage(corpus.task, config.train.steps)
+        self._batches: dict[str, list[Features]] = {}
         self.parts: dict[str, Evaluation] = {}
         if self.task.metrics:
             self.task.check_model(self._blank, config)
-            own = config.eval.data
-            sources = own or config.data.eval
+            sources = config.eval.data or config.data.eval
             self.parts["eval"] = Evaluation.of(config, sources or config.data.train, None if sources else self._split())
-            if tests := config.eval.test_data or (() if own else config.data.test):
+            if tests := config.eval.test_data or (() if config.eval.data else config.data.test):
                 self.parts["test"] = Evaluation.of(config, tests).limited(None)
 
     @cached_property
@@ -78,19 +84,42 @@ class Validation:
             )
         return Records(items, self._corpus.hashes["eval_data"])
 
+    def loss(self, programs: CompiledSteps, numbers: Hyperparams, params: Tree, part: str) -> dict[str, float]:
+        """The objective's metrics of "eval" or "test"."""
+        config, objective, data = self.config, self.config.objective.name, self._corpus.held_out[part]
+        size = config.train.batch_size // config.train.microbatches
+        is_small = data.count * objective.lengths(config).tokens <= KEPT_TOKENS
+        metrics = held_out_metrics(
+            lambda features: programs.evaluate(params, numbers, features),
+            lambda rows: spanning.from_own_rows(objective.features(rows, self._corpus.task), programs.by_rows, size),
+            objective,
+            data,
+            size,
+            spanning.own_rows(programs.by_rows, size),
+            self._batches.setdefault(part, []) if is_small else None,
+        )
+        return {f"{part}/{name}": value for name, value in metrics.items()}
+
+    def loss_names(self, programs: CompiledSteps) -> list[str]:
+        return [
+            f"{part}/{name}"
+            for part, data in self._corpus.held_out.items()
+            for name in (*programs.scored_names, *derived_names(self.config.objective.name, data))
+        ]
+
     def metric_names(self) -> list[str]:
         return [f"{part}/{name}" for part in self.parts for name in self.task.metrics]
 
-    def described(self, manifest: dict[str, Any]) -> dict[str, Any]:
+    def described(self, manifest: Manifest) -> Manifest:
         """The manifest, with what tells whether two runs' task metrics are on one scale."""
         if not self.parts:
             return manifest
         inputs = [evaluation.hashes() for evaluation in self.parts.values()]
         scales = {part: evaluation.scale(self._corpus.tokenizer) for part, evaluation in self.parts.items()}
         facts = {"metrics": self.metric_names(), "scales": scales}
-        read = digest([{key: value for key, value in own.items() if key != "source"} for own in inputs])
-        hashes, warnings = manifest["hashes"] | {"evaluation": read}, [*manifest["warnings"], *self._leaks]
-        return manifest | {"evaluation": facts, "hashes": hashes, "warnings": warnings}
+        read = digest([{key: value for key, value in each.items() if key != "source"} for each in inputs])
+        hashes, warnings = manifest.hashes | {"evaluation": read}, [*manifest.warnings, *self._leaks]
+        return dataclasses.replace(manifest, evaluation=facts, hashes=hashes, warnings=warnings)
 
     @cached_property
     def _leaks(self) -> list[str]:
@@ -112,7 +141,6 @@ class Validation:
 
     def sanity_check(self, params: Tree) -> None:
         """On a few records, so that a mistake in a template or a setting shows before the first step."""
-        self.check_causality(params)
         for evaluation in self.parts.values():
             evaluation.limited(REHEARSED).score(self.model(params), intervals=False)
 

@@ -99,7 +99,7 @@ def test_twenty_steps_from_one_start_follow_its_loss_curve(peer, dora):
     setup, state = start(fields)
     batches, losses = [], []
     for index in range(20):
-        features = setup.batch(8 * index)
+        features = setup.batch(index)
         labels = np.where(features["weights"] > 0, features["targets"], -100)
         ids = np.c_[features["inputs"], features["targets"][:, -1]]
         batches.append({"input_ids": ids, "labels": np.c_[labels[:, 0], labels]})

@@ -15,8 +15,8 @@ from jaxformer.checkpoints.stored import Checkpoint
 from jaxformer.data.corpus import prepare
 from jaxformer.models.weights import by_path
 from jaxformer.sweeps.stages import result_of
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import corpus_of
 
 TEXTS = ["the old cat sees", "a dog"]
 slow = pytest.mark.slow

@@ -9,14 +9,12 @@ import pytest
 from support import run_json
 
 import jaxformer
-from jaxformer import UserError
+from jaxformer import Trainer, UserError
 from jaxformer.checkup import runner
 from jaxformer.checkup.checks import Failed
 from jaxformer.checkup.recipes import RECIPES, Machine, write_documents
 from jaxformer.cli import main
 from jaxformer.parallel.target import Target
-from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import Inputs, Setup
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3", 9.0)
 
@@ -39,7 +37,7 @@ def test_every_check_passes_at_a_tiny_size():
 def test_a_recipe_is_trained_on_packed_documents(name):
     fields = Machine(H100, 8, Path.cwd(), tiny=True).recipe(name)
     write_documents(name, fields)
-    segments = Setup(Inputs.of(*resolve(name, fields))).batch(0)["segment_ids"]
+    segments = Trainer(name, overrides=fields).batch(0)["segment_ids"]
     assert 2 < segments.max(1).mean() < 8
 
 

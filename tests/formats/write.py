@@ -14,7 +14,6 @@ from pathlib import Path
 
 import jaxformer
 from jaxformer import Experiment, grid
-from jaxformer.training import run
 from jaxformer.training.resolve import resolve
 
 MOVED_FROM = "/elsewhere"  # It stands for the folder that they were written in.
@@ -35,7 +34,7 @@ FROM_SCRATCH = DATA | TRAINING | QUIET | MODEL | {"tokenizer.kind": "char"}
 
 def paused(fields, name):
     """Leaves a run at step 2 of 4. Returns its logits there, and the metrics that it would end with."""
-    run.train(resolve(fields, None)[0], Path(name), until=2)
+    jaxformer.Trainer(resolve(fields, None)[0], Path(name)).fit(until=2)
     ending = jaxformer.train(fields, f"../unbroken-{name}")
     return {"logits": jaxformer.load(name)(TEXT).tolist(), "metrics": ending["metrics"]}
 

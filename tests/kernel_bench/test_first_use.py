@@ -24,7 +24,7 @@ from jaxformer.kernel_bench.worker import beside
 from jaxformer.kernels import dispatch, results
 from jaxformer.kernels.choice import kind_of
 from jaxformer.kernels.results import Choice, Result
-from jaxformer.training import loop
+from jaxformer.training import trainer
 from jaxformer.training.compiled import compiled_steps_for
 
 CALL = random_call(40, dim=8, dtype="float32", causal=True, segments="sorted")
@@ -51,7 +51,7 @@ def ranked():
 
 
 def backends(folder):
-    return RunFolder(Path(folder)).manifest()["attention_backends"]
+    return RunFolder(Path(folder)).manifest().attention_backends
 
 
 def test_the_fastest_right_kernel_wins_and_is_measured_once(monkeypatch, caplog):
@@ -179,14 +179,14 @@ def test_a_run_keeps_its_choice_whatever_is_measured_later(tiny, monkeypatch, ca
     install(monkeypatch, "fast", "slow")
     fields, taken = tiny | {"optim.schedule": "constant", "optim.warmup_steps": 0}, set()
 
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         results.save("cpu", {KIND: Result((Choice("slow"), Choice("fast")))})
         with dispatch.recording_choices() as chosen:  # As an evaluation's task would trace it.
             jax.eval_shape(lambda call: dispatch.run(call, "auto"), CALL)
         taken.add(chosen[KIND].backend)
         return real(optim, steps, step)
 
-    monkeypatch.setattr(loop, "learning_rate", rate)
+    monkeypatch.setattr(trainer, "learning_rate", rate)
     jaxformer.train(fields, "run")
     assert [line[2:] for line in measurements()] == [["causal+packed", "32"]] * 3
     results.save("cpu", {KIND: Result(wrong=("fast",))})

@@ -9,13 +9,12 @@ from hopper_support import H100, assert_matches_float64, detecting_races, random
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from support import typed
 
-from jaxformer import UserError
+from jaxformer import Trainer, UserError
 from jaxformer.kernels import dispatch, hopper
 from jaxformer.kernels.choice import Choice, ranking
 from jaxformer.kernels.hopper import pipeline
 from jaxformer.kernels.hopper.visits import Visits, plan_visits
 from jaxformer.parallel.target import Target, targeting
-from jaxformer.training.setup import Inputs, Setup
 
 slow = pytest.mark.slow
 interpreted = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="older JAX cannot interpret wgmma")
@@ -133,7 +132,7 @@ def test_it_lowers_inside_the_sharded_train_step(tiny):
     model = {"model.width": 256, "model.num_heads": 4, "model.num_kv_heads": 2, "model.dtype": "bfloat16"}
     fields = {"model.attention_backend": "flash_gpu", "data.seq_len": 256, "mesh.fsdp": 2, "mesh.tensor": 2}
     with targeting(H100):
-        programs = Setup(Inputs.of(typed(tiny | model | fields | {"mesh.context": 2}))).programs
+        programs = Trainer(typed(tiny | model | fields | {"mesh.context": 2})).programs
     text = programs.traced_step.lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @mosaic_gpu" in text
     assert "collective_permute" in text

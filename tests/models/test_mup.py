@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support import typed
 
+from jaxformer import Trainer
 from jaxformer.models import Network
-from jaxformer.training.setup import Inputs, Setup
 
 TOKENS = np.random.default_rng(0).integers(97, 123, (8, 16))
 results = pytest.mark.results
@@ -14,7 +14,7 @@ results = pytest.mark.results
 
 def movements(fields):
     """The root mean square of the change in the block's output and in the logits."""
-    setup = Setup(Inputs.of(typed(fields)))
+    setup = Trainer(typed(fields))
     network = Network(setup.programs.structure.model)
 
     @jax.jit
@@ -24,10 +24,10 @@ def movements(fields):
         )
         return jax.tree.leaves(seen)[0], output.logits()
 
-    state = setup.initial_state()
+    state = setup.init()
     before = jax.device_get(activations(state.params))
     for step in range(3):
-        state, _ = setup.programs.step(state, setup.batch(8 * step), setup.numbers, np.float32(fields["optim.lr"]))
+        state, _ = setup.programs.step(state, setup.batch(step), setup.numbers, np.float32(fields["optim.lr"]))
     return np.array(
         [np.sqrt(np.mean((new - old) ** 2)) for new, old in zip(activations(state.params), before, strict=True)]
     )

@@ -7,10 +7,9 @@ import pytest
 from stepping import curve
 from support import typed
 
-from jaxformer import UserError
+from jaxformer import Trainer, UserError
 from jaxformer.kernels import cross_entropy
 from jaxformer.training.mesh import checked_mesh
-from jaxformer.training.setup import Inputs, Setup
 
 MODEL = {"model.num_heads": 8, "model.num_kv_heads": 2, "model.width": 32, "model.vocab_size": 264}
 MODEL |= {"model.dropout": 0.1, "model.init": "fan_in", "model.bias": True, "model.activation": "swiglu"}
@@ -66,7 +65,7 @@ def test_a_mesh_gives_the_curve_of_one_device(tiny, model, execution):
 
 
 def compiled(fields):
-    return Setup(Inputs.of(typed(fields))).programs.step
+    return Trainer(typed(fields)).programs.step
 
 
 @slow

@@ -8,14 +8,13 @@ from support import typed
 from tasks import FAMILIES, task_fields
 
 import jaxformer
-from jaxformer import UserError
+from jaxformer import Trainer, UserError
 from jaxformer.cli import main
 from jaxformer.planning import absent_gpus
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.search import candidates
 from jaxformer.planning.topology import topology_named
-from jaxformer.training.setup import Inputs, Setup
 
 SMALL = {"model.num_layers": 3, "model.width": 512, "model.num_heads": 4, "model.mlp_dim": 1024}
 SMALL |= {"model.vocab_size": 1024, "model.dtype": "bfloat16", "model.scan_layers": True, "model.activation": "relu"}
@@ -202,6 +201,6 @@ def test_a_gpu_programs_text_is_counted_as_by_hand():
 @pytest.mark.parametrize("objective", FAMILIES)
 def test_the_step_that_is_planned_without_data_is_the_one_that_trains(objective):
     config = typed(task_fields(objective) | {"tokenizer.kind": "byte"})
-    planned, real = Estimator(config, topology_named("v5e-8")), Setup(Inputs.of(config))
+    planned, real = Estimator(config, topology_named("v5e-8")), Trainer(config)
     assert str(planned.programs.traced_step.in_avals) == str(real.programs.traced_step.in_avals)
     assert planned(config, dict(real.mesh.shape)).size > 0

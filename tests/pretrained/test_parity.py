@@ -12,8 +12,8 @@ import jaxformer
 from jaxformer.pretrained.hf import exporting
 from jaxformer.reporting.inspection.attention import attention_maps
 from jaxformer.reporting.inspection.data import training_features
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import corpus_of
 
 pytestmark = pytest.mark.slow
 

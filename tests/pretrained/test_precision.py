@@ -18,7 +18,6 @@ from jaxformer.sweeps.outcomes import Arm
 from jaxformer.sweeps.plan import make_plan
 from jaxformer.sweeps.runner import Launch
 from jaxformer.sweeps.scales import obstacle_between
-from jaxformer.training import run
 
 AUTO = ["dtype", "matmul_precision"]
 
@@ -34,7 +33,7 @@ def on_gpu(tmp_path_factory):
     (home / "corpus.txt").write_text("\n".join(prose(60)))
     fields = tiny_fields(home / "corpus.txt") | GPT2 | {"train.steps": 2}
     with pretending(PLAIN_GPU):
-        run.train(typed(fields), home / "run", until=1)
+        jaxformer.Trainer(typed(fields), home / "run").fit(until=1)
     return fields, home / "run"
 
 

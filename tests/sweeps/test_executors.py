@@ -11,11 +11,10 @@ from spying import hashes, spied
 from support import assert_trees_close, logged, saved
 
 import jaxformer
-from jaxformer import Experiment, UserError, grid
+from jaxformer import Experiment, Trainer, UserError, grid
 from jaxformer.parallel import lanes
 from jaxformer.sweeps import pacing
-from jaxformer.training import loop
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training import trainer
 
 
 @pytest.mark.parametrize("pace", [pacing.Pace(3), pytest.param(pacing.Pace(2, 1), marks=pytest.mark.results)], ids=str)
@@ -23,11 +22,11 @@ def test_trials_side_by_side_keep_their_bits(tiny, monkeypatch, pace):
     experiment = Experiment(tiny, grid({"optim.lr": [0.01, 0.02]}), [0, 1])
     alone, devices = jaxformer.sweep(experiment, "alone"), set()
 
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         devices.add((lanes.are_several(), lanes.devices()[0].id))
         return real(optim, steps, step)
 
-    monkeypatch.setattr(loop, "learning_rate", rate)
+    monkeypatch.setattr(trainer, "learning_rate", rate)
     monkeypatch.setattr(pacing, "side_by_side", lambda *_: pace)
     together = jaxformer.sweep(experiment, "together", parallel=pace.lanes)
     assert (hashes(together), together["arms"]) == (hashes(alone), alone["arms"])
@@ -44,7 +43,7 @@ def test_lanes_are_taken_only_if_they_are_measured_to_gain(tiny, monkeypatch, se
     monkeypatch.setattr(pacing, "_seconds", measured)
     monkeypatch.setattr(pacing, "core_count", lambda: 2)
     assert pacing.fastest(
-        jaxformer.api.resolve(tiny, {})[0], 12, True, lambda own: Setup(Inputs.of(own)), "trial"
+        jaxformer.api.resolve(tiny, {})[0], 12, True, lambda own: Trainer(own), "trial"
     ) == pacing.Pace(chosen)
 
 
@@ -60,14 +59,14 @@ def test_a_stacked_trial_equals_its_solo_run_whatever_its_neighbours_do(tiny, mo
     assert logged(last, "train/loss") == pytest.approx(logged("solo", "train/loss"), rel=1e-5)
     assert jaxformer.reproduce(last)["identical"]
 
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         if step == 3:
             signal.raise_signal(signal.SIGTERM)
         return real(optim, steps, step)
 
     tame = Experiment(fields, grid({"optim.lr": [0.1, 0.2, 0.3]}), [1])
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "learning_rate", rate)
+        patch.setattr(trainer, "learning_rate", rate)
         patch.setattr(signal, "raise_signal", lambda number: signal.getsignal(number)(number, None))
         assert {trial["status"] for trial in jaxformer.sweep(tame, "tame", stack=3)["trials"]} == {"stopped"}
     assert hashes(jaxformer.sweep(tame, "tame"))[::2] == hashes(result)[::2]

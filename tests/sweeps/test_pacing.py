@@ -10,13 +10,12 @@ from spying import hashes
 from support import assert_trees_close, saved
 
 import jaxformer
-from jaxformer import Experiment, grid
+from jaxformer import Experiment, Trainer, grid
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.parallel import lanes
-from jaxformer.sweeps import pacing
+from jaxformer.sweeps import pacing, stacking
 from jaxformer.sweeps.pacing import Pace
-from jaxformer.training import loop, stepping
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training import trainer
 
 NO_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 80.00GiB."
 
@@ -26,29 +25,29 @@ def rates(fields, count):
 
 
 def manifests(result):
-    return [RunFolder(Path(trial["workdir"])).manifest() for trial in result["trials"]]
+    return [RunFolder(Path(trial["workdir"])).manifest().to_json() for trial in result["trials"]]
 
 
 def break_stacks(monkeypatch, when):
     def fail(*_):
         raise TypeError("cannot reshape") if when == "tracing" else RuntimeError(NO_MEMORY)
 
-    def initial_state(setup, real=Setup.initial_state):
+    def initial_state(setup, real=Trainer.init):
         return fail() if lanes.shares_device() else real(setup)
 
     if when == "filling":
-        monkeypatch.setattr(Setup, "initial_state", initial_state)
-    monkeypatch.setattr(stepping, "_compiled", lambda *_: [fail] if when == "running" else [])
-    monkeypatch.setattr(stepping, "_compile", fail)
+        monkeypatch.setattr(Trainer, "init", initial_state)
+    monkeypatch.setattr(stacking, "_compiled", lambda *_: [fail] if when == "running" else [])
+    monkeypatch.setattr(stacking, "_compile", fail)
 
 
 def stop_at_step_3(monkeypatch):
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         if step == 3:
             signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
         return real(optim, steps, step)
 
-    monkeypatch.setattr(loop, "learning_rate", rate)
+    monkeypatch.setattr(trainer, "learning_rate", rate)
 
 
 @pytest.mark.parametrize("when", ["tracing", "filling", "running"])
@@ -70,11 +69,11 @@ def test_they_then_get_a_device_each(tiny, monkeypatch):
     break_stacks(monkeypatch, "tracing")
     devices = set()
 
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         devices.update([lanes.devices()[0].id] if step > 1 else [])
         return real(optim, steps, step)
 
-    monkeypatch.setattr(loop, "learning_rate", rate)
+    monkeypatch.setattr(trainer, "learning_rate", rate)
     monkeypatch.setattr(pacing, "_on_accelerator", lambda: True)
     result = jaxformer.sweep(rates(tiny | {"mesh.data": -1}, 2), "sweep", stack=2)
     assert ([trial["status"] for trial in result["trials"]], devices) == (["done"] * 2, {0, 1})
@@ -155,7 +154,7 @@ def test_on_eight_accelerators_the_fastest_way_that_works_is_taken(tiny, monkeyp
     monkeypatch.setattr(pacing, "_on_accelerator", lambda: True)
     config = jaxformer.api.resolve(tiny | fields, {})[0]
     assert jax.device_count() == 8
-    assert pacing.fastest(config, 12, True, lambda own: Setup(Inputs.of(own)), "trial") == chosen
+    assert pacing.fastest(config, 12, True, lambda own: Trainer(own), "trial") == chosen
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from jaxformer.core import shipped
 from jaxformer.sweeps.experiment import load_experiment
 from jaxformer.sweeps.plan import make_plan
 from jaxformer.training import compiled as programs
-from jaxformer.training import loop
+from jaxformer.training import trainer
 
 
 def test_four_rates_and_three_seeds_compile_the_step_once(tiny, caplog):
@@ -52,14 +52,14 @@ def test_every_traced_number_takes_effect_in_one_executable(tiny):
 
 
 def test_a_stopped_sweep_reports_resumes_and_grows(tiny, monkeypatch):
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         if optim.lr == 0.02 and step == 2:
             signal.raise_signal(signal.SIGTERM)
         return real(optim, steps, step)
 
     experiment = Experiment(tiny, grid({"optim.lr": [0.01, 0.02, 0.03]}), seeds=[0])
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "learning_rate", rate)
+        patch.setattr(trainer, "learning_rate", rate)
         first = jaxformer.sweep(experiment, "sweep")
     assert [trial["status"] for trial in first["trials"]] == ["done", "stopped", "pending"]
     done = snapshot(first["trials"][0]["workdir"])

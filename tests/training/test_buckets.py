@@ -21,7 +21,7 @@ from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import files, tokens
 from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
-from jaxformer.training import loop
+from jaxformer.training import trainer
 
 TEXTS = {
     "a.txt": "\n".join(prose(100)).encode(),
@@ -132,14 +132,14 @@ def test_a_run_fails_resumes_branches_and_is_set_aside_in_a_bucket(s3, tiny, cap
 
 @pytest.mark.slow
 def test_a_sweep_stops_resumes_and_reports_in_a_bucket(s3, tiny, monkeypatch):
-    def rate(optim, steps, step, real=loop.learning_rate):
+    def rate(optim, steps, step, real=trainer.learning_rate):
         if optim.lr == 0.02 and step == 2:
             signal.raise_signal(signal.SIGTERM)
         return real(optim, steps, step)
 
     experiment, folder = Experiment(tiny, grid({"optim.lr": [0.01, 0.02]}), seeds=[0]), f"{s3[1]}/sweep"
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "learning_rate", rate)
+        patch.setattr(trainer, "learning_rate", rate)
         assert [trial["status"] for trial in jaxformer.sweep(experiment, folder)["trials"]] == ["done", "stopped"]
     local = jaxformer.sweep(experiment, "sweep")
     assert jaxformer.sweep(experiment, folder)["arms"] == jaxformer.report(folder)["arms"] == local["arms"]

@@ -164,7 +164,7 @@ def test_a_stack_that_was_killed_as_it_formed_forms_again(tiny):
     for name in ("result.json", "metrics.jsonl"):
         (first / name).unlink()
     assert hashes(jaxformer.sweep(experiment, "sweep", stack=2)) == hashes(whole)
-    assert [RunFolder(folder).manifest()["stack"] for folder in folders] == [[2, 0], [2, 1], None]
+    assert [RunFolder(folder).manifest().stack for folder in folders] == [[2, 0], [2, 1], None]
 
 
 @pytest.fixture

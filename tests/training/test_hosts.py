@@ -14,14 +14,13 @@ from cluster import calling, finish, new_bucket, on_hosts, output, started, wait
 from support import assert_trees_close, command, config_file, logged, prose, saved, typed
 
 import jaxformer
-from jaxformer import UserError, storage
+from jaxformer import Trainer, UserError, storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import batches
 from jaxformer.data import rows as packing
 from jaxformer.models import weights
-from jaxformer.training import loop
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training import trainer
 
 # Of four devices on two hosts, the first axis that is split lies across the hosts.
 MESHES = {
@@ -116,14 +115,14 @@ def make_mistakes_and_then_sweep(index, fields, root):
     Path("broken.py").write_text(BROKEN)
     arms = [{}, {"model.activation": "broken"}, {"optim.lr": 0.02}]
     experiment = jaxformer.Experiment(fields | {"imports": ["broken.py"]}, arms, seeds=[0])
-    real = loop.learning_rate
+    real = trainer.learning_rate
 
     def rate(optim, steps, step):
         if (index, optim.lr, step) == (1, 0.01, 6):  # Too late for this trial, but not for the sweep.
             signal.raise_signal(signal.SIGTERM)
         return real(optim, steps, step)
 
-    loop.learning_rate = rate
+    trainer.learning_rate = rate
     return said, [jaxformer.sweep(experiment, f"{root}/sweep") for _ in range(2)]
 
 
@@ -240,7 +239,7 @@ def test_a_checkpoint_from_each_mesh_opens_on_every_other(tiny):
     fields = tiny | {"model.num_experts": 2, "train.steps": 1}
     meshes = [{}, *({f"mesh.{axis}": 2} for axis in ("data", "fsdp", "tensor", "context", "expert"))]
     meshes.append({"mesh.expert": 2, "mesh.context": 2, "mesh.tensor": 2})
-    layouts = [Setup(Inputs.of(typed(fields | mesh))).programs.abstract_state.durable() for mesh in meshes]
+    layouts = [Trainer(typed(fields | mesh)).programs.abstract_state.durable() for mesh in meshes]
     jaxformer.train(fields, "run")
     expected, source = saved("run", 1), Path("run/checkpoints/1")
     writer = checkpoints.Checkpoints(Path("copies"), len(layouts), ())

@@ -8,7 +8,7 @@ from support import prose, typed
 import jaxformer
 from jaxformer import UserError
 from jaxformer.cli import main
-from jaxformer.training import loop, run
+from jaxformer.training import trainer
 
 
 def test_a_run_repeats_itself_from_any_folder_until_its_data_changes(tiny, monkeypatch, capsys):
@@ -35,8 +35,10 @@ def test_the_first_step_that_differs_is_named_with_what_changed(tiny, monkeypatc
     manifest = json.loads(Path("run/manifest.json").read_text())
     now, manifest["libraries"]["optax"] = manifest["libraries"]["optax"], "0.0.1"
     Path("run/manifest.json").write_text(json.dumps(manifest))
-    real = loop.learning_rate
-    monkeypatch.setattr(loop, "learning_rate", lambda optim, steps, step: real(optim, steps, step) * (1 + (step == 4)))
+    real = trainer.learning_rate
+    monkeypatch.setattr(
+        trainer, "learning_rate", lambda optim, steps, step: real(optim, steps, step) * (1 + (step == 4))
+    )
     result = jaxformer.reproduce("run")
     assert (result["identical"], result["last_equal_step"], result["first_differing_step"]) == (False, 3, 4)
     assert result["changes"] == {"data": {}, "code": {}, "libraries": {"optax": ["0.0.1", now]}, "devices": {}}
@@ -45,7 +47,7 @@ def test_the_first_step_that_differs_is_named_with_what_changed(tiny, monkeypatc
 @pytest.mark.slow
 def test_a_run_that_was_resumed_otherwise_extended_or_branched_repeats_itself(tiny):
     fields = tiny | {"optim.schedule": "constant"}
-    run.train(typed(fields), Path("run"), until=2)
+    jaxformer.Trainer(typed(fields), Path("run")).fit(until=2)
     assert jaxformer.reproduce("run")["identical"]
     jaxformer.train(fields | {"train.microbatches": 2}, "run")
     jaxformer.train(fields | {"train.steps": 8}, "run")

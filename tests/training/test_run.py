@@ -12,7 +12,7 @@ from jaxformer import UserError, storage
 from jaxformer.checkpoints import manifest
 from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.checkpoints.folder import RunFolder
-from jaxformer.training import loop
+from jaxformer.training import trainer
 
 
 @pytest.fixture
@@ -20,13 +20,13 @@ def stop_at(monkeypatch):
     """Trains until the process gets a signal while it queues that step."""
 
     def train(step, fields, workdir, number=signal.SIGTERM, **options):
-        def rate(optim, steps, current, real=loop.learning_rate):
+        def rate(optim, steps, current, real=trainer.learning_rate):
             if current == step:
                 signal.raise_signal(number)
             return real(optim, steps, current)
 
         with monkeypatch.context() as patch:
-            patch.setattr(loop, "learning_rate", rate)
+            patch.setattr(trainer, "learning_rate", rate)
             result = jaxformer.train(fields, workdir, **options)
         assert (result["status"], result["step"]) == ("stopped", step)
         assert saved_steps(Path(workdir, "checkpoints"))[-1] == step
@@ -49,7 +49,7 @@ def test_a_run_learns_and_records_what_it_did(tiny, capsys):
     assert result["metrics"]["weight_norm/embedding"] == pytest.approx(embedding, rel=1e-5)
     assert result["metrics"]["max_attention_logit/layer_0"] > logged("run", "max_attention_logit/layer_0")[1] > 0
     assert b"eval/loss" in next(Path("run/tensorboard").iterdir()).read_bytes()
-    assert RunFolder(Path("run")).manifest()["attention_backends"] == ["blockwise"]
+    assert RunFolder(Path("run")).manifest().attention_backends == ["blockwise"]
     assert "tokens/s" in capsys.readouterr().err
 
     finished = snapshot("run")
@@ -81,7 +81,7 @@ def test_a_run_moves_between_meshes_and_records_it(tiny, stop_at):
     jaxformer.train(tiny, "run")
     jaxformer.train(tiny, "unbroken")
     assert_trees_close(saved("run", 6), saved("unbroken", 6))
-    (entry,) = RunFolder(Path("run")).manifest()["history"]
+    (entry,) = RunFolder(Path("run")).manifest().history
     assert (entry["step"], entry["changes"]["mesh.fsdp"]) == (2, [4, 1])
 
 
@@ -164,9 +164,7 @@ def test_changed_data_is_refused_kept_or_rerun_and_a_default_folder_is_fresh(tin
     assert new["workdir"] != old["workdir"]
     assert jaxformer.train(fields, old["workdir"], on_change="rerun")["params_sha256"] == new["params_sha256"]
     assert (
-        RunFolder(Path(old["workdir"] + ".old1")).result()["params_sha256"]
-        == old["params_sha256"]
-        != new["params_sha256"]
+        RunFolder(Path(old["workdir"] + ".old1")).result().params_sha256 == old["params_sha256"] != new["params_sha256"]
     )
 
 

@@ -60,7 +60,7 @@ def test_adamw_with_clipping_and_decay_matches_optax_by_hand(tiny):
 
     statistics = optimizer.init(params)
     for index in range(3):
-        params, statistics = by_hand(params, statistics, copy(setup.features(setup.batches.at(8 * index))))
+        params, statistics = by_hand(params, statistics, copy(setup.batch(index)))
         state, _ = step(setup, state)
     assert_trees_close(state.params, params)
 
@@ -69,7 +69,7 @@ def test_micro_batches_weigh_by_their_tokens(tiny):
     results = []
     for parts in (1, 2):
         setup, state = start(tiny | {"train.batch_size": 2, "train.microbatches": parts, "optim.name": "sgd"})
-        features = copy(setup.features(setup.batches.at(0))) | {"weights": np.float32(np.arange(16) < [[2], [14]])}
+        features = copy(setup.batch(0)) | {"weights": np.float32(np.arange(16) < [[2], [14]])}
         state, metrics = step(setup, state, features, lr=1)
         results.append((state.params, metrics["train/loss"]))
     assert_trees_close(*results)
@@ -89,7 +89,7 @@ def test_muon_orthogonalises_each_of_the_blocks_matrices_only(tiny):
 @pytest.mark.parametrize("fault", ["loss", "update"])
 def test_a_non_finite_step_changes_nothing_and_neither_do_those_behind_it(tiny, fault):
     setup, state = start(tiny)
-    before, features = copy(state), copy(setup.features(setup.batches.at(0)))
+    before, features = copy(state), copy(setup.batch(0))
     features["weights"][0, 0] = np.inf if fault == "loss" else 1
     state, metrics = step(setup, state, features, lr=np.inf if fault == "update" else 0.01)
     assert metrics["diverged"]
@@ -113,7 +113,7 @@ def test_small_updates_reach_norm_scales_under_bfloat16(tiny):
 
 def test_dropout_masks_differ_by_row_and_step_and_repeat_for_a_seed(tiny):
     setup, state = start(tiny | {"model.dropout": 0.5})
-    same_rows = jax.tree.map(lambda x: np.repeat(x[:1], 8, 0), copy(setup.features(setup.batches.at(0))))
+    same_rows = jax.tree.map(lambda x: np.repeat(x[:1], 8, 0), copy(setup.batch(0)))
 
     def loss(at, row):
         features = same_rows | {"weights": same_rows["weights"] * np.float32(np.arange(8) == row)[:, None]}

@@ -9,12 +9,12 @@ from support import logged, prose, typed
 from tasks import records, task_fields, write
 
 import jaxformer
-from jaxformer import Experiment, UserError, grid
+from jaxformer import Experiment, Trainer, UserError, grid
 from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.cli import main
 from jaxformer.evaluation.scoring import Evaluation
 from jaxformer.models import weights
-from jaxformer.training.setup import Inputs, Setup
+from jaxformer.training.validation import Validation
 
 QUICK = {"eval.resamples": 100}
 ONE = QUICK | {"mesh.data": 1}
@@ -57,15 +57,15 @@ def test_a_task_is_told_how_many_of_its_own_records_are_trained_on(objective, ta
     rows = list(records(70))
     files = {"eval.data": [write("own.jsonl", rows[57:])], "eval.test_data": [write("all.jsonl", rows[:60])]}
     fields = task_fields(objective) | ONE | files | {"eval.task": task, "data.holdout": 0.2}
-    inputs = Inputs.of(typed(fields))
+    inputs = Trainer(typed(fields))
     held_out = {document["text"] for document in inputs.corpus.held_out_documents()}
     assert 0 < len(held_out) < 57
     trained = [row["text"] not in held_out for row in rows[:60]]
-    assert [warning for warning in inputs.manifest()["warnings"] if "data.train too" in warning] == [
+    assert [warning for warning in inputs.manifest.warnings if "data.train too" in warning] == [
         f"{sum(trained[57:])} of the 13 records of eval.data are in data.train too.",
         f"{sum(trained)} of the 60 records of eval.test_data are in data.train too.",
     ]
-    assert "data.train too" not in str(Inputs.of(typed(fields | {"train.steps": 0})).manifest()["warnings"])
+    assert "data.train too" not in str(Trainer(typed(fields | {"train.steps": 0})).manifest.warnings)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_task_that_reads_the_training_file_in_another_way_is_told_so(tiny, fie
 
     def warnings(scored):
         files = {"data.train": [file], "data.eval": [f"other_{file}"], "eval.data": [scored], "data.seq_len": 64}
-        return [w for w in Inputs.of(typed(tiny | ONE | fields | files)).manifest()["warnings"] if "train too" in w]
+        return [w for w in Trainer(typed(tiny | ONE | fields | files)).manifest.warnings if "train too" in w]
 
     assert warnings(file) == [f"{counted} records of eval.data are in data.train too."]
     assert warnings(f"other_{file}") == []
@@ -93,14 +93,14 @@ def test_a_task_that_reads_the_training_file_in_another_way_is_told_so(tiny, fie
 
 def scripted(values, tested):
     """Validation losses by step. The test loss would choose the other way round."""
-    real = Setup.evaluate
+    real = Validation.loss
 
-    def evaluate(self, params, part):
+    def evaluate(self, programs, numbers, params, part):
         if part == "test":
             tested.append(weights.sha256(params))
-        return real(self, params, part) | ({"eval/loss": next(values)} if part == "eval" else {})
+        return real(self, programs, numbers, params, part) | ({"eval/loss": next(values)} if part == "eval" else {})
 
-    return mock.patch.object(Setup, "evaluate", evaluate)
+    return mock.patch.object(Validation, "loss", evaluate)
 
 
 def test_patience_stops_the_best_is_kept_and_the_test_data_meets_it_once(tiny):

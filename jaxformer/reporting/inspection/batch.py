@@ -23,30 +23,32 @@ from jaxformer.training.resolve import validate
 def batch_of(spec: str, step: int) -> dict[str, Any]:
     """Without a step in `spec`, the weights are the last that were saved before this batch, or else the first."""
     run, saved = checkpoints.locate(spec)
-    corpus, manifest = _corpus_of(run), run.manifest() or {}
-    config, origin = corpus.task.config, manifest["started_from"] or {}
-    if not (first := origin.get("step", 0) + 1) <= step <= config.train.steps:
+    corpus, manifest = _corpus_of(run), run.required_manifest()
+    config = corpus.task.config
+    if config.train.callbacks:
+        raise UserError(f"The batches of {run.path} went through its train.callbacks, so they cannot be rebuilt.")
+    if not (first := manifest.first_step + 1) <= step <= config.train.steps:
         raise UserError(f"{run.path} takes the steps {first} to {config.train.steps}, not {step}.")
     if not checkpoints.split_at(spec)[1]:
         steps = checkpoints.saved_steps(run.checkpoints)
         saved = max((each for each in steps if each < step), default=steps[0])
-    features = training_features(corpus, origin.get("row_offset", 0) + (step - 1) * config.train.batch_size)
+    features = training_features(corpus, manifest.first_row(step - 1, config.train.batch_size))
     losses = _row_losses(corpus, load(f"{run.path}@{saved}", {"model.dtype": corpus.task.model.dtype}), features)
     rows = [row | {"loss": loss} for row, loss in zip(described(features, corpus.task), losses, strict=True)]
     return {"step": step, "weights_of_step": saved, "rows": rows}
 
 
 def _corpus_of(run: RunFolder) -> Corpus:
-    manifest = run.manifest() or {}
+    manifest = run.required_manifest()
     fields: dict[str, Any] = (run.config() or {}) | {"imports": run.saved_imports()}
-    if manifest["data"].get("label_counts"):  # A pretrained model may have decided their order, and may be gone.
-        fields["model.labels"] = manifest["model"]["labels"]
+    if manifest.data.get("label_counts"):  # A pretrained model may have decided their order, and may be gone.
+        fields["model.labels"] = manifest.model["labels"]
     fields["cache_dir"] = str(storage.absolute(Config(cache_dir=fields["cache_dir"]).cache))
-    started_in = Path(manifest["directory"])
+    started_in = Path(manifest.directory)
     config, tokenizer_model = validate(load_config(fields)), run.tokenizer_model()
     with contextlib.chdir(started_in if started_in.is_dir() else "."):
         corpus = prepare(config, tokenizer_model=tokenizer_model)
-    if corpus.hashes["train_data"] != manifest["hashes"]["train_data"]:
+    if corpus.hashes["train_data"] != manifest.hashes["train_data"]:
         raise UserError(
             f"The data of {run.path} has changed since it was trained on, so its batches cannot be rebuilt."
         )

@@ -11,8 +11,8 @@ from jaxformer.data.batches import TrainingBatches
 from jaxformer.data.corpus import Corpus
 from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import corpus_of
 
 QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 

@@ -22,8 +22,8 @@ from jaxformer.tokenization.files import FromFile
 from jaxformer.tokenization.portable import exported
 from jaxformer.tokenization.tokenizer import Tokenizer
 from jaxformer.training.config import Config
+from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
-from jaxformer.training.setup import corpus_of
 
 SAMPLE_CHARACTERS = 2_000_000  # Of each language.
 

@@ -1,0 +1,164 @@
+"""Checks on what a user's loop or callbacks hand to a step: its state, its batch, and what the callbacks keep."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxformer.checkpoints.metrics import Metrics
+from jaxformer.core.errors import UserError
+from jaxformer.models.weights import Tree, by_path, map_by_path
+from jaxformer.objectives.model import Features
+from jaxformer.parallel import spanning
+from jaxformer.training.callbacks import Callback, Step, add_metrics
+from jaxformer.training.compiled import CompiledSteps
+from jaxformer.training.step import TrainState
+
+
+class Diverged(RuntimeError):
+    """`Trainer.step` refused an update. `state` has the weights and the optimizer's state from before it."""
+
+    def __init__(self, reason: str, state: TrainState) -> None:
+        super().__init__(reason)
+        self.state = state
+
+
+class UserCallbacks(Callback):
+    """Runs the callbacks of train.callbacks as one, and checks what they leave behind."""
+
+    def __init__(self, callbacks: Sequence[Callback], programs: CompiledSteps, state: TrainState) -> None:
+        self._callbacks, self._programs, self._extra = callbacks, programs, shapes_of_extra(state.extra)
+
+    def before_step(self, step: Step) -> None:
+        for callback in self._callbacks:
+            callback.before_step(step)
+        step.batch = _checked_batch(step.batch, self._programs)
+        self._check_state(step, step.number - 1)
+
+    def after_step(self, step: Step) -> None:
+        if not step.divergence:
+            for callback in self._callbacks:
+                callback.after_step(step)
+            self._check_state(step, step.number)
+
+    def _check_state(self, step: Step, steps_taken: int) -> None:
+        if int(live(step.state).step) != steps_taken:
+            raise UserError(f"A callback changed state.step at step {step.number}. Only an update may count it up.")
+        step.state = _with_checked_extra(step.state, self._extra)
+
+
+def live(state: TrainState) -> TrainState:
+    """The state, unless a step has consumed it."""
+    if not isinstance(state, TrainState):
+        raise UserError(f"A state comes from trainer.init() or trainer.step(), but this is a {type(state).__name__}.")
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(state)):
+        raise UserError(
+            "This state was given to a step, which reuses its memory. Go on with the one that came back, as in"
+            " `state, metrics = trainer.step(state)`. To keep a state, copy it first: jax.tree.map(jnp.copy, state)."
+        )
+    return state
+
+
+def with_first_extra(trainer: Any, state: TrainState) -> TrainState:
+    """The state with what each callback's `init` returns."""
+    if not trainer.callbacks:
+        return state
+    extra: dict[str, Tree] = {}
+    for callback in trainer.callbacks:
+        kept = callback.init(trainer, state)
+        if not isinstance(kept, Mapping) or extra.keys() & kept.keys():
+            raise UserError(f"{callback.option_name}'s init must return a dict, with names that no other callback has.")
+        extra |= kept
+
+    def placed(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            on_mesh = isinstance(leaf.sharding, NamedSharding)
+            return leaf if on_mesh else spanning.from_each_host(leaf, trainer.programs.replicated)
+        if isinstance(leaf, jax.Array) or np.asarray(leaf).dtype.kind not in "biuf" or not np.size(leaf):
+            raise UserError(
+                f"A callback keeps {path}, which no checkpoint can hold. Keep numbers and arrays that are not empty."
+                " For random numbers, use step.seed."
+            )
+        return np.array(leaf)
+
+    extra = map_by_path(placed, extra)
+    return _with_checked_extra(state._replace(extra=extra), shapes_of_extra(extra))
+
+
+def with_evaluation(metrics: Metrics, callback: Callback, trainer: Any, state: TrainState) -> Metrics:
+    """Adds what the callback's `evaluate` returns. It gets a copy of `extra`, so eval.every changes no result."""
+    added = callback.evaluate(trainer, state._replace(extra=jax.tree.map(copy.copy, state.extra)))
+    if not isinstance(added, Mapping) or not all(str(name).startswith("eval/") for name in added):
+        raise UserError(f'{callback.option_name}\'s evaluate must return a dict such as {{"eval/reward": 0.5}}.')
+    return add_metrics(metrics, added)
+
+
+def shapes_of_extra(extra: Tree) -> Tree:
+    """A NumPy array stands for itself, so that it is restored as one."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) if isinstance(x, jax.Array) else x, extra
+    )
+
+
+def _with_checked_extra(state: TrainState, like: Tree) -> TrainState:
+    """Each array gets the type and the place that a checkpoint would give it, so a resumed run computes the same."""
+    if jax.tree.structure(state.extra) != jax.tree.structure(like):  # type: ignore[operator]
+        raise UserError(
+            f"The callbacks keep {list(by_path(state.extra))}, but their init returned {list(by_path(like))}."
+            " Return everything from init, in the same containers, so that a checkpoint can restore it."
+        )
+    donated = {id(leaf) for leaf in jax.tree.leaves(state._replace(extra=None))}
+
+    def checked(path: str, leaf: Any, wanted: Any) -> Any:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        _check_array(f"The callbacks' {path}", leaf, wanted, "init returned")
+        if not isinstance(wanted, jax.ShapeDtypeStruct):
+            return spanning.whole(leaf).astype(wanted.dtype, copy=False)
+        # The next step consumes the weights, and with them any that a callback has kept without copying.
+        leaf = jnp.copy(leaf) if id(leaf) in donated else leaf
+        return jax.device_put(jax.lax.convert_element_type(leaf, wanted.dtype), wanted.sharding)
+
+    return state._replace(extra=map_by_path(checked, state.extra, like))
+
+
+def _checked_batch(batch: Any, programs: CompiledSteps) -> Features:
+    """A whole batch as the compiled step takes it. Each host keeps the rows that its devices hold."""
+    wanted, model = programs.abstract_inputs[0], programs.structure.model
+    if not isinstance(batch, Mapping) or batch.keys() != wanted.keys():
+        given = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+        raise UserError(
+            f"The batch {given}, but this run takes a dict of {', '.join(wanted)}. Start from trainer.batch(0)."
+            " To add a feature, return it from the objective's `features` too."
+        )
+    arrays = {name: spanning.whole(array) for name, array in batch.items()}
+    for name, array in arrays.items():
+        _check_array(f"The batch's {name}", array, wanted[name], "this run's step takes")
+        # JAX would read an id that is out of range as another, and say nothing.
+        are_ids = name in ("inputs", "source") or (name == "targets" and model.head == "vocabulary")
+        if are_ids and array.dtype.kind in "iu" and not 0 <= array.min() <= array.max() < (model.vocab_size or 0):
+            raise UserError(
+                f"The batch's {name} has ids from {array.min()} to {array.max()}, but the vocabulary has"
+                f" {model.vocab_size}. Pad with id 0, and leave a target out by giving it the weight 0."
+            )
+    size = len(next(iter(arrays.values())))
+    rows = spanning.own_rows(programs.by_rows, size)
+    local = {name: array[rows].astype(wanted[name].dtype) for name, array in arrays.items()}
+    return spanning.from_own_rows(local, programs.by_rows, size)
+
+
+def _check_array(name: str, array: Any, wanted: Any, source: str) -> None:
+    """Another width is converted. A float is never made an integer, nor a number a truth value."""
+
+    def rank(dtype: Any) -> int:
+        kinds: Any = (jnp.bool_, jnp.integer, jnp.floating, jnp.generic)
+        return next(place for place, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+    if array.shape != wanted.shape or rank(array.dtype) > rank(wanted.dtype):
+        raise UserError(
+            f"{name} is {array.dtype}{list(array.shape)}, but {source} {wanted.dtype}{list(wanted.shape)}."
+            " Neither may change during a run."
+        )

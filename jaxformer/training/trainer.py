@@ -1,0 +1,272 @@
+"""From a config to trained weights: a step at a time, or a whole run in a folder."""
+
+import dataclasses
+import math
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxformer import storage
+from jaxformer.checkpoints.folder import RunFolder
+from jaxformer.checkpoints.metrics import Metrics
+from jaxformer.checkpoints.result import RunResult
+from jaxformer.core.errors import UserError, from_extra, remedy_for
+from jaxformer.core.load import ConfigLike
+from jaxformer.data.batches import TrainingBatches, blank_batch, prefetched
+from jaxformer.inference.model import LoadedModel
+from jaxformer.models.precision import resolved
+from jaxformer.models.weights import Tree
+from jaxformer.objectives.model import Features
+from jaxformer.parallel import hosts, runtime, spanning
+from jaxformer.parallel.config import Precision
+from jaxformer.parallel.target import target_of
+from jaxformer.pretrained.opening import OpenedModels
+from jaxformer.training import branch, describe, guards, hooks, resume
+from jaxformer.training.attention import Ranker, settled_programs
+from jaxformer.training.callbacks import Callback, Step
+from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
+from jaxformer.training.config import Config
+from jaxformer.training.early_stopping import check_metric
+from jaxformer.training.inputs import corpus_of, mesh_of_hosts
+from jaxformer.training.precision import settle
+from jaxformer.training.pretrained_weights import PretrainedWeights
+from jaxformer.training.resolve import open_models, resolve
+from jaxformer.training.retention import Retention
+from jaxformer.training.run import Run, failure
+from jaxformer.training.schedules import learning_rate
+from jaxformer.training.static_config import Hyperparams, separate
+from jaxformer.training.step import TrainState, variables
+from jaxformer.training.stepper import Stepper
+from jaxformer.training.validation import Validation
+from jaxformer.training.workdir import default_run_folder
+
+STEPS_AHEAD = 2  # Of the devices. Enough that they never wait for the host, and few enough that a stop is prompt.
+
+
+class Trainer:
+    """Takes what `jaxformer.train` takes. `fit` is that run; `init`, `step` and `model` make a loop of your own.
+
+    Creating one prepares the data. The step is traced when it is first needed, and only `fit` writes to the folder.
+    """
+
+    @hosts.on_all("a trainer")
+    def __init__(
+        self,
+        config: ConfigLike | Config,
+        workdir: str | os.PathLike[str] | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        start_from: str | None = None,
+        on_change: resume.OnChange = None,
+        opened: OpenedModels | None = None,
+    ) -> None:
+        """A Config that is resolved already comes with its `opened` models, and has no default folder."""
+        runtime.keep_freed_memory()
+        hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
+        if not isinstance(config, Config):
+            spec, (config, opened) = config, resolve(config, overrides)
+            workdir = default_run_folder(spec, config, opened, start_from) if workdir is None else workdir
+        self.folder, self._on_change = None if workdir is None else RunFolder(storage.path(workdir)), on_change
+        self.opened = opened = opened or open_models(config)
+        config, tokenizer_model = resume.as_stored(config, self.folder, start_from, on_change)
+        if config.log.wandb:
+            from_extra("wandb", "wandb")
+        self.mesh = mesh = mesh_of_hosts(config)
+        self.config = config = settle(config, Precision.of(resolved(config.model, target_of(mesh))))
+        self.corpus = corpus = corpus_of(config, opened, tokenizer_model)
+        self.validation, self.retention = Validation(config, opened, corpus, mesh), Retention(corpus.task, opened, mesh)
+        self.callbacks = config.train.callbacks
+        manifest = self.retention.described(self.validation.described(describe.describe(config, opened, corpus, mesh)))
+        describe.assert_same_inputs(manifest)
+        origin = branch.origin_of(self.folder, start_from, config, opened, corpus.hashes)
+        self.manifest = dataclasses.replace(manifest, started_from=origin)
+        self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
+        self._static, self._numbers = separate(corpus.task, opened)
+        self._is_checked = False
+        runtime.use_compilation_cache(config.cache)
+
+    def init(self) -> TrainState:
+        """The first state: random or pretrained weights, or the checkpoint that `start_from` names."""
+        if origin := self.manifest.started_from:
+            state = self._not_diverged(branch.read_origin(origin, self.programs.abstract_state.durable()))
+            return branch.with_extra_of(origin, guards.with_first_extra(self, state))
+        return guards.with_first_extra(self, self.programs.initialise(self.numbers, self._pretrained.initial()))
+
+    def batch(self, steps_taken: int) -> Features:
+        """The data's batch after so many steps, as NumPy arrays. So a state's next is `trainer.batch(state.step)`."""
+        return self._features(int(steps_taken), None)
+
+    def step(self, state: TrainState, batch: Features | None = None) -> tuple[TrainState, Metrics]:
+        """One update, on this batch or else the data's next. It consumes `state`, and returns the next with metrics."""
+        number, steps = int(guards.live(state).step) + 1, self.config.train.steps
+        if number > steps:
+            raise UserError(f"The schedule of the learning rate ends at train.steps={steps}. Raise that to go on.")
+        if not self._is_checked:
+            self.validation.check_causality(self.variables(state.params))
+            self._is_checked = True
+        stepper, callbacks = Stepper(), [guards.UserCallbacks(self.callbacks, self.programs, state)]
+        stepper.start(self.programs, self.numbers, state)
+        step = self._finish(
+            *self._queue(stepper, number, self.batch(number - 1) if batch is None else batch, callbacks), callbacks
+        )
+        if step.divergence:
+            raise guards.Diverged(step.divergence, self._not_diverged(step.state))
+        # Weights that start at zero hide a leak at first, and this loop may end at any step without evaluating.
+        if self.config.evaluates_at(number) or number.bit_count() == 1:
+            self.validation.check_causality(self.variables(step.state.params))
+        return step.state, step.metrics
+
+    def model(self, state: TrainState) -> LoadedModel:
+        """For generating and scoring. It has a copy of the trained weights, so later steps leave it as it is."""
+        return self.validation.model(self.variables(jax.tree.map(jnp.copy, guards.live(state).params)))
+
+    def evaluate(self, state: TrainState, keep_in: Path | None = None) -> Metrics:
+        """The metrics of the held-out data. Given a run's folder, it saves the predictions of eval.task there."""
+        metrics = self.validation.loss(self.programs, self.numbers, guards.live(state).params, "eval")
+        if math.isfinite(metrics["eval/loss"]):  # A task would refuse other weights, and hide that they diverged.
+            self.validation.check_causality(weights := self.variables(state.params))
+            metrics |= self.validation.metrics(weights, "eval", keep_in, int(state.step))
+            for callback in self.callbacks:
+                metrics = guards.with_evaluation(metrics, callback, self, state)
+        return metrics
+
+    def fit(self, until: int | None = None, *, stepper: Stepper | None = None) -> dict[str, Any]:
+        """Trains the run in its folder, resumes it, or returns its stored result. `until` stops it at that step."""
+        assert self.folder, "A resolved Config comes with its folder."
+        try:
+            with hosts.together("a run"):
+                result = self._fit(
+                    Run(self.folder, self.config, self.manifest, self._on_change), stepper or Stepper(), until
+                )
+        except Exception as error:
+            if isinstance(error, UserError) or not remedy_for(error):
+                raise
+            # Memory ran out before the first step. The folder may hold a good result, so this one is not recorded.
+            result = failure(error, self.folder)
+        return result.to_json() | {"workdir": str(self.folder.path)}
+
+    def _fit(self, run: Run, stepper: Stepper, until: int | None) -> RunResult:
+        """Whatever can be refused is refused before the folder changes."""
+        if run.decision.action == "answer":
+            return run.stored_result()
+        self.manifest = run.manifest
+        programs = self.trace(run.attention_choices() or stepper.choices, stepper.rank)
+        manifest = describe.with_traced_step(run.manifest, self.config, programs)
+        manifest = dataclasses.replace(manifest, adaptation=self._pretrained.adaptation(run.folder.path))
+        inherited = self.init() if run.starts_from_parent else None
+        with run.claimed(manifest, stepper):
+            state = run.checkpoints.restore_latest(self._checkpoint_shapes()) or inherited
+            run.begin(int(state.step) if state else 0, self.corpus.tokenizer_model)
+            try:
+                with hosts.together("training"), stepper.running():
+                    if inherited:  # From here on the run needs nothing from its parent's folder.
+                        run.checkpoints.save(int(inherited.step), inherited.durable())
+                    stepper.start(programs, self.numbers, self._not_diverged(state) if state else self.init())
+                    result = self._loop(run, stepper, until)
+                    run.write_cost(stepper)
+            except UserError:
+                raise
+            except Exception as error:
+                result = run.failed(error)
+            return run.end(result)
+
+    def _loop(self, run: Run, stepper: Stepper, until: int | None) -> RunResult:
+        """Trains until the end, the step `until`, a divergence or a request to stop, and saves the last state."""
+        last = Step(self, stepper, int(stepper.state.step))
+        end = self.config.train.steps if until is None else min(until, self.config.train.steps)
+        queued: deque[tuple[Step, jax.Array]] = deque()
+        with hooks.BuiltIn(run, last) as built_in:
+            callbacks, batch = built_in.in_order(), self.placed_batch
+            if self.callbacks:
+                callbacks, batch = (
+                    built_in.in_order(guards.UserCallbacks(self.callbacks, self.programs, last.state)),
+                    self.batch,
+                )
+            try:
+                for number, features in enumerate(prefetched(batch, range(last.number, end)), last.number + 1):
+                    if last.divergence or last.is_last or built_in.stopping.is_due:
+                        break
+                    queued.append(self._queue(stepper, number, features, callbacks))
+                    ahead = 0 if any(callback.waits_at(number) for callback in callbacks) else STEPS_AHEAD
+                    while len(queued) > ahead and not last.divergence:
+                        last = self._finish(*queued.popleft(), callbacks)
+                while queued and not last.divergence:
+                    last = self._finish(*queued.popleft(), callbacks)
+            finally:  # Hosts that failed at different steps must not leave work queued for the next run.
+                jax.block_until_ready([values for _, values in queued])
+        return built_in.result(last)
+
+    def _queue(
+        self, stepper: Stepper, number: int, batch: Features, callbacks: Sequence[Callback]
+    ) -> tuple[Step, jax.Array]:
+        step = Step(self, stepper, number, batch, learning_rate(self.config.optim, self.config.train.steps, number))
+        for callback in callbacks:
+            callback.before_step(step)
+        return step, stepper.step(step.batch, step.lr)
+
+    def _finish(self, step: Step, values: jax.Array, callbacks: Sequence[Callback]) -> Step:
+        measured = dict(zip(self.programs.metric_names, step.stepper.fetch(values), strict=True))
+        step.take_in(measured, self.config.train.max_loss)
+        for callback in callbacks:
+            callback.after_step(step)
+        return step
+
+    def trace(self, choices: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> CompiledSteps:
+        """Traces the step, which finds a config's remaining mistakes, and settles its attention backends."""
+        blank = self.config.objective.name.features(blank_batch(self.config, self.batches.isolated), self.corpus.task)
+        traced = partial(compiled_steps_for, self._static, self.mesh, shapes_of(blank), shapes_of(self._numbers))
+        self.programs = settled_programs(traced, self.mesh, choices, rank)
+        self._pretrained  # noqa: B018 - weights that do not fit are such a mistake.
+        check_metric(self.config, self.metric_names)
+        return self.programs
+
+    @cached_property
+    def programs(self) -> CompiledSteps:
+        return self.trace()
+
+    @cached_property
+    def numbers(self) -> Hyperparams:
+        """What the compiled step takes beside the state and the batch."""
+        return spanning.from_each_host(self._numbers, self.programs.replicated) | self._pretrained.frozen()
+
+    def variables(self, params: Tree) -> Tree:
+        """A state's weights with the rest of the model's."""
+        return variables(self.programs.structure, params, self.numbers)
+
+    def metric_names(self) -> list[str]:
+        """What the result of a finished run will hold."""
+        names = [name for name in self.programs.metric_names if name != "diverged" and self.config.train.steps]
+        names += (
+            self.validation.loss_names(self.programs) + self.validation.metric_names() + self.retention.metric_names()
+        )
+        return list(dict.fromkeys(names + [name for callback in self.callbacks for name in callback.metrics]))
+
+    @cached_property
+    def _pretrained(self) -> PretrainedWeights:
+        return PretrainedWeights(self.corpus.task, self.opened, self.programs)
+
+    def _checkpoint_shapes(self) -> TrainState:
+        state = self.programs.abstract_state.durable()
+        if not self.callbacks:
+            return state
+        fresh = self.programs.initialise(self.numbers, self._pretrained.initial())
+        return state._replace(extra=guards.shapes_of_extra(guards.with_first_extra(self, fresh).extra))
+
+    def _features(self, steps_taken: int, rows: Sequence[int] | None) -> Features:
+        first_row = self.manifest.first_row(steps_taken, self.config.train.batch_size)
+        return self.config.objective.name.features(self.batches.at(first_row, rows), self.corpus.task)
+
+    def placed_batch(self, steps_taken: int) -> Features:
+        """On the devices. This host reads only the rows that its devices hold."""
+        by_rows, size = self.programs.by_rows, self.config.train.batch_size
+        return spanning.from_own_rows(self._features(steps_taken, spanning.own_rows(by_rows, size)), by_rows, size)
+
+    def _not_diverged(self, state: TrainState) -> TrainState:
+        return state._replace(diverged=spanning.from_each_host(np.False_, self.programs.replicated))
