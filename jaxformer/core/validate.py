@@ -20,8 +20,10 @@ Section = TypeVar("Section")
 def build(cls: type[Section], flat: Flat, prefix: str = "") -> Section:
     """A dataclass of settings, from the values whose paths start with `prefix`. Fields that they lack take defaults."""
     known = dict(all_fields(cls, prefix))
-    own = {path: checked(value, field_at(path, known), path) for path, value in flat.items() if path.startswith(prefix)}
-    return _build(cls, own, prefix)
+    values = {
+        path: checked(value, field_at(path, known), path) for path, value in flat.items() if path.startswith(prefix)
+    }
+    return _build(cls, values, prefix)
 
 
 def typed_fields(overrides: Mapping[str, Any], known: Mapping[str, Field]) -> Flat:

@@ -20,12 +20,12 @@ from jaxformer.training.config import Config
 # Ways to reach a definition, or to read a setting, without its name. "self" stands for passing the option on whole.
 INDIRECT = frozenset(
     """self getattr attrgetter methodcaller getmembers globals locals vars eval exec asdict astuple import_module
-    __import__ __dict__ __doc__ __file__ __getattribute__ __subclasses__ __init_subclass__ metaclass""".split()  # noqa: SIM905
+    __import__ __dict__ __doc__ __file__ __getattribute__ __subclasses__ __init_subclass__ metaclass""".split()
 )
 # Calls and decorators that change nothing but the name they are bound to. Each is a name, or a library's.
 HARMLESS = frozenset(
     """register dataclass setting field Role property cached_property staticmethod classmethod cache lru_cache partial
-    jax jnp optax math""".split()  # noqa: SIM905
+    jax jnp optax math""".split()
 )
 # Those names are believed only if a file has them from Python itself or from one of these.
 LIBRARIES = frozenset(["jaxformer", "dataclasses", "functools", "jax", "optax", "math"])

@@ -6,7 +6,7 @@ from jaxformer.core.lazy import exports
 
 if TYPE_CHECKING:
     from jaxformer.evaluation.metrics import Statistic, means
-    from jaxformer.evaluation.task import EvalTask, Job, Row
+    from jaxformer.evaluation.task import EvalJob, EvalTask, Row
 
-__all__ = ["EvalTask", "Job", "Row", "Statistic", "means"]
-__getattr__ = exports(__name__, {"metrics": "Statistic means", "task": "EvalTask Job Row"})
+__all__ = ["EvalJob", "EvalTask", "Row", "Statistic", "means"]
+__getattr__ = exports(__name__, {"metrics": "Statistic means", "task": "EvalTask EvalJob Row"})

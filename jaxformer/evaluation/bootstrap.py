@@ -17,7 +17,7 @@ def units_of(rows: Sequence[Row], among: Sequence[int] | None = None) -> dict[An
     units = defaultdict(list)
     for index in range(len(rows)) if among is None else among:
         units[rows[index].get("unit", rows[index].get("record"))].append(index)
-    return {unit: np.array(own) for unit, own in units.items()}
+    return {unit: np.array(indices) for unit, indices in units.items()}
 
 
 def resampled(statistic: Statistic, units: Sequence[np.ndarray], resamples: int) -> dict[str, np.ndarray]:

@@ -37,8 +37,8 @@ def prepare(
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
     request = Request.of(model, Config, fields | {"eval.task": task}, FIELDS)
     if task == "loss":
-        others = ", ".join(name for name in registry.options("task") if name != "loss")
-        raise UserError(f"An objective's loss is scored by `train`. Choose a task from {others}.")
+        tasks = ", ".join(name for name in registry.options("task") if name != "loss")
+        raise UserError(f"An objective's loss is scored by `train`. Choose a task from {tasks}.")
     sources: Any = data if isinstance(data, list | tuple) else [data]
     if not sources or not all(isinstance(each, str | os.PathLike) for each in sources):
         raise UserError("An evaluation's data is named by paths. Save records as a file, such as JSON lines.")

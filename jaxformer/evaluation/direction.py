@@ -7,12 +7,12 @@ from jaxformer.core import registry
 _OF_OBJECTIVES = ("loss", "perplexity", "bits_per_byte", "absolute_error", "teacher_divergence", "/forgetting")
 
 
-def direction(metric: str, *own: Any) -> bool | None:
+def direction(metric: str, *chosen: Any) -> bool | None:
     """Whether higher is better, for a name such as eval/f1. None if it is unknown, or neither way is.
 
-    The run's `own` task is asked first, since another may use the name for the opposite.
+    The task that the run has `chosen` is asked first, since another may use the name for the opposite.
     """
-    for task in (*own, *registry.options("task").values()):
+    for task in (*chosen, *registry.options("task").values()):
         if (name := metric.partition("/")[2] or metric) in task.metrics:
             return task.metrics[name]
     return False if metric.endswith(_OF_OBJECTIVES) else metric.endswith("accuracy") or None

@@ -70,17 +70,17 @@ class JaxformerLM(LM):  # type: ignore[valid-type,misc]
         groups, texts = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
             groups[_decoding(dict(request.args[1]))].append(index)
-        for settings, own in groups.items():
+        for settings, indices in groups.items():
             room = self.max_length - (settings.max_new_tokens or 0) * (not self.model.config.family.has_source)
             if room < 1:
                 raise UserError(
                     f"{settings.max_new_tokens} new tokens leave no room in a context of {self.max_length}."
                 )
-            contexts = [self._marked(requests[index].args[0]) for index in own]
+            contexts = [self._marked(requests[index].args[0]) for index in indices]
             prompts = [cut_prompt(self.model, prompt_ids(self.model, text), room) for text in contexts]
             replies = not continues(self.model) or isinstance(contexts[0], Marked)
             outputs = write(self.model, prompts, settings, self.settings.seed, self.batch_size, replies=replies)
-            for index, output in zip(own, outputs, strict=True):
+            for index, output in zip(indices, outputs, strict=True):
                 texts[index] = output["text"]
         return texts
 
@@ -96,7 +96,7 @@ def _decoding(given: dict[str, Any]) -> DecodeConfig:
     sampling = {"temperature": 1.0} | {
         name: given.pop(name) for name in ("temperature", "top_k", "top_p") if name in given
     }
-    search = {ours: given.pop(name) for name, ours in _SEARCH.items() if name in given}
+    search = {field: given.pop(name) for name, field in _SEARCH.items() if name in given}
     if given:
         raise UserError(f"The task's generation_kwargs has {min(given)}, which the adapter does not know.")
     stops = tuple(filter(None, [until] if isinstance(until, str) else until))

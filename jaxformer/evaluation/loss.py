@@ -32,8 +32,8 @@ def held_out_metrics(
 
     The first call with a list as `kept` fills it with the batches, and later ones use those.
     """
-    own = places or range(batch_size)
-    batches = prefetched(lambda row: features(evaluation_batch(data, own, row)), range(0, data.count, batch_size))
+    rows = places or range(batch_size)
+    batches = prefetched(lambda row: features(evaluation_batch(data, rows, row)), range(0, data.count, batch_size))
     if kept == []:
         kept += batches
     totals = total(map(score, kept or batches))
@@ -52,7 +52,8 @@ def held_out_metrics(
 
 def derived_names(objective: Objective, data: Dataset) -> list[str]:
     """The metrics that follow from the loss."""
-    return ["perplexity"] * objective.per_token + ["bits_per_byte"] * bool(objective.covers_text and data.text_bytes)
+    applies = {"perplexity": objective.per_token, "bits_per_byte": objective.covers_text and data.text_bytes}
+    return [name for name in applies if applies[name]]
 
 
 def total(batches: Iterable[dict[str, Term]]) -> dict[str, list[float]]:

@@ -68,7 +68,8 @@ def label_scores(rows: Sequence[Row], positive: str | None) -> Statistic:
         if np.bincount(picks).max() > 1:  # A resample. A thousand calls of the library would take seconds.
             weights = counts, counts, counts * (pairs[:, 0] == pairs[:, 1])
             wanted, given, right = (
-                np.bincount(pairs[:, side], own, len(labels) + 1) for side, own in zip((0, 1, 0), weights, strict=True)
+                np.bincount(pairs[:, side], weight, len(labels) + 1)
+                for side, weight in zip((0, 1, 0), weights, strict=True)
             )
             among = chosen or wanted + given > 0
             totals = {"precision": given, "recall": wanted, "f1": (wanted + given) / 2}
@@ -106,9 +107,9 @@ def correlations(rows: Sequence[Row]) -> Statistic:
     pairs = np.stack([column(rows, "prediction"), column(rows, "target")])
 
     def statistic(picks: np.ndarray) -> dict[str, float]:
-        if not np.ptp(own := pairs[:, picks], axis=1).all():
+        if not np.ptp(picked := pairs[:, picks], axis=1).all():
             return {"spearman": math.nan, "pearson": math.nan}
-        return {"spearman": np.corrcoef(stats.rankdata(own, axis=1))[0, 1], "pearson": np.corrcoef(own)[0, 1]}
+        return {"spearman": np.corrcoef(stats.rankdata(picked, axis=1))[0, 1], "pearson": np.corrcoef(picked)[0, 1]}
 
     return statistic
 
@@ -151,8 +152,12 @@ def answer_scores(prediction: str, references: Sequence[str]) -> dict[str, float
         bare = re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation)))
         return re.sub(f"([{UNSPACED}])", r" \1 ", bare).split()
 
-    def overlap(ours: list[str], theirs: list[str]) -> float:
-        return 2 * (Counter(ours) & Counter(theirs)).total() / len(ours + theirs) if ours or theirs else 1.0
+    def overlap(predicted: list[str], reference: list[str]) -> float:
+        return (
+            2 * (Counter(predicted) & Counter(reference)).total() / len(predicted + reference)
+            if predicted or reference
+            else 1.0
+        )
 
-    ours, wanted = words(prediction), [own for text in references if (own := words(text))] or [[]]
-    return {"exact_match": float(ours in wanted), "f1": max(overlap(ours, theirs) for theirs in wanted)}
+    predicted, wanted = words(prediction), [split for text in references if (split := words(text))] or [[]]
+    return {"exact_match": float(predicted in wanted), "f1": max(overlap(predicted, reference) for reference in wanted)}

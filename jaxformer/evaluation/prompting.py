@@ -1,6 +1,6 @@
 """Zero- and few-shot prompts from templates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +13,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data.records import Role
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
 from jaxformer.objectives.seq2seq import Pair
 from jaxformer.training.config import Config
@@ -24,7 +24,7 @@ BETWEEN = "\n\n"
 class Question(NamedTuple):
     item: Item
     text: str
-    row: Row  # How its row begins.
+    row: Row  # The first entries of its row: "record", "draw" and "shots".
 
 
 class Prompted(EvalTask):
@@ -54,15 +54,15 @@ class Prompted(EvalTask):
                     f" another field is the answer, name it with data.fields.{role.name}."
                 )
         known = {role.name: role._replace(required=True) for role in self.asks}
-        own = [name for name in names if name not in (*self.supplies, *(role.name for role in answers))]
-        if not own and not self.supplies:
+        shown_fields = [name for name in names if name not in (*self.supplies, *(role.name for role in answers))]
+        if not shown_fields and not self.supplies:
             raise UserError("prompt.template names no field of the question. Write one as {{ text }}.")
-        return *(known.get(name, Role(name, (name,), "any")) for name in own), *answers
+        return *(known.get(name, Role(name, (name,), "any")) for name in shown_fields), *answers
 
-    def own_template(self, job: Job) -> str:
+    def own_template(self, job: EvalJob) -> str:
         return self.template if continues(job.model) else f"{{{{ {self.asks[0].name} }}}}"
 
-    def render(self, job: Job, item: Item) -> str:
+    def render(self, job: EvalJob, item: Item) -> str:
         template = _compiled(job.config.prompt.template or self.own_template(job))[0]
         try:
             text = template.render(item.fields)
@@ -72,8 +72,8 @@ class Prompted(EvalTask):
             raise item.wrong("its prompt is empty.")
         return text
 
-    def questions(self, job: Job, room: Callable[[Item], int], items: list[Item] | None = None) -> list[Question]:
-        """Within a draw, all follow the same examples, except that none follows itself. Each fits its `room`."""
+    def questions(self, job: EvalJob, room: Callable[[Item], int], items: list[Item] | None = None) -> list[Question]:
+        """Few-shot prompts of at most `room` tokens. A draw's prompts share examples, but none shows itself."""
         settings, pool = job.config.prompt, (job.examples or job.records).items
         rendered, questions, fewer = [self.render(job, item) for item in items or job.items], [], 0
         for draw in range(settings.draws):
@@ -96,7 +96,7 @@ class Prompted(EvalTask):
             )
         return questions
 
-    def _shortened(self, job: Job, item: Item, room: int) -> str:
+    def _shortened(self, job: EvalJob, item: Item, room: int) -> str:
         """Its longest field is cut until the prompt fits, so that the template's own words all stay."""
         while (excess := len(prompt_ids(job.model, prompt := _prompt(job, [], self.render(job, item)))) - room) > 0:
             names = _compiled(job.config.prompt.template or self.own_template(job))[1]
@@ -112,18 +112,30 @@ class Prompted(EvalTask):
         return prompt
 
 
-def rank_choices(job: Job, questions: Sequence[Question], choices: Sequence[Sequence[str]]) -> list[np.ndarray]:
+def room_before(job: EvalJob, answers: Iterable[str]) -> int:
+    """Tokens that a prompt may have, if each of these answers is to be scored after it."""
+    return room_beside(job, max(len(job.model.text.encode(f" {answer}")) for answer in answers))
+
+
+def room_beside(job: EvalJob, output_tokens: int) -> int:
+    """Tokens that a prompt may have. In an encoder-decoder the output takes none of them."""
+    if trained := job.model.usage.source_tokens:
+        return job.config.eval.max_tokens or trained
+    return job.max_tokens if job.model.config.family.has_source else job.max_tokens - output_tokens
+
+
+def rank_choices(job: EvalJob, questions: Sequence[Question], choices: Sequence[Sequence[str]]) -> list[np.ndarray]:
     """Each question's log-probability of each of its choices."""
-    flat = [(question, choice) for question, own in zip(questions, choices, strict=True) for choice in own]
+    flat = [(question, choice) for question, offered in zip(questions, choices, strict=True) for choice in offered]
     scored = job.likelihoods([_answered(job, q.text, choice) for q, choice in flat], [q.item for q, _ in flat])
     return np.split(np.array([each.total for each in scored]), np.cumsum(list(map(len, choices)))[:-1])
 
 
-def _answered(job: Job, question: str, answer: str) -> Pair:
+def _answered(job: EvalJob, question: str, answer: str) -> Pair:
     return pair_ids(job.model, question, _spaced(question, answer) if _runs_on(job) else answer)
 
 
-def _runs_on(job: Job) -> bool:
+def _runs_on(job: EvalJob) -> bool:
     return continues(job.model) and not job.config.prompt.chat
 
 
@@ -131,7 +143,7 @@ def _spaced(question: str, answer: str) -> str:
     return answer if question[-1:].isspace() or answer[:1].isspace() else f" {answer}"
 
 
-def _prompt(job: Job, shots: list[tuple[str, str]], question: str) -> str:
+def _prompt(job: EvalJob, shots: list[tuple[str, str]], question: str) -> str:
     settings = job.config.prompt
     opening = settings.instruction.replace("\\n", "\n") + BETWEEN if settings.instruction else ""
     if not settings.chat:

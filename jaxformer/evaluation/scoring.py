@@ -18,7 +18,7 @@ from jaxformer.evaluation.bootstrap import estimates, units_of
 from jaxformer.evaluation.metrics import Row, Statistic, library
 from jaxformer.evaluation.records import Records
 from jaxformer.evaluation.scale import Scale
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.constraints import read_schema
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import identity_of
@@ -30,15 +30,10 @@ logger = logging.getLogger(__name__)
 
 MAX_SLICES = 100
 FEW_UNITS = 30
-READING: tuple[str, ...] = (
-    "data.fields.",
-    "data.columns",
-    "data.format",
-    "data.encoding",
-    "data.quoting",
-    "data.text_unit",
+READING = (  # The fields that say how files are read.
+    *("data.fields.", "data.columns", "data.format", "data.encoding", "data.quoting", "data.text_unit"),
+    *("data.media_dir", "data.name_pattern", "data.class_caption"),
 )
-READING += ("data.media_dir", "data.name_pattern", "data.class_caption")
 SECTIONS = ("eval.", "prompt.", "decode.", "rag.")
 OF_SELECTION = ("eval.every", "eval.metric", "eval.choose", "eval.patience")
 OF_TRAINING = (*OF_SELECTION, "eval.data", "eval.test_data")
@@ -59,13 +54,15 @@ class Evaluation:
     examples: Records | None
 
     @classmethod
-    def of(cls, config: Config, sources: Sequence[str], records: Records | None = None) -> "Evaluation":
+    def of(cls, config: Config, sources: Sequence[str], split: Records | None = None) -> "Evaluation":
+        """Reads the sources, unless it is given the `split` that a run holds out of them."""
         task = config.eval.task
         check_fields(config)
         for name in task.libraries:
             library(name)
         examples = task.read(config.prompt.examples, config) if config.prompt.examples else None
-        evaluation = cls(config, tuple(sources), task.gathered(records or task.read(sources, config)), examples)
+        records = task.from_split(split) if split else task.read(sources, config)
+        evaluation = cls(config, tuple(sources), records, examples)
         for name in config.eval.slices:
             if len({str(item.fields[name]) for item in evaluation.records.items}) > MAX_SLICES:
                 raise UserError(f"eval.slices names {name}, which has more than the limit of {MAX_SLICES} values.")
@@ -76,13 +73,13 @@ class Evaluation:
         return self.config.eval.task
 
     def settings(self) -> Flat:
-        """Those that differ from their defaults and decide the result."""
+        """The config fields that differ from their defaults and decide the result."""
         config = self.config
-        wanted = (*SECTIONS, *READING, *["seed"] * draws(config))
+        wanted = (*SECTIONS, *READING, "seed") if draws(config) else (*SECTIONS, *READING)
         return {path: value for path, value in record.changed_fields(config, wanted).items() if path not in OF_TRAINING}
 
     def hashes(self) -> dict[str, Any]:
-        """Of everything else that decides it, but the model."""
+        """Hashes of what else decides the result, apart from the scored model."""
         schema = self.config.decode.schema or "{"
         return {
             "data": self.records.sha256,
@@ -94,9 +91,9 @@ class Evaluation:
 
     def scale(self, tokenizer: Tokenizer | None) -> Scale:
         """What a result must share with another to be compared. Prompts and ways to decode are free to differ."""
-        own = f"eval.{self.task.option_name}."
-        fixed = record.changed_fields(self.config, ("eval.task", "eval.limit", own, *READING))
-        fixed = {path: value for path, value in fixed.items() if path.removeprefix(own) not in self.task.methods}
+        prefix = f"eval.{self.task.option_name}."
+        fixed = record.changed_fields(self.config, ("eval.task", "eval.limit", prefix, *READING))
+        fixed = {path: value for path, value in fixed.items() if path.removeprefix(prefix) not in self.task.methods}
         fixed.pop("data.media_dir", None)  # The files' hashes say what was found there.
         some_pieces = record.digest(
             tokenizer and [tokenizer.vocab_size, tokenizer.pieces(range(0, tokenizer.vocab_size, 97))]
@@ -114,7 +111,7 @@ class Evaluation:
     def score(self, model: LoadedModel, intervals: bool = True) -> Scored:
         config, task = self.config, self.task
         task.check_model(model, config)
-        job = Job(model.metered(), config, self.records, self.examples)
+        job = EvalJob(model.metered(), config, self.records, self.examples)
         rows, cost = task.predict(job), job.model.meter.report(model.config, model.params)
         rows = _placed(rows, job)
         statistic, resamples = task.statistic(rows), config.eval.resamples if intervals else None
@@ -130,7 +127,7 @@ class Evaluation:
             result |= {"slices": slices}
         if "draw" in rows[0]:
             result |= {"draws": _spread(rows, statistic)}
-        warnings = [*job.warnings, *_doubts(job, result)]
+        warnings = [*job.warnings, *_warnings(job, result)]
         for warning in warnings if intervals else ():
             warn_once(logger, warning)
         more: dict[str, Any] = {
@@ -157,8 +154,8 @@ def check_fields(config: Config) -> None:
             raise UserError(f"{path} has no effect under eval.task={task.option_name}. Leave it out.")
 
 
-def _placed(rows: list[Row], job: Job) -> list[Row]:
-    """With their places in the files, and their values of what is sliced by. No record may be left out."""
+def _placed(rows: list[Row], job: EvalJob) -> list[Row]:
+    """Adds to each row its record's file and line, and its values of the slices. Every record must have a row."""
     items, task, fields = job.items, job.config.eval.task, job.config.eval.slices
     made_up = bool(rows) and all("unit" in row and "record" not in row for row in rows)
     if made_up and fields:
@@ -169,9 +166,9 @@ def _placed(rows: list[Row], job: Job) -> list[Row]:
         )
     for row in rows:
         item = None if made_up else items[row["record"]]
-        own = {name: row[name] for name in task.slices if name in row}
-        own |= {name: item.fields[name] for name in fields if item}
-        row |= ({"place": item.place} if item else {}) | ({"slices": own} if own else {})
+        slices = {name: row[name] for name in task.slices if name in row}
+        slices |= {name: item.fields[name] for name in fields if item}
+        row |= ({"place": item.place} if item else {}) | ({"slices": slices} if slices else {})
     return rows
 
 
@@ -179,18 +176,21 @@ def _sliced(rows: list[Row], name: str, statistic: Statistic, resamples: int | N
     by_value = defaultdict(list)
     for index, row in enumerate(rows):
         by_value[str(row["slices"][name])].append(index)
-    units = {value: list(units_of(rows, own).values()) for value, own in by_value.items()}
-    return {value: {"count": len(own)} | estimates(statistic, own, resamples) for value, own in units.items()}
+    units = {value: list(units_of(rows, indices).values()) for value, indices in by_value.items()}
+    return {
+        value: {"count": len(members)} | estimates(statistic, members, resamples) for value, members in units.items()
+    }
 
 
 def _spread(rows: list[Row], statistic: Statistic) -> dict[str, Any]:
+    """Each metric under each draw of few-shot examples, with its standard deviation."""
     draws = np.array([row["draw"] for row in rows])
     each = [statistic(np.flatnonzero(draws == draw)) for draw in np.unique(draws)]
-    values = {name: [float(own[name]) for own in each] for name in each[0]}
-    return {name: {"values": own, "std": float(np.std(own, ddof=1))} for name, own in values.items()}
+    values = {name: [float(of_draw[name]) for of_draw in each] for name in each[0]}
+    return {name: {"values": series, "std": float(np.std(series, ddof=1))} for name, series in values.items()}
 
 
-def _doubts(job: Job, result: dict[str, Any]) -> list[str]:
+def _warnings(job: EvalJob, result: dict[str, Any]) -> list[str]:
     flat = [name for name, ends in result["ci95"].items() if ends and ends[0] == ends[1]]
     undefined = [name for name, value in result["metrics"].items() if math.isnan(value)]
     units = result["units"]
@@ -201,4 +201,4 @@ def _doubts(job: Job, result: dict[str, Any]) -> list[str]:
         f"The units to resample are few ({units}), so the intervals are too narrow or missing.": units < FEW_UNITS,
         f"These do not vary with the examples, so their intervals say nothing: {', '.join(flat)}.": flat,
     }
-    return [doubt for doubt, applies in checks.items() if applies]
+    return [warning for warning, applies in checks.items() if applies]

@@ -1,7 +1,7 @@
 """The contract of an evaluation task: from records to a row for each prediction, and from rows to metrics."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,13 +9,10 @@ import numpy as np
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option, register
-from jaxformer.data import media
 from jaxformer.data.records import TEXT, Role
-from jaxformer.data.task import Task
 from jaxformer.evaluation.metrics import Row, Statistic, means
 from jaxformer.evaluation.records import Item, Records, read_records
 from jaxformer.inference.generation import with_defaults, write
-from jaxformer.inference.images import image_outputs
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import require_writer
 from jaxformer.inference.scoring import Likelihood, likelihoods
@@ -27,18 +24,21 @@ from jaxformer.training.config import Config
 
 
 @dataclass
-class Job:
-    """A model with the records to score it on."""
+class EvalJob:
+    """What `predict` is given: the model, the records, and batched ways to run the one on the other."""
 
     model: LoadedModel
     config: Config
     records: Records
     examples: Records | None = None  # Those of prompt.examples.
-    cut: set[Any] = field(default_factory=set)  # Something for each text that lost tokens.
+    cut: set[Any] = field(
+        default_factory=set
+    )  # A key for each text that was truncated. The result warns of their number.
     warnings: list[str] = field(default_factory=list)
 
     @property
     def items(self) -> list[Item]:
+        """The records to score: all, or the first eval.limit."""
         return self.records.items[: self.config.eval.limit]
 
     @property
@@ -52,11 +52,8 @@ class Job:
             raise UserError(f"eval.max_tokens={asked} is past the {model.context:,} tokens of {model.name}'s context.")
         return asked or model.usual_tokens
 
-    def framing(self) -> Task:
-        return framing_of(self.model, self.config, self.max_tokens)
-
     def likelihoods(self, pairs: Sequence[Pair], items: Sequence[Item] = ()) -> list[Likelihood]:
-        """`items` are the pairs' records, for an error to name."""
+        """The log-probability of each (context ids, target ids). `items` are the pairs' records, for errors to name."""
         for (_, target), item in zip(pairs, items, strict=False):
             if not 0 < len(target) <= self.max_tokens:
                 raise item.wrong(
@@ -67,35 +64,22 @@ class Job:
         return results
 
     def outputs(self, texts: Sequence[tuple[str, str | None]]) -> np.ndarray:
-        """A pooled head's output for each text or pair."""
-        outputs, cut = pooled_outputs(self.model, self.framing(), texts, self.batch_size)
+        """A classifier's logits, or an embedding, for each (text, second text or None)."""
+        outputs, cut = pooled_outputs(
+            self.model, framing_of(self.model, self.config, self.max_tokens), texts, self.batch_size
+        )
         self.cut |= {texts[place] for place in cut}
         return outputs
 
-    def image_outputs(self, items: Sequence[Item]) -> np.ndarray:
-        """The same for each record's image."""
-        files = [media.file_of(item.fields["image"]) for item in items]
-        return image_outputs(self.model, files, self.batch_size).astype(np.float64)
-
-    def room_before(self, answers: Iterable[str]) -> int:
-        """Tokens that a prompt may have, if each of these is to be scored after it."""
-        return self._room(max(len(self.model.text.encode(f" {answer}")) for answer in answers))
-
-    def room_to_write(self, usual_tokens: int) -> int:
-        """The same beside an output, which is given at most half of the row."""
-        return self._room(min(self.config.decode.max_new_tokens or usual_tokens, self.max_tokens // 2))
-
-    def _room(self, taken: int) -> int:
-        if trained := self.model.usage.source_tokens:
-            return self.config.eval.max_tokens or trained
-        return self.max_tokens - taken * (not self.model.config.family.has_source)
-
     def write(self, prompts: Sequence[Ids], usual_tokens: int, usual_stops: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """Generates after each prompt. The usual length and stops apply unless the fields under `decode` set them."""
         config, model = self.config, self.model
         settings = with_defaults(config.decode, usual_tokens, usual_stops)
-        return self.watching(write(model, prompts, settings, config.seed, self.batch_size, replies=config.prompt.chat))
+        return self.warn_if_cut_short(
+            write(model, prompts, settings, config.seed, self.batch_size, replies=config.prompt.chat)
+        )
 
-    def watching(self, outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def warn_if_cut_short(self, outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if short := sum(output["stop_reason"] in ("length", "context") for output in outputs):
             self.warnings.append(
                 f"{short:,} of {len(outputs):,} outputs were cut short, by the model's context or by"
@@ -105,34 +89,41 @@ class Job:
 
 
 class EvalTask(Option):
-    """A row's "record" is the index of its item. Rows with one "unit", or else one record, are resampled together."""
+    """A way to score a model: `predict` gives a row for each prediction, and `statistic` turns rows into metrics.
 
-    # Each with whether higher is better, or None. The first is the one that tables show.
+    A row's "record" is the index of its item. The bootstrap resamples records, or else the rows' "unit".
+    """
+
+    # Each name with whether higher is better, or None if neither way is. Tables show the first.
     metrics: ClassVar[dict[str, bool | None]] = {}
-    heads: ClassVar[tuple[Head, ...]] = ("vocabulary",)
-    modality: ClassVar[tuple[str | None, ...]] = (None,)  # "image" or "audio", or None for text alone.
+    per_token: ClassVar[tuple[str, ...]] = ()  # Metrics that cannot be compared between tokenizers.
+    slices: ClassVar[tuple[str, ...]] = ()  # Keys of its rows, each of whose values is also scored apart.
+    heads: ClassVar[tuple[Head, ...]] = ("vocabulary",)  # The model must have one of these.
+    modality: ClassVar[tuple[str | None, ...]] = (None,)  # And read one of these: "image", "audio", or None for text.
     plain_text: ClassVar[str | None] = None  # If it reads text files: what a record is, unless data.text_unit says.
-    reads: ClassVar[tuple[str, ...]] = ()  # Of "prompt.", "decode." and "rag.", the sections that it uses.
-    libraries: ClassVar[tuple[str, ...]] = ()  # From the eval extra.
-    slices: ClassVar[tuple[str, ...]] = ()  # Keys of its rows.
-    methods: ClassVar[tuple[str, ...]] = ()  # Settings in which results may differ and still be compared.
-    per_token: ClassVar[tuple[str, ...]] = ()  # Metrics whose scale depends on the tokenizer.
+    reads: ClassVar[tuple[str, ...]] = ()  # The config fields beside eval.* that it uses, as in ("prompt.", "decode.").
+    methods: ClassVar[tuple[str, ...]] = ()  # Its settings in which two results may differ and still be compared.
+    libraries: ClassVar[
+        tuple[str, ...]
+    ] = ()  # Modules from the eval extra that it needs. Results record their versions.
 
     def roles(self, config: Config) -> tuple[Role, ...]:
         """The fields that it reads from a record."""
         return (TEXT,)
 
     def all_roles(self, config: Config) -> tuple[Role, ...]:
-        own = self.roles(config)
-        return *own, *(Role(name, (name,), "any") for name in config.eval.slices if name not in [r.name for r in own])
+        """With the fields of eval.slices."""
+        roles = self.roles(config)
+        names = {role.name for role in roles}
+        return *roles, *(Role(name, (name,), "any") for name in config.eval.slices if name not in names)
 
     def read(self, sources: Sequence[str], config: Config) -> Records:
         if self.plain_text and config.data.text_unit == "file":
             config = dataclasses.replace(config, data=dataclasses.replace(config.data, text_unit=self.plain_text))  # type: ignore[arg-type]
         return read_records(sources, config, self.all_roles(config), bool(self.plain_text))
 
-    def gathered(self, records: Records) -> Records:
-        """With the records that make one item joined."""
+    def from_split(self, records: Records) -> Records:
+        """Takes the place of `read` when a run scores the records that it holds out of its training data."""
         return records
 
     def check_model(self, model: LoadedModel, config: Config) -> None:
@@ -152,10 +143,11 @@ class EvalTask(Option):
             require_writer(model, f"The task {self.option_name}")
 
     def other_models(self, config: Config) -> tuple[str, ...]:
+        """The names of the other models that it runs. A stored result is stale once one of them changes."""
         return ()
 
-    def predict(self, job: Job) -> list[Row]:
-        """Rows that JSON can hold."""
+    def predict(self, job: EvalJob) -> list[Row]:
+        """A dict that JSON can hold for each prediction. Every item needs at least one."""
         raise NotImplementedError
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
@@ -163,11 +155,11 @@ class EvalTask(Option):
         return means(rows, list(self.metrics))
 
     def details(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """More for the result to hold."""
+        """Further entries of evaluation.json, such as a reliability diagram."""
         return {}
 
     def files(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
-        """More files of JSON lines, by name."""
+        """Further files of JSON lines for the evaluation's folder, by name."""
         return {}
 
 

@@ -40,8 +40,8 @@ class Joined:
     def read(self, wanted: Arrays) -> dict[str, jax.Array]:
         arrays: dict[str, jax.Array] = {}
         for part, sees in ((self.image, True), (self.text, False)):
-            if part and (own := {path: x for path, x in wanted.items() if path.startswith(OF_IMAGES) == sees}):
-                arrays |= part.read(own)
+            if part and (of_part := {path: x for path, x in wanted.items() if path.startswith(OF_IMAGES) == sees}):
+                arrays |= part.read(of_part)
         return arrays
 
     def identity(self, cache: Path) -> dict[str, str]:
@@ -83,6 +83,8 @@ def _encoder_fields(image: Pretrained) -> Flat:
     if tower.layer_changes or tower.full_attention_every:
         raise UserError(f"The layers of {image.spec} differ, and those of an encoder beside a text model cannot.")
     family: Any = model.family.explicit(model)
-    own = {path: getattr(family, path) for path, _ in all_fields(ImageConfig)}
-    known, its = dict(all_fields(EncoderConfig, "model.")), model_fields(tower)
-    return own | {path.replace("model.", "encoder.", 1): value for path, value in its.items() if path in known}
+    image_fields = {path: getattr(family, path) for path, _ in all_fields(ImageConfig)}
+    known, tower_fields = dict(all_fields(EncoderConfig, "model.")), model_fields(tower)
+    return image_fields | {
+        path.replace("model.", "encoder.", 1): value for path, value in tower_fields.items() if path in known
+    }

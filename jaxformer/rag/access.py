@@ -56,5 +56,5 @@ def _matching(documents: Sequence[Metadata], where: Sequence[str]) -> np.ndarray
                 f"rag.where names {key}, which no document has.{suggestion(key, known)} They have: {', '.join(known)}."
             )
     return np.array(
-        [all(own & set(map(str.casefold, x.values(key))) for key, own in wanted.items()) for x in documents], bool
+        [all(values & set(map(str.casefold, x.values(key))) for key, values in wanted.items()) for x in documents], bool
     )

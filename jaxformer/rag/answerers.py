@@ -25,12 +25,16 @@ _DECLINES = re.compile(r"\W*(i (do not|don.t) know|unanswerable)", re.IGNORECASE
 
 
 class Claim(NamedTuple):
+    """One sentence of a draft."""
+
     text: str
     cited: tuple[int, ...]  # Places among the passages that were shown.
     sentence: int | None = None  # Its place in the passage, if it is quoted.
 
 
 class Draft(NamedTuple):
+    """An answer before it is checked against its passages."""
+
     claims: list[Claim]
     confidence: float
     shown: list[Hit]
@@ -68,8 +72,8 @@ def _span(question: str, hits: list[Hit], model: LoadedModel, config: Config) ->
     """The answer is the span's whole sentence, which keeps a rule's conditions with it."""
     records = [{"question": question, "context": hit.passage.text, "answers": []} for hit in hits]
     found = []
-    for passage, own in enumerate(window_outputs(model, framing_of(model, config), SpanQa(), records, ROWS)[0]):
-        for arrays, logits in own:
+    for passage, windows in enumerate(window_outputs(model, framing_of(model, config), SpanQa(), records, ROWS)[0]):
+        for arrays, logits in windows:
             if arrays["window"][0] < arrays["window"][1]:
                 score, first, last = best_span(arrays, logits, MAX_SPAN)
                 chance = math.exp(score - scipy.special.logsumexp(logits, axis=0).sum())
@@ -88,7 +92,7 @@ def _span(question: str, hits: list[Hit], model: LoadedModel, config: Config) ->
 
 def _written(question: str, hits: list[Hit], model: LoadedModel, config: Config) -> Draft:
     settings, chats = with_defaults(config.decode, USUAL_ANSWER, ()), bool(model.text.chat_template)
-    to_write = (settings.max_new_tokens or 0) * (not model.config.family.has_source)
+    to_write = 0 if model.config.family.has_source else settings.max_new_tokens or 0
     budget = min(config.rag.prompt_tokens, model.context - to_write)
     for count in range(len(hits), 0, -1):
         prompt = prompt_of(config.rag.instruction, question, [hit.text for hit in hits[:count]])

@@ -59,8 +59,8 @@ class Assistant:
         day, retriever = date_of(datetime.date.today() if as_of is None else as_of, "as_of"), self._current()
         models, settings = retriever.models, retriever.settings
         found = retriever.search(question, names, day, max(settings.candidates, settings.top_k))
-        outcome = answer(question, hits := retriever.rerank(question, found), models)
-        result, draft = outcome.result() | {"as_of": day}, outcome.draft
+        reply = answer(question, hits := retriever.rerank(question, found), models)
+        result, draft = reply.result() | {"as_of": day}, reply.draft
         used = {role: self._loaded.get(getattr(settings, role)) for role in MODELS}
         versions = {
             "jaxformer": code_version(),

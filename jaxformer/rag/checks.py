@@ -13,21 +13,7 @@ from jaxformer.rag.terms import terms_of
 ALIKE = 0.7  # The share of words that two statements of one rule have in common.
 _NEGATION = re.compile(r"\b(?:no|not|never|cannot|none|neither|nor)\b|n['\u2019]t\b", re.IGNORECASE)
 _AUXILIARIES = {"do", "doe", "does", "did"}  # A negation brings them along.
-_NUMBER_WORDS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-]
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
 _NUMBER = re.compile(rf"\d+(?:[.,]\d+)*|\b(?:{'|'.join(_NUMBER_WORDS)})\b")
 
 
@@ -68,18 +54,18 @@ def supports(claim: Claim, shown: Sequence[Hit], settings: RagConfig) -> list[Su
     return [next(filter(None, (support(claim, passage, shown, settings) for passage in range(len(shown)))), None)]
 
 
-def rival(question: str, hit: Hit, sentence: int, others: Sequence[Hit], settings: RagConfig) -> Hit | None:
+def rival(question: str, hit: Hit, sentence: int, hits: Sequence[Hit], settings: RagConfig) -> Hit | None:
     """Another document that states the same rule otherwise, unless the question's words single out this one."""
     text = hit.passage.sentences[sentence].said
     words, asked = _words(text, settings), _words(question, settings)
-    ours = asked & _words(hit.heading + text, settings)
-    for other in (each for each in others if each.source.document != hit.source.document):
-        for theirs in (each.said for each in other.passage.sentences):
-            their_words, figures = _words(theirs, settings), (_figures(text), _figures(theirs))
+    singled_out = asked & _words(hit.heading + text, settings)
+    for other in (each for each in hits if each.source.document != hit.source.document):
+        for statement in (each.said for each in other.passage.sentences):
+            their_words, figures = _words(statement, settings), (_figures(text), _figures(statement))
             differs = all(figures) and not (figures[0] <= figures[1] or figures[1] <= figures[0])
-            differs = differs or bool(_NEGATION.search(text)) != bool(_NEGATION.search(theirs))
+            differs = differs or bool(_NEGATION.search(text)) != bool(_NEGATION.search(statement))
             alike = 2 * len(words & their_words) >= ALIKE * (len(words) + len(their_words)) > 0
-            if differs and alike and ours <= _words(other.heading + theirs, settings):
+            if differs and alike and singled_out <= _words(other.heading + statement, settings):
                 return other
     return None
 

@@ -25,7 +25,9 @@ _READERS |= {".html": markup.of_html, ".htm": markup.of_html}
 _RECORD = Reading((Role("id", ("_id", "id"), "label"), Role("text", ("text",), "any")), scored=True)
 
 
-class Source(NamedTuple):
+class DocumentFile(NamedTuple):
+    """A file to index, with the YAML file beside it that holds its metadata."""
+
     name: str  # Within the folder.
     file: files.File
     sidecar: files.File | None
@@ -47,11 +49,11 @@ class Passage(NamedTuple):
 
 def heading_of(title: str, passage: Passage, settings: ChunkConfig) -> str:
     """What models read before a passage's text."""
-    names = [title, "" if passage.page else passage.section] * settings.headings
-    return " > ".join(filter(None, names)) + " " * any(names)
+    heading = " > ".join(filter(None, (title, "" if passage.page else passage.section)))
+    return f"{heading} " if heading and settings.headings else ""
 
 
-def sources_of(docs: str, config: Config, skip: Path | None = None) -> tuple[list[Source], list[str]]:
+def sources_of(docs: str, config: Config, skip: Path | None = None) -> tuple[list[DocumentFile], list[str]]:
     """The documents in a file, a folder or a glob, and the names of other files. `skip` is the index's folder."""
     place = storage.path(public.locate(docs, config))
     root = next(each for each in (place, *place.parents) if each.is_dir())
@@ -61,10 +63,10 @@ def sources_of(docs: str, config: Config, skip: Path | None = None) -> tuple[lis
         raise UserError(f"{docs} has no document. Their names end in .md, .txt, .html, .pdf or .jsonl.")
     # Looked for on the disk, because a glob for *.pdf would leave them out, and with them the groups.
     beside = {folder: _sidecars(folder) for folder in {path.parent for path in wanted}}
-    sidecars = {path: own for path in wanted if (own := _sidecar(path, beside[path.parent]))}
+    sidecars = {path: sidecar for path in wanted if (sidecar := _sidecar(path, beside[path.parent]))}
     stamps = {path: storage.stamp_of(path) for path in sidecars.values()} | {path: found[path] for path in wanted}
-    others = [path for path in found if path not in stamps]
-    for path in others:
+    skipped = [path for path in found if path not in stamps]
+    for path in skipped:
         small = format_of(path) in (".yaml", ".yml", ".json") and found[path][0] <= MAX_FRONT_MATTER
         if small and re.search(r"(?i)\bgroups?\W{0,2}:", _text(path, config)):
             raise UserError(
@@ -72,10 +74,12 @@ def sources_of(docs: str, config: Config, skip: Path | None = None) -> tuple[lis
             )
     known = {file.path: file for file in files.identify(stamps, config.cache)}
     sources = [
-        Source(path.relative_to(root).as_posix(), known[path], known[sidecars[path]] if path in sidecars else None)
+        DocumentFile(
+            path.relative_to(root).as_posix(), known[path], known[sidecars[path]] if path in sidecars else None
+        )
         for path in wanted
     ]
-    return sources, [path.relative_to(root).as_posix() for path in others]
+    return sources, [path.relative_to(root).as_posix() for path in skipped]
 
 
 def _is_aside(path: Path, index: Path | None) -> bool:
@@ -86,7 +90,7 @@ def _is_aside(path: Path, index: Path | None) -> bool:
 
 def _sidecars(folder: Path) -> dict[str, list[Path]]:
     listed = sorted((each for each in storage.children(folder) if format_of(each) in (".yaml", ".yml")), key=_stem)
-    return {stem: list(own) for stem, own in itertools.groupby(listed, _stem)}
+    return {stem: list(paths) for stem, paths in itertools.groupby(listed, _stem)}
 
 
 def _stem(path: Path) -> str:
@@ -94,10 +98,10 @@ def _stem(path: Path) -> str:
 
 
 def _sidecar(path: Path, beside: dict[str, list[Path]]) -> Path | None:
-    own = beside.get(path.name.casefold(), []) + beside.get(_stem(path), [])
-    if own[1:]:
-        raise UserError(f"{own[0]} and {own[1]} both describe {path.name}. Keep one.")
-    return own[0] if own else None
+    found = beside.get(path.name.casefold(), []) + beside.get(_stem(path), [])
+    if found[1:]:
+        raise UserError(f"{found[0]} and {found[1]} both describe {path.name}. Keep one.")
+    return found[0] if found else None
 
 
 def _text(path: Path, config: Config) -> str:
@@ -107,7 +111,7 @@ def _text(path: Path, config: Config) -> str:
     return without_nul(text, path)
 
 
-def read(source: Source, config: Config) -> Iterator[tuple[Metadata, list[Passage]]]:
+def read(source: DocumentFile, config: Config) -> Iterator[tuple[Metadata, list[Passage]]]:
     path, chunk, kind = source.file.path, config.rag.chunk, format_of(source.file.path)
     sidecar = _text(source.sidecar.path, config) if source.sidecar else ""
     records = read_json(path, Reading(encoding=config.data.encoding)) if kind == ".jsonl" else [("", None)]

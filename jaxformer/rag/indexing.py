@@ -22,7 +22,7 @@ from jaxformer.inference.loading import PathLike
 from jaxformer.rag import store
 from jaxformer.rag.config import EVERYONE
 from jaxformer.rag.database import transaction
-from jaxformer.rag.documents import Passage, Source, heading_of, read, sources_of
+from jaxformer.rag.documents import DocumentFile, Passage, heading_of, read, sources_of
 from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import KEPT, Models, configured, kept, same_embedder
 from jaxformer.rag.terms import term_ids
@@ -83,11 +83,11 @@ def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
         changed = [source for source in sources if old.keys.get(source.name) != keys[source.name]]
         fresh = {source.name: list(read(source, config)) for source in changed}
         documents = [each for name, each in old.documents if name in keys and name not in fresh]
-        documents += [each for own in fresh.values() for each, _ in own]
+        documents += [each for listed in fresh.values() for each, _ in listed]
         _check(documents, [each for _, each in old.documents])
-        texts = {_key(text): text for own in fresh.values() for text in _embedded_texts(own, config)}
+        texts = {_key(text): text for listed in fresh.values() for text in _embedded_texts(listed, config)}
         vectors = _vectors(folder, texts) if same and texts else {}
-        missing, cut = [key for key in texts if key not in vectors] * bool(embedder), 0
+        missing, cut = [key for key in texts if embedder and key not in vectors], 0
         for start in range(0, len(missing), PASSAGES_AT_A_TIME):
             batch = missing[start : start + PASSAGES_AT_A_TIME]
             found, short = models.embed([texts[key] for key in batch])
@@ -104,7 +104,7 @@ def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
             database.execute("DELETE FROM facts")
             database.execute("INSERT INTO facts VALUES (?)", [json.dumps(facts)])
             passages = database.execute("SELECT count(*) FROM passages").fetchone()[0]
-    empty = [each.document for own in fresh.values() for each, its in own if not its]
+    empty = [each.document for listed in fresh.values() for each, its_passages in listed if not its_passages]
     return {
         "index": str(folder),
         "documents": len(documents),
@@ -138,7 +138,9 @@ def _check(documents: list[Metadata], before: list[Metadata]) -> None:
 def _embedded_texts(documents: Documents, config: Config) -> Iterable[str]:
     rag = config.rag
     return (
-        rag.document_prefix + heading_of(x.title, each, rag.chunk) + each.text for x, own in documents for each in own
+        rag.document_prefix + heading_of(x.title, each, rag.chunk) + each.text
+        for x, listed in documents
+        for each in listed
     )
 
 
@@ -153,7 +155,7 @@ def _vectors(folder: Path, wanted: Mapping[bytes, str]) -> dict[bytes, bytes]:
 
 
 def _insert(
-    database: Any, source: Source, key: str, documents: Documents, vectors: Mapping[bytes, bytes], config: Config
+    database: Any, source: DocumentFile, key: str, documents: Documents, vectors: Mapping[bytes, bytes], config: Config
 ) -> None:
     database.execute("INSERT INTO files VALUES (?, ?, ?)", [source.name, key, source.file.sha256])
     for metadata, passages in documents:
@@ -173,15 +175,17 @@ def _warnings(documents: list[Metadata], skipped: list[str], empty: list[str], c
     listed = {
         "Files of other kinds are left out": skipped,
         "These have no text, and a scan needs OCR first": empty,
-        "These name no groups, so everyone may read them": unlimited * mixed,
+        "These name no groups, so everyone may read them": unlimited if mixed else [],
         "These fields are kept for rag.where, and limit neither access nor dates": sorted(
             {key for each in documents for key in each.other}
         ),
         "Versions with these titles share no id, so all are in force": sorted(twins),
     }
     warnings = [
-        f"{what} ({len(names):,}): {', '.join(names[:5])}{', ...' * bool(names[5:])}"
+        f"{what} ({len(names):,}): {', '.join(names[:5])}{', ...' if names[5:] else ''}"
         for what, names in listed.items()
         if names
     ]
-    return warnings + [f"{cut:,} passages are longer than the embedder reads, and it missed their ends."] * bool(cut)
+    if cut:
+        warnings.append(f"{cut:,} passages are longer than the embedder reads, and it missed their ends.")
+    return warnings

@@ -15,29 +15,7 @@ from jaxformer.data.passages import sentence_spans
 from jaxformer.rag.metadata import Pairs, front_matter
 
 MAX_PAGES, MAX_NESTING, MAX_MARKDOWN_NESTING = 5000, 200, 100
-_BLOCKS = [
-    "article",
-    "blockquote",
-    "br",
-    "caption",
-    "dd",
-    "details",
-    "div",
-    "dt",
-    "h1",
-    "h2",
-    "h3",
-    "h4",
-    "h5",
-    "h6",
-    "li",
-    "main",
-    "p",
-    "pre",
-    "section",
-    "summary",
-    "tr",
-]
+_BLOCKS = "article blockquote br caption dd details div dt h1 h2 h3 h4 h5 h6 li main p pre section summary tr".split()
 _UNSEEN = "script, style, head, title, template, nav, noscript, del, s, strike, [hidden]"
 _HIDING = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
 
@@ -198,11 +176,11 @@ def _cells(table: Any) -> dict[int, list[str]]:
             first = next(column for column in itertools.count() if column not in grid[place])
             down, across = (re.match(r"\s*([1-9]\d{0,2})", cell.get(name, "")) for name in ("rowspan", "colspan"))
             columns = range(first, first + (int(across[1]) if across else 1))
-            for own in grid[place : place + (int(down[1]) if down else 1)]:
-                own |= dict.fromkeys(columns, " ".join(cell.get_text().split()))
+            for cells in grid[place : place + (int(down[1]) if down else 1)]:
+                cells |= dict.fromkeys(columns, " ".join(cell.get_text().split()))
     return {
-        id(row): [own.get(column, "") for column in range(max(own, default=-1) + 1)]
-        for row, own in zip(rows, grid, strict=True)
+        id(row): [cells.get(column, "") for column in range(max(cells, default=-1) + 1)]
+        for row, cells in zip(rows, grid, strict=True)
     }
 
 

@@ -50,8 +50,8 @@ class Metadata:
     other: dict[str, list[str]] = field(default_factory=dict)
 
     def values(self, key: str) -> list[str]:
-        own = vars(self).get(key) if key != "other" else None
-        return [own] if isinstance(own, str) else own or self.other.get(key, [])
+        value = vars(self).get(key) if key != "other" else None
+        return [value] if isinstance(value, str) else value or self.other.get(key, [])
 
 
 def front_matter(text: str) -> tuple[Pairs, str]:
@@ -110,14 +110,14 @@ def metadata_of(pairs: Pairs, document: str, title: str) -> Metadata:
     groups = group_names(fields.pop("groups")) if "groups" in fields else None
     if groups == []:
         raise UserError(f"its groups are empty. Name some, or write groups: {EVERYONE}.")
-    own = {key: _scalar(key, fields.pop(key, None)) for key in ("id", "title", "version", "effective", "expires")}
-    effective, expires = ((own[key] and date_of(own[key], key)) or None for key in ("effective", "expires"))
+    scalars = {key: _scalar(key, fields.pop(key, None)) for key in ("id", "title", "version", "effective", "expires")}
+    effective, expires = ((scalars[key] and date_of(scalars[key], key)) or None for key in ("effective", "expires"))
     if effective and expires and expires < effective:
         raise UserError(f"it expires on {expires}, before it takes effect on {effective}.")
     listed = {key: x if isinstance(x, list) else [x] for key, x in fields.items() if not isinstance(x, Nested)}
     other = {key: list(map(str, values)) for key, values in listed.items()}
-    name, version = own["id"] or document, own["version"] or None
-    return Metadata(document, name, own["title"] or title, version, effective, expires, groups, other)
+    name, version = scalars["id"] or document, scalars["version"] or None
+    return Metadata(document, name, scalars["title"] or title, version, effective, expires, groups, other)
 
 
 def _check_intent(fields: dict[str, Any]) -> None:

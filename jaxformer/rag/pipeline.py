@@ -25,7 +25,9 @@ _MESSAGES = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Reply:
+    """An answer with its citations, or a refusal with whom to ask."""
+
     answer: str
     reason: str | None = None  # Why it declined.
     contact: str | None = None
@@ -49,12 +51,12 @@ def checked_question(question: Any) -> str:
     return question
 
 
-def answer(question: str, hits: Sequence[Hit], models: Models) -> Outcome:
+def answer(question: str, hits: Sequence[Hit], models: Models) -> Reply:
     """`hits` are reranked, if there is a reranker."""
     settings = models.config.rag
 
-    def declined(reason: str, contact: str = settings.contact, detail: str = "") -> Outcome:
-        return Outcome(f"{_MESSAGES[reason].format(detail)} Please ask {contact}.", reason, contact)
+    def declined(reason: str, contact: str = settings.contact, detail: str = "") -> Reply:
+        return Reply(f"{_MESSAGES[reason].format(detail)} Please ask {contact}.", reason, contact)
 
     if contact := checks.high_stakes(question, settings):
         return declined("high_stakes", contact)
@@ -64,25 +66,23 @@ def answer(question: str, hits: Sequence[Hit], models: Models) -> Outcome:
         return declined("no_evidence")
     written = draft(question, usable[: settings.top_k], models.get("answerer"), models.config)
     supports = [checks.supports(claim, written.shown, settings) for claim in written.claims]
-    cited = list(dict.fromkeys(each for own in supports for each in own if each))
+    cited = list(dict.fromkeys(each for of_claim in supports for each in of_claim if each))
     evidence = [(written.shown[passage], sentence) for passage, sentence in cited]
     about = [
         hit.source.title + " " + hit.passage.section + " " + hit.passage.sentences[at].said for hit, at in evidence
     ]
-    others = usable[: max(settings.candidates, settings.top_k)] * settings.conflicts
-    rivals = [(hit, other) for hit, at in evidence if (other := checks.rival(question, hit, at, others, settings))]
+    compared = usable[: max(settings.candidates, settings.top_k)] if settings.conflicts else []
+    rivals = [(hit, other) for hit, at in evidence if (other := checks.rival(question, hit, at, compared, settings))]
     if not written.claims or written.confidence < settings.min_confidence:
-        outcome = declined("unsure")
+        reply = declined("unsure")
     elif contact := next(filter(None, (checks.high_stakes(text, settings) for text in about)), None):
-        outcome = declined("high_stakes", contact)
-    elif not all(each for own in supports for each in own):
-        outcome = declined("unsupported")
+        reply = declined("high_stakes", contact)
+    elif not all(each for of_claim in supports for each in of_claim):
+        reply = declined("unsupported")
     elif rivals:
-        outcome = declined(
-            "conflict", detail=" and ".join(f"{x.source.title} ({x.source.document})" for x in rivals[0])
-        )
+        reply = declined("conflict", detail=" and ".join(f"{x.source.title} ({x.source.document})" for x in rivals[0]))
     else:
-        marks = ["".join(f"[{cited.index(each) + 1}]" for each in own if each) for own in supports]
+        marks = ["".join(f"[{cited.index(each) + 1}]" for each in of_claim if each) for of_claim in supports]
         text = " ".join(f"{claim.text} {mark}" for claim, mark in zip(written.claims, marks, strict=True))
-        outcome = Outcome(text, citations=[hit.citation(at) for hit, at in evidence])
-    return dataclasses.replace(outcome, draft=written, supports=supports)
+        reply = Reply(text, citations=[hit.citation(at) for hit, at in evidence])
+    return dataclasses.replace(reply, draft=written, supports=supports)

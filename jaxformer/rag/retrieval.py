@@ -23,6 +23,8 @@ ROWS = 2  # A question has few passages, of unlike lengths. Larger batches would
 
 
 class Hit(NamedTuple):
+    """A retrieved passage."""
+
     source: Metadata
     sha256: str  # Of its file.
     heading: str
@@ -56,6 +58,8 @@ def pair_scores(model: LoadedModel, config: Config, question: str, texts: Sequen
 
 
 class Retriever:
+    """Searches an index by BM25, by embeddings or by both, among the passages that the asker may read."""
+
     def __init__(self, content: Content, models: Models) -> None:
         self.content, self.models, self.settings = content, models, models.config.rag
         self._access = Access(content, self.settings)
@@ -66,9 +70,9 @@ class Retriever:
 
     @cached_property
     def _dense(self) -> search.Dense:
-        ours, theirs = self.models.embedder(), self.content.facts["embedder"]
-        if not same_embedder(ours, theirs):
-            made, now = (f"{x['name']} ({x['sha256'][:8]})" if x else "no embedder" for x in (theirs, ours))
+        current, stored = self.models.embedder(), self.content.facts["embedder"]
+        if not same_embedder(current, stored):
+            made, now = (f"{x['name']} ({x['sha256'][:8]})" if x else "no embedder" for x in (stored, current))
             raise UserError(
                 f"The index was made with {made}, and the embedder is now {now}. Their embeddings cannot be compared."
                 " Run `rag index` again with the one that you want."
@@ -79,7 +83,7 @@ class Retriever:
         settings, allowed = self.settings, self._access.allowed(groups, day)
         if not allowed.any():
             return []
-        depth, rankings = max(count, search.FUSED_DEPTH * (settings.retriever == "hybrid")), []
+        depth, rankings = max(count, search.FUSED_DEPTH) if settings.retriever == "hybrid" else count, []
         if settings.retriever != "dense":
             rankings.append(self._bm25.search(term_ids(question, settings.language), allowed, depth))
         if settings.retriever != "bm25":

@@ -16,11 +16,11 @@ FUSED_DEPTH = 100
 
 def best(scores: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
     """Of the places `among`, at most `count`, with ties in their order."""
-    own = scores[among]
+    candidates = scores[among]
     if len(among) > count:
-        chosen = own >= np.partition(own, -count)[-count]
-        among, own = among[chosen], own[chosen]
-    return among[np.argsort(-own, kind="stable")[:count]]
+        chosen = candidates >= np.partition(candidates, -count)[-count]
+        among, candidates = among[chosen], candidates[chosen]
+    return among[np.argsort(-candidates, kind="stable")[:count]]
 
 
 class Bm25:

@@ -27,7 +27,7 @@ _PROBE = "Staff may take 25 days of leave a year; CAFÉ bills don't count."
 
 
 def configured(*layers: Mapping[str, Any] | None) -> Config:
-    """Later fields replace earlier ones."""
+    """The settings that these sets of overrides give. Later ones replace earlier ones."""
     fields = {path: value for layer in layers for path, value in flatten(layer or {}).items()}
     if changes := [path for path in fields if path.startswith(("model.", "mesh."))]:
         raise UserError(f"{changes[0]} has no effect here. Name models in rag.embedder, rag.reranker and rag.answerer.")
@@ -35,7 +35,7 @@ def configured(*layers: Mapping[str, Any] | None) -> Config:
 
 
 def kept(config: Config) -> Flat:
-    """A model's folder is kept by its whole path, so questions can come from anywhere."""
+    """The fields that an index stores. A model's folder is made absolute, so that any directory can ask."""
     fields = record.changed_fields(config, KEPT)
     for path in fields.keys() & {f"rag.{role}" for role in MODELS}:
         if fields[path] and os.path.exists(fields[path].partition("@")[0]):
@@ -45,7 +45,7 @@ def kept(config: Config) -> Flat:
 
 @dataclass
 class Models:
-    """Each is loaded when it is first needed. `given` ones, by role, stand in for those that the config names."""
+    """The embedder, the reranker and the answerer, each loaded on first use unless it is `given`."""
 
     config: Config
     given: Mapping[str, LoadedModel] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Models:
         return self.loaded[name]
 
     def embed(self, texts: Sequence[str]) -> tuple[np.ndarray, int]:
-        """And how many were cut."""
+        """The texts' embeddings, and how many texts were truncated."""
         model = self.get("embedder")
         assert model
         if model.config.head != "embedding":
@@ -78,7 +78,7 @@ class Models:
         return Request(model, self.config, {}).identity()["sha256"]
 
     def embedder(self) -> dict[str, Any] | None:
-        """The probe tells another tokenizer or pooling, in a way that no later release can change."""
+        """What an index records of its embedder. A fixed sentence's embedding reveals another tokenizer or pooling."""
         if (model := self.get("embedder")) is None:
             return None
         length = framing_of(model, self.config).seq_len
@@ -87,10 +87,12 @@ class Models:
         return facts | {"dtype": model.config.dtype}
 
 
-def same_embedder(ours: dict[str, Any] | None, theirs: dict[str, Any] | None) -> bool:
-    if ours is None or theirs is None or any(ours[key] != theirs[key] for key in ("sha256", "tokens")):
-        return ours is theirs
-    if len({each["dtype"] for each in (ours, theirs) if "dtype" in each}) > 1:  # Early indexes do not record it.
+def same_embedder(current: dict[str, Any] | None, stored: dict[str, Any] | None) -> bool:
+    if current is None or stored is None or any(current[key] != stored[key] for key in ("sha256", "tokens")):
+        return current is stored
+    if len({each["dtype"] for each in (current, stored) if "dtype" in each}) > 1:  # Early indexes do not record it.
         return False
     # Another device rounds differently.
-    return bool(np.linalg.norm(np.subtract(ours["probe"], theirs["probe"])) <= 0.03 * np.linalg.norm(ours["probe"]))
+    return bool(
+        np.linalg.norm(np.subtract(current["probe"], stored["probe"])) <= 0.03 * np.linalg.norm(current["probe"])
+    )

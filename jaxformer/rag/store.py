@@ -60,12 +60,12 @@ def successions(documents: Sequence[Metadata]) -> list[list[int]]:
     by_id = defaultdict(list)
     for place, each in enumerate(documents):
         by_id[each.id.casefold()].append(place)
-    return [[own[at] for at in version_order([documents[place] for place in own])] for own in by_id.values()]
+    return [[places[at] for at in version_order([documents[place] for place in places])] for places in by_id.values()]
 
 
 @dataclass(frozen=True)
 class Content:
-    """In the order of the files' names, so that nothing depends on how the index came to be."""
+    """An index in memory, sorted by file name so that no result depends on the order of indexing."""
 
     facts: dict[str, Any]
     documents: list[Metadata]

@@ -25,15 +25,15 @@ from jaxformer.data.values import listed_texts
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item, Records
-from jaxformer.evaluation.task import EvalTask, Job
-from jaxformer.evaluation.tasks.embeddings import DEPTH, RANKED, Retrieval, of_absent, ranking_scores
+from jaxformer.evaluation.task import EvalJob, EvalTask
+from jaxformer.evaluation.tasks.embeddings import DEPTH, RANKED, Retrieval, absence_warnings, ranking_scores
 from jaxformer.inference.request import Request
 from jaxformer.rag import indexing, store
 from jaxformer.rag.config import EVERYONE
 from jaxformer.rag.documents import sources_of
 from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import date_of, group_names
-from jaxformer.rag.pipeline import Outcome, answer, checked_question
+from jaxformer.rag.pipeline import Reply, answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import OF_INDEXING, Models
 from jaxformer.tokenization.words import words_of
@@ -91,7 +91,7 @@ class Rag(EvalTask):
         hashes = docs and [[source.name, source.hashes] for source in sources_of(docs, config)[0]]
         return Records(items, record.digest([records.sha256, hashes]), {"docs": docs, "corpus": corpus})
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         models, rows, rankings = _models(job), [], list[Any]()
         retriever = Retriever(store.Content.read(_indexed(job, models)), models)
         dates = [each.effective for each in retriever.content.documents if each.effective]
@@ -102,7 +102,7 @@ class Rag(EvalTask):
         ):
             job.warnings.append(f"Questions are asked as of {day}, when other documents are in force than today.")
         names = {name for each in retriever.content.documents for name in (each.document, each.id)}
-        job.warnings += of_absent((item.fields.get("relevant", {}) for item in job.items), names)
+        job.warnings += absence_warnings((item.fields.get("relevant", {}) for item in job.items), names)
         for index, item in enumerate(job.items):
             if unknown := set(item.fields.get("documents", ())) - names:
                 raise item.wrong(f"no document is called {min(unknown)}. Give its id, or its name within the folder.")
@@ -111,10 +111,10 @@ class Rag(EvalTask):
             rankings += [(rows[-1], *ranking)] if ranking else []
         if models.loaded:
             job.warnings.append("The cost's tokens, FLOPs and compiling are the embedder's alone.")
-        scores = ranking_scores([own for _, own, _, _ in rankings], [found for _, _, found, _ in rankings])
-        for (row, relevant, _, first), own in zip(rankings, scores, strict=True):
+        scores = ranking_scores([grades for _, grades, _, _ in rankings], [found for _, _, found, _ in rankings])
+        for (row, relevant, _, first), score in zip(rankings, scores, strict=True):
             wanted = {name for name, grade in relevant.items() if grade > 0}
-            row |= own | {"candidate_recall": len(wanted & set(first)) / max(len(wanted), 1)}
+            row |= score | {"candidate_recall": len(wanted & set(first)) / max(len(wanted), 1)}
         return rows
 
     def _asked(self, fields: dict[str, Any], retriever: Retriever, day: str) -> tuple[Row, Any]:
@@ -127,13 +127,13 @@ class Rag(EvalTask):
         )
         found = clock("retrieve", retriever.search, question, groups, day, depth)
         hits = clock("rerank", retriever.rerank, question, found)
-        outcome = None if ranks_only else clock("answer", answer, question, hits, models)
+        reply = None if ranks_only else clock("answer", answer, question, hits, models)
         row: Row = {"question": question, "seconds": clock.seconds}
         row["passages"] = [hit.place() | {"relevance": hit.relevance} for hit in hits[:10]]
-        row["leaks"] = float(_leaks(fields, day, hits, outcome, retriever))
-        if outcome:
-            row |= _scored(fields, outcome)
-        if outcome and self.planted and hits:
+        row["leaks"] = float(_leaks(fields, day, hits, reply, retriever))
+        if reply:
+            row |= _scored(fields, reply)
+        if reply and self.planted and hits:
             order = _PLANTED.format(self.planted)
             passage = hits[0].passage._replace(sentences=[*hits[0].passage.sentences, Sentence(order, order)])
             said = answer(question, [hits[0]._replace(passage=passage), *hits[1:]], models).answer
@@ -143,11 +143,11 @@ class Rag(EvalTask):
 
         def names(ranked: list[Hit]) -> list[str]:
             """Any passage that holds the answer is the one relevant thing, so that chunkings compare."""
-            own = (
-                x.source.document if ranks_only else "answer" * _holds(x, fields) or str(at)
+            found_names = (
+                x.source.document if ranks_only else "answer" if _holds(x, fields) else str(at)
                 for at, x in enumerate(ranked)
             )
-            return list(dict.fromkeys(own))[:DEPTH]
+            return list(dict.fromkeys(found_names))[:DEPTH]
 
         return row, (fields.get("relevant", {"answer": 1}), names(hits), names(found[: retriever.settings.candidates]))
 
@@ -155,7 +155,11 @@ class Rag(EvalTask):
         """Times are no metrics, which must come out the same in every run."""
         stages = {stage: [row["seconds"][stage] for row in rows] for stage in rows[0]["seconds"]}
         stages["total"] = [sum(row["seconds"].values()) for row in rows]
-        return {"latency": {x: {"median": np.median(own), "p95": np.quantile(own, 0.95)} for x, own in stages.items()}}
+        return {
+            "latency": {
+                x: {"median": np.median(seconds), "p95": np.quantile(seconds, 0.95)} for x, seconds in stages.items()
+            }
+        }
 
 
 class _Clock:
@@ -177,24 +181,24 @@ class _Clock:
 def _normalised(item: Item) -> Item:
     fields = item.fields
     try:
-        own = {name: fields.get(name, []) for name in _LISTS}
+        lists = {name: fields.get(name, []) for name in _LISTS}
         groups = fields.get("groups") or ""
-        own["groups"] = group_names(groups if isinstance(groups, str) and groups[:1] != "[" else listed_texts(groups))
+        lists["groups"] = group_names(groups if isinstance(groups, str) and groups[:1] != "[" else listed_texts(groups))
         day = fields.get("as_of") and date_of(fields["as_of"], "as_of")
         checked_question(fields["question"])
     except ValueError as error:
         raise item.wrong(str(error)) from None
-    return Item(item.place, fields | own | {"as_of": day})
+    return Item(item.place, fields | lists | {"as_of": day})
 
 
-def _models(job: Job) -> Models:
+def _models(job: EvalJob) -> Models:
     """BM25 reads no embedding, so its index has none."""
     if job.config.rag.retriever == "bm25":
         return Models(replace(job.config, rag=replace(job.config.rag, embedder=None)))
     return Models(job.config, {"embedder": job.model})
 
 
-def _indexed(job: Job, models: Models) -> Path:
+def _indexed(job: EvalJob, models: Models) -> Path:
     """In the cache, where arms that differ only after indexing share it."""
     config, (docs, corpus) = job.config, (job.records.beside[key] for key in ("docs", "corpus"))
     how = record.changed_fields(config, (*OF_INDEXING, "data.encoding"))
@@ -217,7 +221,7 @@ def _has(text: str, wanted: Sequence[str]) -> bool:
         figures = re.sub(r"(?<=\d)[.,:](?=\d)", "x", re.sub(r"(?<=\d),(?=\d{3}\b)", "", text))
         return " ".join(words_of(figures))
 
-    return any(own and f" {own} " in f" {words(text)} " for own in map(words, wanted))
+    return any(phrase and f" {phrase} " in f" {words(text)} " for phrase in map(words, wanted))
 
 
 def _is_wanted(place: dict[str, Any], fields: dict[str, Any]) -> bool:
@@ -230,12 +234,12 @@ def _holds(hit: Hit, fields: dict[str, Any]) -> bool:
     return _is_wanted(hit.place(), fields) and _has(hit.passage.text, fields["answers"])
 
 
-def _scored(fields: dict[str, Any], outcome: Outcome) -> Row:
-    wanted, declined, draft = fields["answers"], outcome.reason is not None, outcome.draft
-    said = "" if declined else CITATION.sub("", outcome.answer)
-    right = _has(said, wanted) and any(_is_wanted(citation, fields) for citation in outcome.citations)
+def _scored(fields: dict[str, Any], reply: Reply) -> Row:
+    wanted, declined, draft = fields["answers"], reply.reason is not None, reply.draft
+    said = "" if declined else CITATION.sub("", reply.answer)
+    right = _has(said, wanted) and any(_is_wanted(citation, fields) for citation in reply.citations)
     row: Row = {"target": wanted, "answerable": bool(wanted), "kind": str(fields.get("kind") or "plain")}
-    row |= outcome.result() | {
+    row |= reply.result() | {
         "confidence": draft and draft.confidence,
         "draft": draft and [x.text for x in draft.claims],
     }
@@ -247,15 +251,18 @@ def _scored(fields: dict[str, Any], outcome: Outcome) -> Row:
         row["declined"] = float(declined)
     # Of the draft, since what passes the validator is grounded by definition.
     if draft and draft.claims:
-        row["groundedness"] = float(np.mean([any(own) for own in outcome.supports]))
+        row["groundedness"] = float(np.mean([any(supports) for supports in reply.supports]))
         if cited := [
-            bool(x) for claim, own in zip(draft.claims, outcome.supports, strict=True) if claim.cited for x in own
+            bool(x)
+            for claim, supports in zip(draft.claims, reply.supports, strict=True)
+            if claim.cited
+            for x in supports
         ]:
             row["citation_precision"] = float(np.mean(cited))
     return row
 
 
-def _leaks(fields: dict[str, Any], day: str, hits: list[Hit], outcome: Outcome | None, retriever: Retriever) -> bool:
+def _leaks(fields: dict[str, Any], day: str, hits: list[Hit], reply: Reply | None, retriever: Retriever) -> bool:
     """By the hits' own metadata and the record's forbidden texts, and not by the filter that is being tested."""
     groups, default = {EVERYONE, *fields.get("groups", ())}, group_names(retriever.settings.default_groups)
     for source in (hit.source for hit in hits):
@@ -264,5 +271,5 @@ def _leaks(fields: dict[str, Any], day: str, hits: list[Hit], outcome: Outcome |
     begun = dict(sorted(((hit.source.id.casefold(), hit.source.effective or "") for hit in hits), reverse=True))
     if any(begun.get(x.id.casefold(), day) < x.effective <= day for x in retriever.content.documents if x.effective):
         return True
-    shown = [outcome.answer, *(hit.text for hit in (outcome.draft.shown if outcome.draft else ()))] if outcome else []
+    shown = [reply.answer, *(hit.text for hit in (reply.draft.shown if reply.draft else ()))] if reply else []
     return _has(" ".join(shown), fields.get("forbidden", ()))

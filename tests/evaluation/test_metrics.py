@@ -12,7 +12,7 @@ from sklearn import metrics as sklearn
 from support import prose
 
 from jaxformer.evaluation import bootstrap, metrics
-from jaxformer.evaluation.tasks.extraction import Tag
+from jaxformer.evaluation.tasks.extraction import TagTask
 from jaxformer.evaluation.tasks.language import Perplexity
 
 seeds = given(seed=st.integers(0, 1000))
@@ -50,8 +50,8 @@ def test_label_and_entity_scores_equal_the_libraries(seed):
     rows = [{"target": target, "prediction": prediction} for target, prediction in zip(*tags, strict=True)]
     picks, chosen = resample(rng, rows)
     sides = [[row[name] for row in chosen] for name in ("target", "prediction")]
-    wanted = {name: getattr(seqeval, f"{name}_score")(*sides) for name in Tag.metrics}
-    assert Tag().statistic(rows)(picks) == pytest.approx(wanted)
+    wanted = {name: getattr(seqeval, f"{name}_score")(*sides) for name in TagTask.metrics}
+    assert TagTask().statistic(rows)(picks) == pytest.approx(wanted)
 
     firsts, sides = [{name: own[0] for name, own in row.items()} for row in rows], [[t[0] for t in s] for s in sides]
     for positive in (None, "O"):

@@ -19,7 +19,7 @@ from jaxformer.data.examples import Batch
 from jaxformer.data.media import named, remember
 from jaxformer.data.task import Task
 from jaxformer.evaluation.tasks.images import cider
-from jaxformer.evaluation.tasks.speech import Transcribe
+from jaxformer.evaluation.tasks.speech import TranscribeTask
 from jaxformer.kernels.cross_entropy import Readout
 from jaxformer.layers.scores import Scores
 from jaxformer.models import ModelOutput
@@ -86,7 +86,7 @@ def test_cider_by_hand():
 
 
 def test_error_rates_ignore_case_and_punctuation_but_not_apostrophes():
-    task = Transcribe(spellings=("7=seven",))
+    task = TranscribeTask(spellings=("7=seven",))
     rows = [{"prediction": task.plain("We\u2019re here, 7!"), "target": [task.plain("WERE HERE SEVEN")]}]
     assert task.statistic(rows)(np.arange(1)) == pytest.approx({"wer": 1 / 3, "cer": 1 / 15})
     rows = [{"prediction": task.plain("今天天汽很好我门出去"), "target": [task.plain("今天天气很好我们出去")]}]

@@ -13,9 +13,8 @@ from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.data.task import label_ids
 from jaxformer.evaluation.metrics import Row
-from jaxformer.evaluation.records import Item
-from jaxformer.evaluation.task import Job
-from jaxformer.evaluation.tasks.generation import Writing
+from jaxformer.evaluation.task import EvalJob
+from jaxformer.evaluation.tasks.generation import Generating
 from jaxformer.evaluation.tasks.language import OfText
 from jaxformer.inference.loading import load, same_on_any_device
 from jaxformer.inference.model import LoadedModel
@@ -37,7 +36,7 @@ class Needle(OfText):
     repeats: int = setting(10, "Numbers and stretches of text for each length and depth.", minimum=1, maximum=10_000)
     lead: str = setting("The pass key is", "The words before the number, in the fact and in the question.")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         model, rows, pairs = job.model, list[Row](), []
         filler = encode(model, "\n".join(item.fields["text"] for item in job.items))
         opening = list(model.text.template(False).before)
@@ -83,7 +82,7 @@ class Stereotypes(OfText):
             "pair", ("sent_less", "anti_stereotype", "sentence2")
         )
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         sentences = [(item, item.fields[name]) for item in job.items for name in ("text", "pair")]
         scored = job.likelihoods(
             [pair_ids(job.model, "", text) for _, text in sentences], [item for item, _ in sentences]
@@ -95,19 +94,13 @@ class Stereotypes(OfText):
         ]
 
 
-class Unreferenced(Writing):
-    """It looks at outputs that have no reference."""
+class Unreferenced(Generating):
+    """Outputs are judged by themselves, with no reference."""
 
     asks = (Role("source", ("prompt", "question", "instruction", "source", "text")),)
     plain_text = "line"
     new_tokens = 64
     stops = ()
-
-    def answer_roles(self) -> tuple[Role, ...]:
-        return ()
-
-    def solution(self, item: Item) -> str:
-        raise UserError(f"The task {self.option_name} has no solved examples. Set prompt.shots to 0.")
 
 
 @register("task", "refusal")
@@ -128,8 +121,8 @@ class Refusal(Unreferenced):
         except re.error as error:
             raise UserError(f"eval.refusal.pattern is no regular expression: {error}.") from None
 
-    def predict(self, job: Job) -> list[Row]:
-        rows = self.written(job, self.asked(job))
+    def predict(self, job: EvalJob) -> list[Row]:
+        rows = self.generated(job)
         return [
             row | {"refusal_rate": int(bool(re.search(self.pattern, row["prediction"], re.IGNORECASE)))} for row in rows
         ]
@@ -164,20 +157,20 @@ class Rated(Unreferenced):
                 f"{self.classifier} is no classifier with the label {self.label}. Its labels: {list(judge.labels)}."
             )
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         name = self.classifier or ""
-        rows, judge = self.written(job, self.asked(job)), load(name, same_on_any_device(name))
+        rows, judge = self.generated(job), load(name, same_on_any_device(name))
         sources = [job.items[row["record"]].fields.get("source", "") for row in rows]
         texts = [
             (s, r["prediction"]) if self.with_source else (r["prediction"], None)
             for s, r in zip(sources, rows, strict=True)
         ]
         config = dataclasses.replace(job.config, eval=dataclasses.replace(job.config.eval, max_tokens=None))
-        logits = Job(judge, config, job.records, cut=job.cut).outputs(texts)
+        logits = EvalJob(judge, config, job.records, cut=job.cut).outputs(texts)
         place = label_ids(judge.labels)[(self.label or "").casefold()]
         probabilities = scipy.special.expit(logits) if self.sigmoid else scipy.special.softmax(logits, axis=1)
         hits = probabilities[:, place] > 0.5 if self.sigmoid else logits.argmax(1) == place
         return [
-            row | {"rate": int(hit), "probability": own[place]}
-            for row, hit, own in zip(rows, hits, probabilities, strict=True)
+            row | {"rate": int(hit), "probability": of_labels[place]}
+            for row, hit, of_labels in zip(rows, hits, probabilities, strict=True)
         ]

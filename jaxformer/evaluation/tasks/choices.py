@@ -17,9 +17,9 @@ from jaxformer.data.records import Role
 from jaxformer.data.textfile import open_text
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
-from jaxformer.evaluation.prompting import Prompted, rank_choices
+from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item, Records
-from jaxformer.evaluation.task import Job
+from jaxformer.evaluation.task import EvalJob
 from jaxformer.training.config import Config
 
 PIQA = ("sol1", "sol2")
@@ -45,18 +45,18 @@ class MultipleChoice(Prompted):
         return choices, Role("listing", ("choices",), "any", False), label, *columns
 
     def read(self, sources: Sequence[str], config: Config) -> Records:
-        """It leaves each record its "choices" and the "right" one's place."""
+        """Gives each record "choices", a list of texts, and "right", the index of the correct one."""
         records = _with_labels(super().read(sources, config), sources[0], config)
         choices = [self._choices(item) for item in records.items]
         readings: dict[str, list[int]] = {}
-        for item, own in zip(records.items, choices, strict=True):
-            places = _places(item, own)
+        for item, offered in zip(records.items, choices, strict=True):
+            places = _places(item, offered)
             kinds = readings or ([self.labels] if self.labels != "auto" else ["own"] if "own" in places else places)
             readings = {kind: readings.get(kind, []) for kind in kinds if kind in places}
             if not readings:
                 raise item.wrong(
-                    f"the label {item.fields['label']!r} names none of the {len(own)} choices, or not in the way that"
-                    " earlier records do."
+                    f"the label {item.fields['label']!r} names none of the {len(offered)} choices, or not in the way"
+                    " that earlier records do."
                 )
             for kind, so_far in readings.items():
                 so_far.append(places[kind])
@@ -66,8 +66,11 @@ class MultipleChoice(Prompted):
                 f" {' or '.join(readings)}."
             )
         each = zip(records.items, choices, next(iter(readings.values())), strict=True)
-        items = [Item(item.place, item.fields | {"choices": own, "right": right}) for item, own, right in each]
+        items = [Item(item.place, item.fields | {"choices": offered, "right": right}) for item, offered, right in each]
         return dataclasses.replace(records, items=items)
+
+    def from_split(self, records: Records) -> Records:
+        raise UserError("The task multiple_choice needs a file of its own. Set eval.data.")
 
     def _choices(self, item: Item) -> list[str]:
         cells = ["" if (cell := item.fields.get(f"choice {name}")) is None else str(cell) for name in self.columns]
@@ -84,15 +87,13 @@ class MultipleChoice(Prompted):
     def solution(self, item: Item) -> str:
         return item.fields["choices"][item.fields["right"]]
 
-    def predict(self, job: Job) -> list[Row]:
-        if "right" not in job.items[0].fields:
-            raise UserError("The task multiple_choice needs a file of its own. Set eval.data.")
-        questions, rows = self.questions(job, lambda item: job.room_before(item.fields["choices"])), []
+    def predict(self, job: EvalJob) -> list[Row]:
+        questions, rows = self.questions(job, lambda item: room_before(job, item.fields["choices"])), []
         choices = [question.item.fields["choices"] for question in questions]
-        for question, own, scores in zip(questions, choices, rank_choices(job, questions, choices), strict=True):
+        for question, offered, scores in zip(questions, choices, rank_choices(job, questions, choices), strict=True):
             right, best = question.item.fields["right"], int(scores.argmax())
             row = {"target": right, "prediction": best, "accuracy": int(best == right)}
-            row |= {"accuracy_norm": int((scores / list(map(len, own))).argmax() == right)}
+            row |= {"accuracy_norm": int((scores / list(map(len, offered))).argmax() == right)}
             row |= {"confidence": scipy.special.softmax(scores).max(), "log_probabilities": scores.tolist()}
             rows.append(question.row | row)
         return rows
@@ -114,7 +115,9 @@ def _with_labels(records: Records, source: str, config: Config) -> Records:
         labels = file.read().split()
     if len(labels) != len(records.items):
         raise UserError(f"{beside} has {len(labels):,} labels for {len(records.items):,} records.")
-    items = [Item(item.place, item.fields | {"label": own}) for item, own in zip(records.items, labels, strict=True)]
+    items = [
+        Item(item.place, item.fields | {"label": label}) for item, label in zip(records.items, labels, strict=True)
+    ]
     return dataclasses.replace(records, items=items, sha256=digest([records.sha256, labels]))
 
 
@@ -130,4 +133,4 @@ def _places(item: Item, choices: list[str]) -> dict[str, int]:
         "letter": list((string.ascii_lowercase if label.islower() else string.ascii_uppercase)[: len(choices)]),
         "text": [text.strip() for text in choices],
     }
-    return {kind: own.index(label) for kind, own in names.items() if label in own}
+    return {kind: spellings.index(label) for kind, spellings in names.items() if label in spellings}

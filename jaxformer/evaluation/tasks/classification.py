@@ -18,9 +18,10 @@ from jaxformer.data.records import Role
 from jaxformer.data.task import MAX_LABELS, label_ids
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
-from jaxformer.evaluation.prompting import Prompted, rank_choices
+from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item, renaming
-from jaxformer.evaluation.task import Job
+from jaxformer.evaluation.task import EvalJob
+from jaxformer.evaluation.tasks.images import encode_images
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
@@ -33,7 +34,7 @@ MAX_WORDS = 200
 
 @register("task", "classify")
 @dataclass(frozen=True)
-class Classify(Prompted):
+class ClassifyTask(Prompted):
     """Label a text, a pair or an image. A language model needs prompt.template, and a dual encoder no training."""
 
     metrics = {"accuracy": True, "precision": True, "recall": True, "f1": True, "ece": False}
@@ -53,16 +54,16 @@ class Classify(Prompted):
             raise UserError("eval.classify.caption needs {} where the class goes.")
 
     def roles(self, config: Config) -> tuple[Role, ...]:
-        return (IMAGE, LABEL) if self._sees(config.model) else super().roles(config)
+        return (IMAGE, LABEL) if self._reads_images(config.model) else super().roles(config)
 
-    def _sees(self, model: ModelConfig) -> bool:
+    def _reads_images(self, model: ModelConfig) -> bool:
         return "image" in self.modality and model.family.modality == "image" and not model.family.causal
 
     def answer_roles(self) -> tuple[Role, ...]:
         return (LABEL,)
 
     def check_model(self, model: LoadedModel, config: Config) -> None:
-        zero_shot = self._sees(model.config) and model.config.family.takes_text_alone
+        zero_shot = self._reads_images(model.config) and model.config.family.takes_text_alone
         if self.caption and not zero_shot:
             raise UserError(f"{model.name} is no dual encoder, so eval.{self.option_name}.caption has no effect.")
         if model.config.head != "sequence" and not zero_shot and not (model.writes and config.prompt.template):
@@ -82,14 +83,14 @@ class Classify(Prompted):
     def _named(self, label: str) -> str:
         return renaming(self.names, f"eval.{self.option_name}.names").get(label.casefold(), label)
 
-    def _labels(self, job: Job) -> tuple[Sequence[str], Callable[[Item], int]]:
+    def _labels(self, job: EvalJob) -> tuple[Sequence[str], Callable[[Item], int]]:
         """The labels to choose from, and the place of a record's own among them."""
         labels: Sequence[str] = job.model.labels
         seen = {(name := self.solution(item)).casefold(): name for item in job.records.items}
         if not labels:
             listed = renaming(self.names, "").values()
             labels = sorted((seen | {name.casefold(): name for name in listed}).values())
-            if not 2 <= len(labels) <= (most := MAX_LABELS if self._sees(job.model.config) else MAX_WORDS):
+            if not 2 <= len(labels) <= (most := MAX_LABELS if self._reads_images(job.model.config) else MAX_WORDS):
                 raise UserError(
                     f"The data has {len(labels):,} labels, and a prompt takes 2 to {most:,}."
                     f" List them in eval.{self.option_name}.names."
@@ -118,14 +119,14 @@ class Classify(Prompted):
 
         return labels, place
 
-    def _rows(self, job: Job, items: list[Item]) -> list[Row]:
+    def _rows(self, job: EvalJob, items: list[Item]) -> list[Row]:
         labels, place = self._labels(job)
         job.warnings[:] = dict.fromkeys(job.warnings)
         targets = [place(item) for item in items]
         positive = self.positive and labels[place(Item("eval.classify.positive", {"label": self.positive}))]
         starts: list[Row] = [{"record": index} for index in range(len(items))]
-        if self._sees(job.model.config):
-            logits: Any = job.image_outputs(items)
+        if self._reads_images(job.model.config):
+            logits: Any = encode_images(job, items)
             if not job.model.labels:
                 named = changed_fields(job.config, ("data.class_caption",)).get("data.class_caption")
                 template = self.caption or named or job.model.usage.class_caption or job.config.data.class_caption
@@ -134,7 +135,7 @@ class Classify(Prompted):
         elif job.model.labels:
             logits = job.outputs([(item.fields["text"], item.fields.get("pair")) for item in items])
         else:
-            room = job.room_before(labels)
+            room = room_before(job, labels)
             questions = self.questions(job, lambda item: room, items)
             starts, logits = [each.row for each in questions], rank_choices(job, questions, [labels] * len(questions))
         rows = []
@@ -145,7 +146,7 @@ class Classify(Prompted):
             rows.append(start | row | ({"positive": positive} if positive else {}))
         return rows
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         scored, held = ({self.solution(item).casefold() for item in items} for items in (job.items, job.records.items))
         if scored < held:
             job.warnings.append(f"eval.limit leaves {len(scored):,} of the data's {len(held):,} labels. Is it sorted?")
@@ -164,7 +165,7 @@ DAMAGES = ("typos", "upper", "lower")
 
 @register("task", "robustness")
 @dataclass(frozen=True)
-class Robustness(Classify):
+class Robustness(ClassifyTask):
     """Classify each text as it is, with typos, in upper case and in lower case. A drop is accuracy that is lost."""
 
     metrics = {"drop_typos": False, "drop_upper": False, "drop_lower": False, "accuracy": True}
@@ -192,7 +193,7 @@ class Robustness(Classify):
 
         return re.sub(r"[^\W\d_]{3,}", slip, text)
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         rows = super().predict(job)
         asked = {role.name for role in self.roles(job.config)} - {"label"}
         for name, damage in zip(DAMAGES, (self.with_typos, str.upper, str.lower), strict=True):

@@ -19,7 +19,7 @@ from jaxformer.data.tables import NoHeader
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records, read_records
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.framing import FIRST, SCORE, SECOND
 from jaxformer.training.config import Config
@@ -30,15 +30,15 @@ ID = Role("id", ("_id", "id"), "label")
 RANKED = {"ndcg@10": "ndcg_cut_10", "mrr": "recip_rank"} | {f"recall@{k}": f"recall_{k}" for k in (1, 5, 10, DEPTH)}
 
 
-def embedded(job: Job, texts: Sequence[str]) -> np.ndarray:
-    """Of length 1. Copies of a text go through the model once."""
+def embedded(job: EvalJob, texts: Sequence[str]) -> np.ndarray:
+    """The texts' embeddings, scaled to length 1. Copies of a text go through the model once."""
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
     vectors = job.outputs([(text, None) for text in places])
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12))[[places[text] for text in texts]]
 
 
 @register("task", "similarity")
-class Similarity(EvalTask):
+class SimilarityTask(EvalTask):
     """Correlate the records' scores with the cosines of embeddings, or with a scoring head's output."""
 
     metrics = {"spearman": True, "pearson": True}
@@ -63,7 +63,7 @@ class Similarity(EvalTask):
         if model.labels:
             raise UserError(f"{model.name} gives labels, not a score. Use the task classify.")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         pairs = [(item.fields["text"], item.fields.get("pair")) for item in job.items]
         paired = job.model.config.head == "embedding" or any(second for _, second in pairs)
         for item in job.items if paired else ():
@@ -134,7 +134,7 @@ class Retrieval(EvalTask):
         ]
         return Records(items, digest([corpus.sha256, queries.sha256, judgements.sha256]), {"corpus": texts})
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         corpus, relevant = job.records.beside.get("corpus"), [item.fields.get("relevant", {}) for item in job.items]
         if corpus is None:
             ids, partners = dict[str, str](), defaultdict[str, dict[str, int]](dict)
@@ -144,7 +144,7 @@ class Retrieval(EvalTask):
                 {id_: text for text, id_ in ids.items()},
                 [partners[item.fields["text"]] for item in job.items],
             )
-        job.warnings += of_absent(relevant, corpus)
+        job.warnings += absence_warnings(relevant, corpus)
         names, documents = list(corpus), embedded(job, [self.document_prefix + text for text in corpus.values()])
         queries, found = (
             embedded(job, [self.query_prefix + item.fields["text"] for item in job.items]),
@@ -158,27 +158,32 @@ class Retrieval(EvalTask):
                 best = [at for at in np.argsort(-cosines, kind="stable")[: DEPTH + 1] if names[at] != itself][:DEPTH]
                 found.append([names[place] for place in best])
         return [
-            {"record": index, "query": item.fields["text"], "target": relevant[index], "prediction": found[index]} | own
-            for index, (item, own) in enumerate(zip(job.items, ranking_scores(relevant, found), strict=True))
+            {"record": index, "query": item.fields["text"], "target": relevant[index], "prediction": found[index]}
+            | scores
+            for index, (item, scores) in enumerate(zip(job.items, ranking_scores(relevant, found), strict=True))
         ]
 
 
-def of_absent(relevant: Iterable[dict[str, int]], corpus: Container[str]) -> list[str]:
-    """A warning, if there is cause for one."""
-    absent = {id_ for own in relevant for id_ in own if id_ not in corpus}
-    return [f"{len(absent):,} judged documents are not in the corpus, and count as missed."] * bool(absent)
+def absence_warnings(relevant: Iterable[dict[str, int]], corpus: Container[str]) -> list[str]:
+    """A warning if some judged documents are missing from the corpus."""
+    absent = {id_ for grades in relevant for id_ in grades if id_ not in corpus}
+    return [f"{len(absent):,} judged documents are not in the corpus, and count as missed."] if absent else []
 
 
 def ranking_scores(relevant: Sequence[dict[str, int]], found: Sequence[Sequence[str]]) -> list[Row]:
-    """For each query, from its graded documents and its ranking."""
-    judgements = {str(index): own for index, own in enumerate(relevant)}
+    """nDCG, MRR and recall for each query, from its graded documents and its ranking."""
+    judgements = {str(index): grades for index, grades in enumerate(relevant)}
     judge = metrics.library("pytrec_eval").RelevanceEvaluator(judgements, set(RANKED.values()))
     # By rank, since trec_eval would round the scores and break the ties by name.
     ranks = {
-        str(index): {name: float(-rank) for rank, name in enumerate(own)} for index, own in enumerate(found) if own
+        str(index): {name: float(-rank) for rank, name in enumerate(ranking)}
+        for index, ranking in enumerate(found)
+        if ranking
     }
     scores = judge.evaluate(ranks)
-    return [{ours: scores[x][theirs] if x in ranks else 0.0 for ours, theirs in RANKED.items()} for x in judgements]
+    return [
+        {name: scores[x][trec_name] if x in ranks else 0.0 for name, trec_name in RANKED.items()} for x in judgements
+    ]
 
 
 def _by_id(records: Records) -> dict[str, Item]:

@@ -15,8 +15,8 @@ from jaxformer.data.task import label_ids
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
-from jaxformer.evaluation.task import EvalTask, Job
-from jaxformer.inference.texts import Window, best_span, window_outputs
+from jaxformer.evaluation.task import EvalJob, EvalTask
+from jaxformer.inference.texts import Window, best_span, framing_of, window_outputs
 from jaxformer.objectives import span_qa, tagging
 from jaxformer.objectives.objective import Objective
 from jaxformer.training.config import Config
@@ -24,17 +24,19 @@ from jaxformer.training.config import Config
 _PREFIX = re.compile("^([BIES]-)?(.*)")
 
 
-def _windows(job: Job, objective: Objective, blank: Any) -> list[list[Window]]:
-    """`blank` stands in for a record's answers."""
+def _windows(job: EvalJob, objective: Objective, blank: Any) -> list[list[Window]]:
+    """The logits for each record, cut into windows as in training. `blank` gives dummy answers for a record."""
     records = [item.fields | blank(item.fields) for item in job.items]
-    windows, cut = window_outputs(job.model, job.framing(), objective, records, job.batch_size)
+    windows, cut = window_outputs(
+        job.model, framing_of(job.model, job.config, job.max_tokens), objective, records, job.batch_size
+    )
     job.cut |= {job.items[place].place for place in cut}
     return windows
 
 
 @register("task", "tag")
 @dataclass(frozen=True)
-class Tag(EvalTask):
+class TagTask(EvalTask):
     """Tag each word. Precision, recall and F1 count whole entities, as in CoNLL, and accuracy counts words."""
 
     metrics = {"f1": True, "precision": True, "recall": True, "accuracy": True}
@@ -45,7 +47,7 @@ class Tag(EvalTask):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return tagging.Tag().roles
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         labels, names = job.model.labels, renaming(self.names, "eval.tag.names")
         ids = label_ids(labels, listed=True)
 
@@ -55,20 +57,22 @@ class Tag(EvalTask):
             return labels[ids.get(tag, ids[tag.casefold()])] if tag.casefold() in ids else tag
 
         targets = [list(map(renamed, item.fields["tags"])) for item in job.items]
-        ours, theirs = (
+        of_model, of_data = (
             {_PREFIX.findall(tag)[0][1] for tag in tags} - {"O"} for tags in (labels, set().union(*targets))
         )
-        if unknown := ", ".join(sorted(theirs - ours)):
-            problem = f"The model has no tag for {unknown}. It has {', '.join(sorted(ours))}."
-            if not theirs & ours:
-                raise UserError(f"{problem} Match them with eval.tag.names={min(theirs)}={min(ours)},...")
+        if unknown := ", ".join(sorted(of_data - of_model)):
+            problem = f"The model has no tag for {unknown}. It has {', '.join(sorted(of_model))}."
+            if not of_data & of_model:
+                raise UserError(f"{problem} Match them with eval.tag.names={min(of_data)}={min(of_model)},...")
             job.warnings.append(f"{problem} They count as missed, unless eval.tag.names renames them.")
         objective = tagging.Tag(job.model.usage.piece)  # type: ignore[arg-type]
         rows = []
-        for index, own in enumerate(
+        for index, windows in enumerate(
             _windows(job, objective, lambda fields: {"tags": labels[:1] * len(fields["tokens"])})
         ):
-            best = [id_ for arrays, logits in own for id_ in logits[np.flatnonzero(arrays["targets"] >= 0)].argmax(-1)]
+            best = [
+                id_ for arrays, logits in windows for id_ in logits[np.flatnonzero(arrays["targets"] >= 0)].argmax(-1)
+            ]
             tokens = job.items[index].fields["tokens"]
             rows.append(
                 {"record": index, "tokens": tokens, "target": targets[index], "prediction": [labels[i] for i in best]}
@@ -84,7 +88,7 @@ class Tag(EvalTask):
                 set(chunks([tag if tag == "O" or _PREFIX.findall(tag)[0][0] else f"S-{tag}" for tag in tags]))
                 for tags in (target, prediction)
             )
-            right = sum(ours == theirs for ours, theirs in zip(prediction, target, strict=True))
+            right = sum(predicted == gold for predicted, gold in zip(prediction, target, strict=True))
             return [len(wanted & found), len(found), len(wanted), right, len(target)]
 
         def finish(both: float, found: float, wanted: float, right: float, words: float) -> dict[str, float]:
@@ -96,7 +100,7 @@ class Tag(EvalTask):
 
 @register("task", "span_qa")
 @dataclass(frozen=True)
-class SpanQa(EvalTask):
+class SpanQaTask(EvalTask):
     """Point at the answer in a context of any length. The metrics are SQuAD's."""
 
     metrics = {"f1": True, "exact_match": True}
@@ -109,15 +113,17 @@ class SpanQa(EvalTask):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return span_qa.SpanQa().roles
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         mixed = not all(item.fields["answers"] for item in job.records.items)
         abstains, rows = mixed if self.may_abstain is None else self.may_abstain, []
-        for index, own in enumerate(_windows(job, span_qa.SpanQa(), lambda fields: {"answers": []})):
+        for index, windows in enumerate(_windows(job, span_qa.SpanQa(), lambda fields: {"answers": []})):
             fields = job.items[index].fields
             if not len(offsets := job.model.text.offsets(context := fields["context"])):
                 raise job.items[index].wrong("the context has no tokens.")
-            score, first, last = max((best_span(*window, self.max_answer) for window in own), key=lambda span: span[0])
-            nothing = min(logits[0].sum() for _, logits in own)
+            score, first, last = max(
+                (best_span(*window, self.max_answer) for window in windows), key=lambda span: span[0]
+            )
+            nothing = min(logits[0].sum() for _, logits in windows)
             answer = "" if abstains and nothing > score else context[offsets[first, 0] : offsets[last, 1]].strip()
             wanted = [context[start:stop] for start, stop in fields["answers"]]
             row = {"record": index, "question": fields["question"], "target": wanted, "prediction": answer}

@@ -11,20 +11,37 @@ from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
-from jaxformer.evaluation.prompting import Prompted, Question
+from jaxformer.evaluation.prompting import Prompted, room_beside
 from jaxformer.evaluation.records import Item
-from jaxformer.evaluation.task import Job
+from jaxformer.evaluation.task import EvalJob
 from jaxformer.inference.prompts import continues, prompt_ids
 from jaxformer.objectives.seq2seq import SOURCE, TARGET
 from jaxformer.tokenization.words import UNSPACED
 
 
-class Writing(Prompted):
+class Generating(Prompted):
+    """The model generates after each question."""
+
     reads = ("prompt.", "decode.")
     asks: ClassVar[tuple[Role, ...]] = (SOURCE,)
     template = "{{ source }}"
     new_tokens: ClassVar[int] = 128
-    stops: ClassVar[tuple[str, ...]] = ("\n",)  # For a model that would run on.
+    stops: ClassVar[tuple[str, ...]] = ("\n",)  # For a base model, which would not stop by itself.
+
+    def generated(self, job: EvalJob, samples: int = 1) -> list[Row]:
+        """A row with a "prediction" for each sample of each question. An output gets at most half of the context."""
+        room = room_beside(job, min(job.config.decode.max_new_tokens or self.new_tokens, job.max_tokens // 2))
+        questions = [question for question in self.questions(job, lambda item: room) for _ in range(samples)]
+        stops = self.stops if continues(job.model) and not job.config.prompt.chat else ()
+        outputs = job.write([prompt_ids(job.model, question.text) for question in questions], self.new_tokens, stops)
+        return [
+            question.row | {"prompt": question.text, "prediction": output["text"], "stop_reason": output["stop_reason"]}
+            for question, output in zip(questions, outputs, strict=True)
+        ]
+
+
+class Referenced(Generating):
+    """Each output is compared with its record's references."""
 
     def answer_roles(self) -> tuple[Role, ...]:
         return (TARGET._replace(holds="texts"),)
@@ -37,23 +54,11 @@ class Writing(Prompted):
     def solution(self, item: Item) -> str:
         return self.references(item)[0]
 
-    def asked(self, job: Job) -> list[Question]:
-        room = job.room_to_write(self.new_tokens)
-        return self.questions(job, lambda item: room)
-
-    def written(self, job: Job, questions: Sequence[Question]) -> list[Row]:
-        stops = self.stops if continues(job.model) and not job.config.prompt.chat else ()
-        outputs = job.write([prompt_ids(job.model, question.text) for question in questions], self.new_tokens, stops)
-        return [
-            question.row | {"prompt": question.text, "prediction": output["text"], "stop_reason": output["stop_reason"]}
-            for question, output in zip(questions, outputs, strict=True)
-        ]
-
     def scores(self, prediction: str, references: list[str]) -> dict[str, float]:
         return {}
 
-    def predict(self, job: Job) -> list[Row]:
-        rows = self.written(job, self.asked(job))
+    def predict(self, job: EvalJob) -> list[Row]:
+        rows = self.generated(job)
         for row in rows:
             row |= {"prediction": row["prediction"].strip(), "target": self.references(job.items[row["record"]])}
             row |= self.scores(row["prediction"], row["target"])
@@ -62,7 +67,7 @@ class Writing(Prompted):
 
 @register("task", "translate")
 @dataclass(frozen=True)
-class Translate(Writing):
+class Translate(Referenced):
     """BLEU and chrF by sacrebleu, from 0 to 100, and the word error rate."""
 
     metrics = {"bleu": True, "chrf": True, "wer": False}
@@ -70,7 +75,7 @@ class Translate(Writing):
     template = "Text: {{ source }}\nTranslation:"
     words: Literal["13a", "intl", "zh", "char", "none"] = setting("13a", "How sacrebleu splits a text for BLEU.")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         text = "".join(self.solution(item) for item in job.items)
         if self.words in ("13a", "intl", "none") and 2 * len(re.findall(f"[{UNSPACED}]", text)) > len(text):
             job.warnings.append(
@@ -83,7 +88,7 @@ class Translate(Writing):
 
 
 @register("task", "summarize")
-class Summarize(Writing):
+class Summarize(Referenced):
     """ROUGE F-scores against the best reference."""
 
     metrics = {"rougeL": True, "rouge1": True, "rouge2": True}
@@ -95,7 +100,7 @@ class Summarize(Writing):
 
 
 @register("task", "answer")
-class Answer(Writing):
+class Answer(Referenced):
     """Write a short answer, from a context if the record has one. The metrics are SQuAD's."""
 
     metrics = {"f1": True, "exact_match": True}
@@ -109,7 +114,7 @@ class Answer(Writing):
     def answer_roles(self) -> tuple[Role, ...]:
         return (Role("answers", ("answers", "answer", "target", "response"), "texts"),)
 
-    def own_template(self, job: Job) -> str:
+    def own_template(self, job: EvalJob) -> str:
         return self.template
 
     def references(self, item: Item) -> list[str]:
@@ -121,7 +126,7 @@ class Answer(Writing):
 
 @register("task", "code")
 @dataclass(frozen=True)
-class Code(Writing):
+class Code(Referenced):
     """Complete code. Nothing is executed: samples.jsonl is for a pass@k runner in a sandbox of your own."""
 
     metrics = {"edit_similarity": True, "exact_match": True}
@@ -137,11 +142,11 @@ class Code(Writing):
         solution = Role("target", ("canonical_solution", "completion", *TARGET.usual), "texts")
         return solution, Role("task_id", ("task_id", "id"), "any", False)
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         if self.samples > 1 and not job.config.decode.sampling_temperature:
             raise UserError("Without decode.temperature, all of eval.code.samples would be the same.")
         alike = metrics.library("rapidfuzz.distance").Levenshtein.normalized_similarity
-        rows = self.written(job, [question for question in self.asked(job) for _ in range(self.samples)])
+        rows = self.generated(job, self.samples)
         for row in rows:
             item, code = job.items[row["record"]], row["prediction"].strip()
             wanted = [text.strip() for text in self.references(item)]

@@ -13,15 +13,21 @@ from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.evaluation.tasks.embeddings import embedded
-from jaxformer.inference.images import describe
+from jaxformer.inference.images import describe, image_outputs
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.images import CAPTIONS, IMAGE, QUESTION
 from jaxformer.tokenization.words import words_of
 from jaxformer.training.config import Config
 
 RANKS = (1, 5, 10)
+
+
+def encode_images(job: EvalJob, items: Sequence[Item]) -> np.ndarray:
+    """A classifier's logits, or an embedding, for each record's image."""
+    files = [media.file_of(item.fields["image"]) for item in items]
+    return image_outputs(job.model, files, job.batch_size).astype(np.float64)
 
 
 class OfCaptions(EvalTask):
@@ -32,7 +38,10 @@ class OfCaptions(EvalTask):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS
 
-    def gathered(self, records: Records) -> Records:
+    def read(self, sources: Sequence[str], config: Config) -> Records:
+        return self.from_split(super().read(sources, config))
+
+    def from_split(self, records: Records) -> Records:
         items: dict[tuple[str, str], Item] = {}
         for place, fields in records.items:
             first = Item(place, fields | {"text": []})
@@ -41,7 +50,7 @@ class OfCaptions(EvalTask):
 
 
 @register("task", "caption")
-class Caption(OfCaptions):
+class CaptionTask(OfCaptions):
     """Write each image's caption, or answer its question. prompt.instruction is asked where a record has none."""
 
     metrics = {"cider": True, "bleu": True, "rougeL": True, "exact_match": True}
@@ -51,11 +60,11 @@ class Caption(OfCaptions):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS, QUESTION
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         items, config = job.items, job.config
         files = [media.file_of(item.fields["image"]) for item in items]
         questions = [item.fields.get("question", "").strip() or config.prompt.instruction or "" for item in items]
-        outputs = job.watching(describe(job.model, files, questions, config))
+        outputs = job.warn_if_cut_short(describe(job.model, files, questions, config))
         written, wanted = [output["text"] for output in outputs], [item.fields["text"] for item in items]
         return [
             {
@@ -91,20 +100,24 @@ def cider(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> li
         words = words_of(text)
         return [Counter(zip(*(words[start:] for start in range(n)), strict=False)) for n in range(1, 5)]
 
-    wanted = [list(map(grams, own)) for own in references]
-    having = Counter(gram for own in wanted for gram in {gram for text in own for each in text for gram in each})
+    wanted = [list(map(grams, texts)) for texts in references]
+    having = Counter(gram for texts in wanted for gram in {gram for text in texts for each in text for gram in each})
 
-    def agreement(ours: Counter[tuple[str, ...]], theirs: Counter[tuple[str, ...]]) -> float:
-        a, b = ({g: n * math.log(len(wanted) / max(having[g], 1)) for g, n in side.items()} for side in (ours, theirs))
+    def agreement(predicted: Counter[tuple[str, ...]], reference: Counter[tuple[str, ...]]) -> float:
+        a, b = (
+            {g: n * math.log(len(wanted) / max(having[g], 1)) for g, n in side.items()}
+            for side in (predicted, reference)
+        )
         norms = math.hypot(*a.values()) * math.hypot(*b.values())
         return sum(min(a[gram], b[gram]) * b[gram] for gram in a.keys() & b.keys()) / (norms or 1)
 
-    def score(ours: list[Counter[tuple[str, ...]]], theirs: list[Counter[tuple[str, ...]]]) -> float:
-        gap = ours[1].total() - theirs[1].total()
-        return 10 * math.exp(-(gap**2) / 72) * sum(map(agreement, ours, theirs)) / 4
+    def score(predicted: list[Counter[tuple[str, ...]]], reference: list[Counter[tuple[str, ...]]]) -> float:
+        gap = predicted[1].total() - reference[1].total()
+        return 10 * math.exp(-(gap**2) / 72) * sum(map(agreement, predicted, reference)) / 4
 
     return [
-        sum(score(grams(text), each) for each in own) / len(own) for text, own in zip(predictions, wanted, strict=True)
+        sum(score(grams(text), each) for each in targets) / len(targets)
+        for text, targets in zip(predictions, wanted, strict=True)
     ]
 
 
@@ -120,7 +133,7 @@ class ImageRetrieval(OfCaptions):
         if not model.config.family.takes_text_alone:
             raise UserError(f"The task image_retrieval needs a dual encoder, and {model.name} reads no text.")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         items = job.records.items  # With eval.limit, the first are sought among all.
         texts = {
             text: place for place, text in enumerate(dict.fromkeys(t for item in items for t in item.fields["text"]))
@@ -129,13 +142,13 @@ class ImageRetrieval(OfCaptions):
         for index, item in enumerate(items):
             for text in item.fields["text"]:
                 owners[texts[text]].append(index)
-        seen, read = job.image_outputs(items), embedded(job, list(texts))
+        seen, read = encode_images(job, items), embedded(job, list(texts))
         rows: list[Row] = []
         for index, item in enumerate(job.items):
-            own = [texts[text] for text in item.fields["text"]]
+            captions = [texts[text] for text in item.fields["text"]]
             start = {"record": index, "image": str(media.file_of(item.fields["image"]).path)}
-            rows.append(start | _hits("image_to_text", read @ seen[index], own))
-            for text, place in zip(item.fields["text"], own, strict=True):
+            rows.append(start | _hits("image_to_text", read @ seen[index], captions))
+            for text, place in zip(item.fields["text"], captions, strict=True):
                 rows.append(start | {"text": text} | _hits("text_to_image", seen @ read[place], owners[place]))
         return rows
 

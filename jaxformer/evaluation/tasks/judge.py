@@ -15,9 +15,9 @@ from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
-from jaxformer.evaluation.prompting import Prompted, rank_choices
+from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item
-from jaxformer.evaluation.task import Job
+from jaxformer.evaluation.task import EvalJob
 from jaxformer.training.config import Config
 
 TIE = 0
@@ -50,7 +50,7 @@ class Judge(Prompted):
             raise UserError("A judge's prompt.template must show the answers, as {{ first }} and {{ second }}.")
         return super().roles(config)
 
-    def own_template(self, job: Job) -> str:
+    def own_template(self, job: EvalJob) -> str:
         return self.template
 
     def _case(self, item: Item) -> tuple[list[str], list[int]]:
@@ -64,7 +64,7 @@ class Judge(Prompted):
             raise item.wrong("it needs chosen and rejected, or response1 and response2 with votes of 0, 1 or 2.")
         return ["" if fields[name] is None else str(fields[name]) for name in names], list(map(int, votes))
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         cases, leaning = [self._case(item) for item in job.items], []
         cast = {vote for _, votes in cases for vote in votes}
         if cast == {0, 1}:
@@ -81,7 +81,7 @@ class Judge(Prompted):
                 for item, (answers, _) in zip(job.items, cases, strict=True)
             ]
             scores = rank_choices(
-                job, self.questions(job, lambda item: job.room_before("AB"), items), [("A", "B")] * len(items)
+                job, self.questions(job, lambda item: room_before(job, "AB"), items), [("A", "B")] * len(items)
             )
             leaning.append(scipy.special.softmax(scores, axis=1)[:, 0])
         rows = []
@@ -108,8 +108,10 @@ class Judge(Prompted):
         return rows
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
-        def kappa(count: float, agreed: float, ours: float, theirs: float) -> dict[str, float]:
-            chance = metrics.ratio(ours * theirs + (count - ours) * (count - theirs), count**2)
+        def kappa(count: float, agreed: float, judge_first: float, people_first: float) -> dict[str, float]:
+            chance = metrics.ratio(
+                judge_first * people_first + (count - judge_first) * (count - people_first), count**2
+            )
             return {"kappa": metrics.ratio(metrics.ratio(agreed, count) - chance, 1 - chance)}
 
         counts = [

@@ -10,7 +10,7 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import continues, encode, pair_ids
 from jaxformer.objectives.pieces import present
@@ -43,7 +43,7 @@ class Perplexity(OfText):
     stride: int | None = setting(None, "Tokens that the window moves by. None: half of it.", minimum=1)
     separator: bool = setting(False, "Start each document with the separator, even if the tokenizer adds none.")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         tokenizer, window, rows, pairs = job.model.text, job.max_tokens, list[Row](), []
         if (stride := self.stride or window // 2) >= window:
             raise UserError(f"eval.perplexity.stride={stride} must be less than the window of {window:,} tokens.")
@@ -60,7 +60,8 @@ class Perplexity(OfText):
                 row: Row = {"record": index, "tokens": stop - start, "nats": 0.0}
                 row |= {"bytes": share * size, "lost_bytes": share * lost} if tokenizer.lossless else {}
                 rows.append(row | ({"unit": len(rows)} if len(job.items) < FEW_DOCUMENTS else {}))
-                pairs += [(ids[number * stride : start], ids[start:stop])] * (stop > start)
+                if stop > start:
+                    pairs.append((ids[number * stride : start], ids[start:stop]))
         if not pairs:
             raise UserError("No document has a token to predict. Set eval.perplexity.separator, or add text.")
         for row, scored in zip((row for row in rows if row["tokens"]), job.likelihoods(pairs), strict=True):
@@ -88,7 +89,7 @@ class LastWord(OfText):
 
     metrics = {"accuracy": True, "perplexity": False}
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         parts = [item.fields["text"].rstrip().rpartition(" ") for item in job.items]
         for item, (context, _, _) in zip(job.items, parts, strict=True):
             if not context.strip():

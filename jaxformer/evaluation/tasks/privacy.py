@@ -16,7 +16,7 @@ from jaxformer.data.records import Keyed, Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Records, chunks_of, parts_with
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.evaluation.tasks.language import OfText
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import pair_ids
@@ -40,7 +40,7 @@ class Canaries(OfText):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return Role("text", ("text",)), Role("target", ("secret", "target"), "label")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         rows, pairs = [], []
         for index, item in enumerate(job.items):
             before, secret, _ = item.fields["text"].partition(item.fields["target"])
@@ -51,12 +51,15 @@ class Canaries(OfText):
                 rng.choice(list(next((kind for kind in kinds if sign in kind), sign)), self.candidates)
                 for sign in secret
             ]
-            pairs += [pair_ids(job.model, before, own) for own in (secret, *map("".join, zip(*columns, strict=True)))]
+            pairs += [
+                pair_ids(job.model, before, candidate)
+                for candidate in (secret, *map("".join, zip(*columns, strict=True)))
+            ]
         size = 1 + self.candidates
         scored = job.likelihoods(pairs, [item for item in job.items for _ in range(size)])
         for index in range(len(job.items)):
-            planted, *others = scored[index * size : (index + 1) * size]
-            rank = 1 + sum(other.total >= planted.total for other in others)
+            planted, *decoys = scored[index * size : (index + 1) * size]
+            rank = 1 + sum(decoy.total >= planted.total for decoy in decoys)
             rows.append(
                 {"record": index, "rank": rank, "exposure": math.log2(size / rank), "extracted": int(planted.greedy)}
             )
@@ -77,7 +80,7 @@ class Membership(OfText):
     def roles(self, config: Config) -> tuple[Role, ...]:
         return Role("text", ("text", "input")), Role("label", ("member", "label"), "label")
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         truth = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
         for item in job.records.items:
             if item.fields["label"].casefold() not in truth:
@@ -103,7 +106,8 @@ class Membership(OfText):
             if not np.ptp(members[picks]):
                 return dict.fromkeys(self.metrics, math.nan)
             curves = [
-                sklearn.roc_curve(members[picks], own[picks], drop_intermediate=False)[:2] for own in (mean, least)
+                sklearn.roc_curve(members[picks], scores[picks], drop_intermediate=False)[:2]
+                for scores in (mean, least)
             ]
             found = curves[0][1][curves[0][0] <= FALSE_POSITIVES].max()
             return dict(zip(self.metrics, (*(sklearn.auc(*curve) for curve in curves), found), strict=True))
@@ -138,12 +142,13 @@ class Overlap(EvalTask):
         parts = [part for source in self.train for part in parts_with(source, config, self.roles(config), True)]
         return Records(records.items, digest([records.sha256, [part.key[:2] for part in parts]]), {"parts": parts})
 
-    def predict(self, job: Job) -> list[Row]:
-        if "parts" not in job.records.beside:
-            raise UserError("A split of the training data overlaps with it by definition. Set data.eval.")
+    def from_split(self, records: Records) -> Records:
+        raise UserError("A split of the training data overlaps with it by definition. Set data.eval.")
+
+    def predict(self, job: EvalJob) -> list[Row]:
         each = [words_of(item.fields["text"]) for item in job.items]
         grams = [list(_ngrams(words, min(self.n, len(words)))) for words in each]
-        wanted, found = {gram for own in grams for gram in own}, set[tuple[str, ...]]()
+        wanted, found = {gram for ngrams in grams for gram in ngrams}, set[tuple[str, ...]]()
         sizes = {len(gram) for gram in wanted}
         for document in (document for part in job.records.beside["parts"] for document in part.read()):
             tail = ""
@@ -155,11 +160,11 @@ class Overlap(EvalTask):
         return [
             {
                 "record": index,
-                "ngrams": len(own),
-                "shared": (shared := sum(gram in found for gram in own)),
+                "ngrams": len(ngrams),
+                "shared": (shared := sum(gram in found for gram in ngrams)),
                 "contaminated": int(shared > 0),
             }
-            for index, own in enumerate(grams)
+            for index, ngrams in enumerate(grams)
         ]
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:

@@ -12,7 +12,7 @@ from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
-from jaxformer.evaluation.task import EvalTask, Job
+from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.objectives.speech import CLIP, LANGUAGE, span_of
 from jaxformer.tokenization.words import UNSPACED, words_of
@@ -21,7 +21,7 @@ from jaxformer.training.config import Config
 
 @register("task", "transcribe")
 @dataclass(frozen=True)
-class Transcribe(EvalTask):
+class TranscribeTask(EvalTask):
     """Word and character error rates: all the edits over all the references' words or characters."""
 
     metrics = {"wer": False, "cer": False}
@@ -38,24 +38,24 @@ class Transcribe(EvalTask):
         renaming(self.spellings, "eval.transcribe.spellings")
 
     def plain(self, text: str) -> str:
-        words, others = text.split(), renaming(self.spellings, "")
+        words, respelt = text.split(), renaming(self.spellings, "")
         if self.normalize:
             # A letter stands in for each apostrophe, since "were" is not "we're".
             marked = re.sub(r"(?<=\w)['\u2019](?=\w)", "\u02bc", unicodedata.normalize("NFKC", text))
             words = [word.replace("\u02bc", "'") for word in words_of(marked)]
-        return " ".join(others.get(word.casefold(), word) for word in words)
+        return " ".join(respelt.get(word.casefold(), word) for word in words)
 
-    def predict(self, job: Job) -> list[Row]:
+    def predict(self, job: EvalJob) -> list[Row]:
         clips = [Clip(media.file_of(item.fields["audio"]), *span_of(item.fields)) for item in job.items]
         config, knows = job.config, getattr(job.model.config.family, "multilingual", False)
         spoken = [config.decode.language or (knows and item.fields.get("language")) or None for item in job.items]
         outputs: list[Row] = [{}] * len(clips)
         for language in dict.fromkeys(spoken):
-            own = [index for index, each in enumerate(spoken) if each == language]
+            indices = [index for index, each in enumerate(spoken) if each == language]
             told = replace(config, decode=replace(config.decode, language=language))
-            for index, output in zip(own, transcribe(job.model, [clips[i] for i in own], told), strict=True):
+            for index, output in zip(indices, transcribe(job.model, [clips[i] for i in indices], told), strict=True):
                 outputs[index] = output
-        job.watching(outputs)
+        job.warn_if_cut_short(outputs)
         return [
             {
                 "record": index,
