@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from jaxformer.core.lazy import exports
+from jaxformer.core.shipped import VERSION
 
 if TYPE_CHECKING:
     from jaxformer import kernels, rag
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Experiment",
     "Range",

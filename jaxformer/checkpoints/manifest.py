@@ -7,8 +7,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-import jaxformer
-from jaxformer.core.shipped import PACKAGE
+from jaxformer.core.shipped import PACKAGE, VERSION
 from jaxformer.parallel.config import Precision
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "sentencepiece", "tokenizers", "numpy")
@@ -98,7 +97,7 @@ def code_version() -> dict[str, Any]:
         if file.relative_to(PACKAGE).parts[0] not in ("shipped", "cli", "reporting"):  # They decide no result.
             content.update(file.read_bytes().replace(b"\r\n", b"\n"))
     checkout = not (PACKAGE / "shipped").is_dir()
-    return {"version": jaxformer.__version__, "sha256": content.hexdigest(), "checkout": checkout}
+    return {"version": VERSION, "sha256": content.hexdigest(), "checkout": checkout}
 
 
 def library_versions(modules: tuple[str, ...] = ()) -> dict[str, str]:

@@ -8,16 +8,22 @@ from typing import Any
 
 import jax
 
-import jaxformer
+from jaxformer import api
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.checkup.recipes import LINES, STEPS_A_LINE, Machine, write_documents
+from jaxformer.inference import generate as generating
+from jaxformer.inference.loading import load
 from jaxformer.inference.meter import peak_memory
 from jaxformer.inference.prompts import prompt_ids
 from jaxformer.inference.scoring import likelihoods
 from jaxformer.parallel.runtime import CHIPS
 from jaxformer.parallel.target import Target, target
+from jaxformer.planning import planner
 from jaxformer.planning.absent_gpus import installed_plugins
+from jaxformer.sweeps.arms import grid
+from jaxformer.sweeps.experiment import Experiment
+from jaxformer.training.load import load_config
 
 Figures = dict[str, Any]
 
@@ -41,7 +47,7 @@ def train(machine: Machine, name: str) -> Figures:
 
     def run() -> None:
         try:
-            ended.set_result(jaxformer.train(name, folder.path, overrides=fields))
+            ended.set_result(api.train(name, folder.path, overrides=fields))
         except Exception as error:
             ended.set_exception(error)
 
@@ -75,19 +81,19 @@ def plan(machine: Machine, name: str) -> Figures:
         return {"status": "skipped", "reason": 'It needs the GPU compiler: pip install ".[cuda]".'}
     if not (known := [family for family, chip in CHIPS.items() if chip.capability and chip.kind in kind]):
         return {"status": "skipped", "reason": f"It compares the plans for some NVIDIA GPUs, and {kind} is not one."}
-    planned = jaxformer.plan(name, f"{known[0]}-{machine.devices}", overrides=machine.recipe(name))
+    planned = planner.plan(name, f"{known[0]}-{machine.devices}", overrides=machine.recipe(name))
     return {key: planned[key] for key in ("topology", "bytes_per_device", "bytes_available", "attention_backends")}
 
 
 def stacked_sweep(machine: Machine) -> Figures:
     """Two rates with two seeds under one `vmap`, beside the first of these trials on its own."""
-    config = jaxformer.load_config("lm_tiny", machine.small())
-    experiment = jaxformer.Experiment(config, jaxformer.grid({"optim.lr": RATES}), seeds=range(2))
-    trials = jaxformer.sweep(experiment, machine.scratch / "sweep", stack=4)["trials"]
+    config = load_config("lm_tiny", machine.small())
+    experiment = Experiment(config, grid({"optim.lr": RATES}), seeds=range(2))
+    trials = api.sweep(experiment, machine.scratch / "sweep", stack=4)["trials"]
     losses = [_done(trial)["metrics"]["eval/loss"] for trial in trials]
     if not all(RunFolder(machine.scratch / trial["workdir"]).required_manifest().stack for trial in trials):
         raise Failed("The trials finished, but not in a stack.")
-    alone = _done(jaxformer.train(config, machine.scratch / "alone", overrides={"optim.lr": RATES[0]}))
+    alone = _done(api.train(config, machine.scratch / "alone", overrides={"optim.lr": RATES[0]}))
     figures = {"losses": losses, "first_loss_alone": alone["metrics"]["eval/loss"]}
     if not math.isclose(losses[0], figures["first_loss_alone"], rel_tol=0.02):
         raise Failed("A stacked trial's loss is not that of the same trial alone.", figures)
@@ -98,7 +104,7 @@ def first_half(machine: Machine) -> Figures:
     """Leaves a whole run, and one that has taken half of its steps."""
     fields = machine.small() | {"train.deterministic": True}
     for name, steps in (("unbroken", fields["train.steps"]), ("resumed", fields["train.steps"] // 2)):
-        _done(jaxformer.train("lm_tiny", machine.scratch / name, overrides=fields | {"train.steps": steps}))
+        _done(api.train("lm_tiny", machine.scratch / name, overrides=fields | {"train.steps": steps}))
     return {}
 
 
@@ -106,7 +112,7 @@ def resume(machine: Machine) -> Figures:
     """Finishes the second run of `first_half` in this new process."""
     fields = machine.small() | {"train.deterministic": True}
     hashes = {
-        name: _done(jaxformer.train("lm_tiny", machine.scratch / name, overrides=fields))["params_sha256"]
+        name: _done(api.train("lm_tiny", machine.scratch / name, overrides=fields))["params_sha256"]
         for name in ("unbroken", "resumed")
     }
     if hashes["unbroken"] != hashes["resumed"]:
@@ -117,9 +123,9 @@ def resume(machine: Machine) -> Figures:
 def generate(machine: Machine) -> Figures:
     """What decoding with the KV cache says of its own text, beside one pass over that text without a cache."""
     folder = machine.scratch / "alone"
-    _done(jaxformer.train("lm_tiny", folder, overrides=machine.small() | {"optim.lr": RATES[0]}))
-    model = jaxformer.load(folder)
-    written = jaxformer.generate(model, PROMPTS, max_new_tokens=16 if machine.tiny else 128)
+    _done(api.train("lm_tiny", folder, overrides=machine.small() | {"optim.lr": RATES[0]}))
+    model = load(folder)
+    written = generating.generate(model, PROMPTS, max_new_tokens=16 if machine.tiny else 128)
     pairs = [(prompt_ids(model, text), own["tokens"]) for text, own in zip(PROMPTS, written["outputs"], strict=True)]
     gaps = [
         abs(own["score"] - again.log_probabilities.mean())

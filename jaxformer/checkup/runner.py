@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jaxformer
 from jaxformer import storage
 from jaxformer.checkup import checks
 from jaxformer.checkup.checks import Failed, Figures
 from jaxformer.checkup.recipes import RECIPES, Machine
 from jaxformer.core.errors import UserError, in_brief
+from jaxformer.core.shipped import VERSION
 from jaxformer.kernel_bench import bench_attention
 from jaxformer.kernel_bench.first_use import SECONDS_EACH, SECONDS_TO_START
 from jaxformer.kernel_bench.worker import Lost, Worker
@@ -53,7 +53,7 @@ def bench_machine(
             'JAX sees no accelerator. NVIDIA GPUs need pip install ".[cuda]", a driver with which nvidia-smi lists'
             " them, and no JAX_PLATFORMS=cpu. On a CPU, rehearse with --tiny."
         )
-    results: dict[str, Any] = {"made_by": MARK, "jaxformer": jaxformer.__version__, "jax": version}
+    results: dict[str, Any] = {"made_by": MARK, "jaxformer": VERSION, "jax": version}
     results |= {"device": device.kind, "devices": count, "tiny": tiny, "file": str(file), "checks": {}}
 
     def record(name: str, figures: Figures) -> None:

@@ -1,4 +1,4 @@
-"""Finding configs and experiments by shipped name or by path."""
+"""What is installed: the version, and the configs and experiments that can be named without a path."""
 
 import ast
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Literal
 
 from jaxformer.core.errors import UserError, suggestion
 
+VERSION = "0.1.0"
 Kind = Literal["configs", "experiments"]
 PACKAGE = Path(__file__).resolve().parent.parent
 

@@ -18,19 +18,19 @@ from jaxformer.objectives.config import ObjectiveConfig
 from jaxformer.parallel.config import MeshConfig
 from jaxformer.rag.config import RagConfig
 from jaxformer.tokenization.config import TokenizerConfig
+from jaxformer.training.schedules import Schedule
 
 if TYPE_CHECKING:
     from jaxformer.data.records import Reading
     from jaxformer.training.callbacks import Callback
     from jaxformer.training.optimizers import Optimizer
-    from jaxformer.training.schedules import Schedule
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     name: "Optimizer" = choice("optimizer", "adamw", "The update rule.")
     lr: float = setting(1e-3, "Peak learning rate.", minimum=0, traced=True, known_as=("learning_rate",))
-    schedule: "Schedule" = choice("schedule", "cosine", "How the rate falls after the warm-up.")
+    schedule: Schedule = choice("schedule", "cosine", "How the rate falls after the warm-up.")
     warmup_steps: int = setting(0, "Steps over which the rate rises linearly to its peak.", minimum=0, traced=True)
     final_lr_fraction: float = setting(
         0.1, "The last step's rate, as a share of the peak.", minimum=0, maximum=1, traced=True
@@ -57,6 +57,15 @@ class OptimConfig:
 
     def check(self) -> None:
         _ = self.scales
+
+
+def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
+    """The rate of update number `step`, counted from 1, in a run of `steps`."""
+    peak = max(optim.warmup_steps, 1)
+    if step <= peak:
+        return optim.lr * step / peak
+    height = optim.schedule((step - peak) / (steps - peak))
+    return optim.lr * (1 - (1 - optim.final_lr_fraction) * (1 - height))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import Precision
-from jaxformer.training.config import Config
+from jaxformer.training.config import Config, learning_rate
 from jaxformer.training.precision import settle
-from jaxformer.training.schedules import learning_rate
 
 OnChange = Literal["keep", "rerun"] | None
 

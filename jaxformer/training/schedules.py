@@ -5,22 +5,12 @@ from dataclasses import dataclass
 
 from jaxformer.core.registry import Option, register
 from jaxformer.core.settings import setting
-from jaxformer.training.config import OptimConfig
 
 
 class Schedule(Option):
     def __call__(self, progress: float) -> float:
         """From 1, the peak rate, to 0, the final one. Progress is 0 at the peak and 1 at the last step."""
         raise NotImplementedError
-
-
-def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
-    """The rate of update number `step`, counted from 1, in a run of `steps`."""
-    peak = max(optim.warmup_steps, 1)
-    if step <= peak:
-        return optim.lr * step / peak
-    height = optim.schedule((step - peak) / (steps - peak))
-    return optim.lr * (1 - (1 - optim.final_lr_fraction) * (1 - height))
 
 
 @register("schedule", "cosine")

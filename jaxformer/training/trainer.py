@@ -32,7 +32,7 @@ from jaxformer.training import branch, describe, guards, hooks, resume
 from jaxformer.training.attention import Ranker, settled_programs
 from jaxformer.training.callbacks import Callback, Step
 from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
-from jaxformer.training.config import Config
+from jaxformer.training.config import Config, learning_rate
 from jaxformer.training.early_stopping import check_metric
 from jaxformer.training.inputs import corpus_of, mesh_of_hosts
 from jaxformer.training.precision import settle
@@ -40,7 +40,6 @@ from jaxformer.training.pretrained_weights import PretrainedWeights
 from jaxformer.training.resolve import open_models, resolve
 from jaxformer.training.retention import Retention
 from jaxformer.training.run import Run, failure
-from jaxformer.training.schedules import learning_rate
 from jaxformer.training.static_config import Hyperparams, separate
 from jaxformer.training.step import TrainState, variables
 from jaxformer.training.stepper import Stepper

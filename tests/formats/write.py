@@ -89,7 +89,7 @@ def forget_place(home):
 if __name__ == "__main__":
     archive = Path(__file__).resolve().with_name(f"{jaxformer.__version__}.tar.xz")
     if archive.exists():
-        sys.exit(f"{archive} is there already. Raise jaxformer.__version__ first.")
+        sys.exit(f"{archive} is there already. Raise VERSION in jaxformer/core/shipped.py first.")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAXFORMER_CACHE"] = f"{scratch}/cache"
         (home := Path(scratch, "folders").resolve()).mkdir()

@@ -8,7 +8,7 @@ from support import assert_trees_close, typed
 from jaxformer.core import registry
 from jaxformer.models import Network
 from jaxformer.models.weights import by_path, matches
-from jaxformer.training.schedules import learning_rate
+from jaxformer.training.config import learning_rate
 
 
 @pytest.mark.parametrize("optimizer", registry.options("optimizer"))
