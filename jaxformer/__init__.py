@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jaxformer.sweeps.arms import Range, grid, leave_one_out, named, one_at_a_time, product, search, zipped
     from jaxformer.sweeps.experiment import Experiment
     from jaxformer.sweeps.sizing import plan_sweep
+    from jaxformer.training.guards import Diverged
     from jaxformer.training.load import default_config, load_config
     from jaxformer.training.trainer import Trainer
 
@@ -43,6 +44,7 @@ if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
 
 __version__ = VERSION
 __all__ = [
+    "Diverged",
     "Experiment",
     "Range",
     "Trainer",
@@ -106,6 +108,7 @@ __getattr__ = exports(
         "sweeps.arms": "Range grid leave_one_out named one_at_a_time product search zipped",
         "sweeps.experiment": "Experiment",
         "sweeps.sizing": "plan_sweep",
+        "training.guards": "Diverged",
         "training.trainer": "Trainer",
         "training.load": "default_config load_config",
     },

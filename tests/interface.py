@@ -14,6 +14,7 @@ from jaxformer.inference.model import LoadedModel
 SNAPSHOT = Path(__file__).with_suffix(".txt")
 # `load` returns one. The rest of it serves the package.
 OF_LOADED = ("__call__", "config", "params", "tokenizer", "labels")
+OF_TRAINER = ("init", "batch", "step", "model", "evaluate", "fit")
 
 
 def of_function(name, function):
@@ -50,7 +51,7 @@ def of_module(module):
             yield from of_function(name, value)
             if inspect.isclass(value):
                 methods = [key for key, x in vars(value).items() if inspect.isfunction(x) and key[0] != "_"]
-                yield from of_members(name, value, methods)
+                yield from of_members(name, value, OF_TRAINER if value is jaxformer.Trainer else methods)
 
 
 def of_fields():

@@ -10,7 +10,7 @@ from jaxformer.checkpoints.folder import RunFolder, read_versioned
 from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
-from jaxformer.core.errors import UserError, suggestion
+from jaxformer.core.errors import UserError, from_extra, suggestion
 from jaxformer.evaluation.direction import direction
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import MeshConfig
@@ -40,6 +40,8 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
     metric = plan.experiment.metric
     hosts.assert_same_on_hosts({"trials": record.digest([trial.name for trial in plan.trials]), "metric": metric})
     hosts.run_on_main(check_folder, plan, workdir)
+    if any(trial.config.log.wandb for trial in plan.kinds.values()):
+        from_extra("wandb", "wandb")
     names = [f"{name}/{own}" for name, evaluation in benchmarks.items() for own in evaluation.task.metrics]
     if (of_benchmark := metric.partition("/")[0] in benchmarks) and metric not in names:
         raise UserError(f"No benchmark has the metric {metric}. They have: {', '.join(names)}.")

@@ -49,8 +49,15 @@ def _references(fields: Any, prefix: str) -> Iterator[tuple[str, FieldReference]
 def _replaced(node: Any, names: list[str], value: Any) -> Any:
     name, *rest = names
     if rest:  # A section goes by its field's name, and an option's settings by the option's.
-        held = {key: x for key, x in vars(node).items() if isinstance(x, Option) and x.option_name == name}
-        name = next(iter(held), name)
+
+        def is_meant(option: Any) -> bool:
+            return isinstance(option, Option) and option.option_name == names[0]
+
+        for key, held in vars(node).items():
+            if isinstance(held, tuple) and any(map(is_meant, held)):  # One of several, such as a callback.
+                options = tuple(_replaced(option, rest, value) if is_meant(option) else option for option in held)
+                return dataclasses.replace(node, **{key: options})
+        name = next((key for key, held in vars(node).items() if is_meant(held)), name)
         value = _replaced(getattr(node, name), rest, value)
     changed = dataclasses.replace(node, **{name: value})
     if hasattr(changed, "check"):

@@ -18,6 +18,7 @@ from jaxformer.parallel.runtime import peak_flops
 from jaxformer.parallel.spanning import Vote
 from jaxformer.training.callbacks import STOPPED, Callback, Step
 from jaxformer.training.early_stopping import EarlyStopping
+from jaxformer.training.guards import UserCallbacks
 from jaxformer.training.profile import Profiling
 from jaxformer.training.progress import ProgressDisplay
 from jaxformer.training.run import Run
@@ -45,8 +46,10 @@ class BuiltIn(contextlib.ExitStack):
             self.enter_context(opened.pop_all())
         return self
 
-    def in_order(self, *added: Callback) -> list[Callback]:
+    def in_order(self) -> list[Callback]:
         """A step's line in the log has its evaluation, and is written before its checkpoint."""
+        trainer = self._first.trainer
+        added = [UserCallbacks(trainer.callbacks, trainer.programs, self._first.state)] if trainer.callbacks else []
         return [self._profiling, *added, self.stopping, self._evaluating, self._logging, self._saving]
 
     def result(self, last: Step) -> RunResult:

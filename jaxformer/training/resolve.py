@@ -15,6 +15,7 @@ from jaxformer.models.fields import model_config
 from jaxformer.pretrained.inherited import inherited_fields
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import OpenedModels, open_model
+from jaxformer.training.callbacks import files_named_by
 from jaxformer.training.config import Config
 from jaxformer.training.load import load_config, typed_overrides, with_overrides
 
@@ -47,7 +48,7 @@ def validate(fields: ConfigDict) -> Config:
         config = _build(flat | changes)
     config.objective.name.check_config(config)
     source = user_code.source_behind(config.imports, config, *config.model.layers)
-    return dataclasses.replace(config, user_source=source)
+    return dataclasses.replace(config, user_source=(*source, *files_named_by(config.train.callbacks).items()))
 
 
 def open_models(config: Config, base: Pretrained | None = None) -> OpenedModels:

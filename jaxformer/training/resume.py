@@ -36,6 +36,7 @@ def as_stored(
         keeps = on_change == "keep" and not _is_answered(folder, config)  # The weights know tokens by the old ids.
         return fields, folder.tokenizer_model().hex() if keeps else None
 
+    hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
     stored, tokenizer = hosts.run_on_main(read)
     settled = settle(config, Precision.in_fields(stored)) if stored else config
     return settled, None if tokenizer is None else bytes.fromhex(tokenizer)

@@ -15,7 +15,7 @@ from jaxformer.checkpoints.manifest import Manifest, environment_changes
 from jaxformer.checkpoints.metrics import seconds_of_steps
 from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
-from jaxformer.core.errors import InUse, in_brief, remedy_for
+from jaxformer.core.errors import InUse, from_extra, in_brief, remedy_for
 from jaxformer.parallel import hosts
 from jaxformer.training import resume
 from jaxformer.training.attention import keeping_choices
@@ -36,7 +36,9 @@ class Run:
     """
 
     def __init__(self, folder: RunFolder, config: Config, manifest: Manifest, on_change: OnChange) -> None:
-        self.folder, self.config, self.manifest, self._on_change = folder, config, manifest, on_change
+        if config.log.wandb:
+            from_extra("wandb", "wandb")
+        self.folder, self.config, self._on_change = folder, config, on_change
         self.decision = resume.decide(folder, config, manifest, on_change)
         self._stored = stored = folder.shared_manifest() if self.decision.action == "resume" else None
         # A milestone stays one even if a later command no longer lists it.
@@ -44,16 +46,21 @@ class Run:
         self.checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, milestones)
         self.manifest = dataclasses.replace(manifest, milestones=milestones)
         if stored:
-            kept = {"first_source": stored.first_source, "precision": stored.actual_precision}
-            self.manifest = dataclasses.replace(self.manifest, started_from=stored.started_from, **kept)  # type: ignore[arg-type]
+            self.manifest = dataclasses.replace(
+                self.manifest,
+                started_from=stored.started_from,
+                first_source=stored.first_source,
+                precision=stored.actual_precision,
+            )
 
     @property
     def starts_from_parent(self) -> bool:
         """Whether it is a branch that has no checkpoint of its own yet."""
         return bool(self.manifest.started_from) and not (self._stored and self._saved_steps())
 
-    def stored_result(self) -> RunResult:
-        return RunResult.from_json(hosts.run_on_main(self._read_result))
+    def stored_result(self) -> RunResult | None:
+        """The folder's result, if it answers the question."""
+        return RunResult.from_json(hosts.run_on_main(self._read_result)) if self.decision.action == "answer" else None
 
     def attention_choices(self) -> dict[str, Any] | None:
         """Those of the steps so far, as long as the kind of device and the setting are the same."""

@@ -17,7 +17,7 @@ from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.metrics import Metrics
 from jaxformer.checkpoints.result import RunResult
-from jaxformer.core.errors import UserError, from_extra, remedy_for
+from jaxformer.core.errors import UserError, remedy_for
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.batches import TrainingBatches, blank_batch, prefetched
 from jaxformer.inference.model import LoadedModel
@@ -68,27 +68,23 @@ class Trainer:
     ) -> None:
         """A Config that is resolved already comes with its `opened` models, and has no default folder."""
         runtime.keep_freed_memory()
-        hosts.assert_same_on_hosts({"--from": start_from, "--on_change": on_change})
         if not isinstance(config, Config):
             spec, (config, opened) = config, resolve(config, overrides)
             workdir = default_run_folder(spec, config, opened, start_from) if workdir is None else workdir
         self.folder, self._on_change = None if workdir is None else RunFolder(storage.path(workdir)), on_change
         self.opened = opened = opened or open_models(config)
         config, tokenizer_model = resume.as_stored(config, self.folder, start_from, on_change)
-        if config.log.wandb:
-            from_extra("wandb", "wandb")
         self.mesh = mesh = mesh_of_hosts(config)
         self.config = config = settle(config, Precision.of(resolved(config.model, target_of(mesh))))
         self.corpus = corpus = corpus_of(config, opened, tokenizer_model)
         self.validation, self.retention = Validation(config, opened, corpus, mesh), Retention(corpus.task, opened, mesh)
-        self.callbacks = config.train.callbacks
         manifest = self.retention.described(self.validation.described(describe.describe(config, opened, corpus, mesh)))
         describe.assert_same_inputs(manifest)
         origin = branch.origin_of(self.folder, start_from, config, opened, corpus.hashes)
         self.manifest = dataclasses.replace(manifest, started_from=origin)
         self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
         self._static, self._numbers = separate(corpus.task, opened)
-        self._is_checked = False
+        self.callbacks, self._is_checked = config.train.callbacks, False
         runtime.use_compilation_cache(config.cache)
 
     def init(self) -> TrainState:
@@ -100,7 +96,13 @@ class Trainer:
 
     def batch(self, steps_taken: int) -> Features:
         """The data's batch after so many steps, as NumPy arrays. So a state's next is `trainer.batch(state.step)`."""
-        return self._features(int(steps_taken), None)
+        # Copies, since inputs and targets may be views of one array, and an edit of one would change the other.
+        return {name: np.array(x) for name, x in self._features(int(steps_taken), None).items()}
+
+    def placed_batch(self, steps_taken: int) -> Features:
+        """On the devices. This host reads only the rows that its devices hold."""
+        by_rows, size = self.programs.by_rows, self.config.train.batch_size
+        return spanning.from_own_rows(self._features(steps_taken, spanning.own_rows(by_rows, size)), by_rows, size)
 
     def step(self, state: TrainState, batch: Features | None = None) -> tuple[TrainState, Metrics]:
         """One update, on this batch or else the data's next. It consumes `state`, and returns the next with metrics."""
@@ -112,9 +114,8 @@ class Trainer:
             self._is_checked = True
         stepper, callbacks = Stepper(), [guards.UserCallbacks(self.callbacks, self.programs, state)]
         stepper.start(self.programs, self.numbers, state)
-        step = self._finish(
-            *self._queue(stepper, number, self.batch(number - 1) if batch is None else batch, callbacks), callbacks
-        )
+        batch = self.batch(number - 1) if batch is None else batch
+        step = self._queue(stepper, number, batch, callbacks).finish(callbacks)
         if step.divergence:
             raise guards.Diverged(step.divergence, self._not_diverged(step.state))
         # Weights that start at zero hide a leak at first, and this loop may end at any step without evaluating.
@@ -139,11 +140,12 @@ class Trainer:
     def fit(self, until: int | None = None, *, stepper: Stepper | None = None) -> dict[str, Any]:
         """Trains the run in its folder, resumes it, or returns its stored result. `until` stops it at that step."""
         assert self.folder, "A resolved Config comes with its folder."
+        if until is not None and not (isinstance(until, int) and until >= 0):
+            raise UserError(f"`until` is the number of a step, not {until!r}. The folder is given to Trainer itself.")
         try:
             with hosts.together("a run"):
-                result = self._fit(
-                    Run(self.folder, self.config, self.manifest, self._on_change), stepper or Stepper(), until
-                )
+                run = Run(self.folder, self.config, self.manifest, self._on_change)
+                result = run.stored_result() or self._fit(run, stepper or Stepper(), until)
         except Exception as error:
             if isinstance(error, UserError) or not remedy_for(error):
                 raise
@@ -153,8 +155,6 @@ class Trainer:
 
     def _fit(self, run: Run, stepper: Stepper, until: int | None) -> RunResult:
         """Whatever can be refused is refused before the folder changes."""
-        if run.decision.action == "answer":
-            return run.stored_result()
         self.manifest = run.manifest
         programs = self.trace(run.attention_choices() or stepper.choices, stepper.rank)
         manifest = describe.with_traced_step(run.manifest, self.config, programs)
@@ -180,14 +180,10 @@ class Trainer:
         """Trains until the end, the step `until`, a divergence or a request to stop, and saves the last state."""
         last = Step(self, stepper, int(stepper.state.step))
         end = self.config.train.steps if until is None else min(until, self.config.train.steps)
-        queued: deque[tuple[Step, jax.Array]] = deque()
+        queued: deque[Step] = deque()
+        batch = self.batch if self.callbacks else self.placed_batch  # Callbacks see the whole batch, on the host.
         with hooks.BuiltIn(run, last) as built_in:
-            callbacks, batch = built_in.in_order(), self.placed_batch
-            if self.callbacks:
-                callbacks, batch = (
-                    built_in.in_order(guards.UserCallbacks(self.callbacks, self.programs, last.state)),
-                    self.batch,
-                )
+            callbacks = built_in.in_order()
             try:
                 for number, features in enumerate(prefetched(batch, range(last.number, end)), last.number + 1):
                     if last.divergence or last.is_last or built_in.stopping.is_due:
@@ -195,26 +191,19 @@ class Trainer:
                     queued.append(self._queue(stepper, number, features, callbacks))
                     ahead = 0 if any(callback.waits_at(number) for callback in callbacks) else STEPS_AHEAD
                     while len(queued) > ahead and not last.divergence:
-                        last = self._finish(*queued.popleft(), callbacks)
+                        last = queued.popleft().finish(callbacks)
                 while queued and not last.divergence:
-                    last = self._finish(*queued.popleft(), callbacks)
+                    last = queued.popleft().finish(callbacks)
             finally:  # Hosts that failed at different steps must not leave work queued for the next run.
-                jax.block_until_ready([values for _, values in queued])
+                jax.block_until_ready([step.values for step in queued])
         return built_in.result(last)
 
-    def _queue(
-        self, stepper: Stepper, number: int, batch: Features, callbacks: Sequence[Callback]
-    ) -> tuple[Step, jax.Array]:
+    def _queue(self, stepper: Stepper, number: int, batch: Features, callbacks: Sequence[Callback]) -> Step:
+        """Sends a step to the devices. Its `finish` waits for it."""
         step = Step(self, stepper, number, batch, learning_rate(self.config.optim, self.config.train.steps, number))
         for callback in callbacks:
             callback.before_step(step)
-        return step, stepper.step(step.batch, step.lr)
-
-    def _finish(self, step: Step, values: jax.Array, callbacks: Sequence[Callback]) -> Step:
-        measured = dict(zip(self.programs.metric_names, step.stepper.fetch(values), strict=True))
-        step.take_in(measured, self.config.train.max_loss)
-        for callback in callbacks:
-            callback.after_step(step)
+        step.values = stepper.step(step.batch, step.lr)
         return step
 
     def trace(self, choices: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> CompiledSteps:
@@ -242,9 +231,8 @@ class Trainer:
     def metric_names(self) -> list[str]:
         """What the result of a finished run will hold."""
         names = [name for name in self.programs.metric_names if name != "diverged" and self.config.train.steps]
-        names += (
-            self.validation.loss_names(self.programs) + self.validation.metric_names() + self.retention.metric_names()
-        )
+        names += self.validation.loss_names(self.programs) + self.validation.metric_names()
+        names += self.retention.metric_names()
         return list(dict.fromkeys(names + [name for callback in self.callbacks for name in callback.metrics]))
 
     @cached_property
@@ -261,11 +249,6 @@ class Trainer:
     def _features(self, steps_taken: int, rows: Sequence[int] | None) -> Features:
         first_row = self.manifest.first_row(steps_taken, self.config.train.batch_size)
         return self.config.objective.name.features(self.batches.at(first_row, rows), self.corpus.task)
-
-    def placed_batch(self, steps_taken: int) -> Features:
-        """On the devices. This host reads only the rows that its devices hold."""
-        by_rows, size = self.programs.by_rows, self.config.train.batch_size
-        return spanning.from_own_rows(self._features(steps_taken, spanning.own_rows(by_rows, size)), by_rows, size)
 
     def _not_diverged(self, state: TrainState) -> TrainState:
         return state._replace(diverged=spanning.from_each_host(np.False_, self.programs.replicated))
