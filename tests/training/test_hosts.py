@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from adapting import adapting
 from cluster import calling, finish, new_bucket, on_hosts, output, started, wait_until
+from reweighting import REWEIGHT
 from support import assert_trees_close, command, config_file, logged, prose, saved, typed
 
 import jaxformer
@@ -79,6 +80,23 @@ def test_two_hosts_match_one_and_open_each_others_checkpoints(tiny):
 
     jaxformer.train(fields, "back", start_from="rows split@3")
     assert_trees_close(saved("back", 6), saved("one", 6))
+
+
+def train_with_a_callback(index, fields, root):
+    Path("floor.txt").write_text("1")
+    jaxformer.Trainer(fields, f"{root}/resumed").fit(until=3)
+    return [jaxformer.train(fields, f"{root}/{name}")["params_sha256"] for name in ("resumed", "whole")]
+
+
+@pytest.mark.slow
+def test_two_hosts_run_a_callback_as_one_does_and_resume_it(tiny):
+    Path("reweight.py").write_text(REWEIGHT)
+    Path("floor.txt").write_text("1")
+    fields = tiny | {"imports": [str(Path("reweight.py").resolve())], "train.callbacks": ["reweight"]}
+    first, second = on_hosts(train_with_a_callback, fields | {"mesh.data": 2}, os.getcwd())
+    assert len({*first, *second}) == 1
+    jaxformer.train(fields, "one")
+    assert_trees_close(saved("resumed", 6), saved("one", 6))
 
 
 BROKEN = """from jaxformer import register
