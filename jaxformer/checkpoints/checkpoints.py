@@ -63,7 +63,7 @@ def locate(spec: str) -> tuple[RunFolder, int]:
         if step.isdecimal() and int(step) != ranked[0]:
             logger.warning("Step %d of %s was better than %s, but has no checkpoint.", ranked[0], name, step)
     if not steps or (step and step not in map(str, steps)):
-        wanted = f" at {'a ' * step.startswith('with')}step {step}" if step else ""
+        wanted = f" at a step {step}" if step.startswith("with") else f" at step {step}" if step else ""
         raise UserError(f"{name} has no checkpoint{wanted}. It has: {steps}. checkpoint.milestones keeps others.")
     return run, int(step or steps[-1])
 

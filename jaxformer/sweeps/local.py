@@ -57,14 +57,14 @@ class Local:
         for job in jobs:
             is_apart = job.base or watch.is_suspect(job.task) or watch.crash_of(job.task)
             groups[job if is_apart else sweep.plan.by_name[job.name].kind, _copies_so_far(sweep, job)].append(job)
-        for (_, so_far), own in groups.items():
+        for (_, so_far), alike in groups.items():
             if self.has_stopped():
                 break
-            tried += self._run_alike(sweep, own, so_far)
+            tried += self._run_alike(sweep, alike, so_far)
         return tried
 
     def _run_alike(self, sweep: Sweep, jobs: list[Job], so_far: int | None) -> list[Job]:
-        """For jobs that can share a step."""
+        """Runs jobs that share a compiled step. `so_far` is the mesh.data that they have taken steps with."""
         config = sweep.plan.by_name[jobs[0].name].config
         pace = self._pace(sweep, jobs, so_far)
         copies = pace.copies or (None if so_far == -1 else so_far)
@@ -148,14 +148,15 @@ def _stacks(sweep: Sweep, jobs: list[Job], pace: Pace) -> tuple[list[list[tuple[
         manifest = folder.manifest() if len(jobs) > 1 and hosts.count() == 1 and has_stepped(folder) else None
         if manifest and manifest.stack:
             size, slot = manifest.stack
-            if not (room := next((own for n, own in stacks if n == size and slot not in own), {})):
+            if not (room := next((seated for n, seated in stacks if n == size and slot not in seated), {})):
                 stacks.append((size, room))
             room[slot] = job
         else:  # A paused trial would leave a slot that costs as much as before.
             (fresh if pace.stacked and not manifest and job.until is None else rest).append(job)
     for start in range(0, len(fresh), pace.lanes):
-        own = fresh[start : start + pace.lanes]
-        stacks += [(len(own), dict(enumerate(own)))] * (len(own) > 1)
-        rest += own * (len(own) == 1)
-    made = [(RunStack(size, own), own) for size, own in stacks]
-    return [[(job, Seat(stack, slot)) for slot, job in own.items()] for stack, own in made], rest
+        if len(together := fresh[start : start + pace.lanes]) > 1:
+            stacks.append((len(together), dict(enumerate(together))))
+        else:
+            rest += together
+    made = [(RunStack(size, seated), seated) for size, seated in stacks]
+    return [[(job, Seat(stack, slot)) for slot, job in seated.items()] for stack, seated in made], rest

@@ -47,8 +47,8 @@ class Launch:
         """The trial that a numbered one stands for, once that is known."""
         if trial.tunes or winners.get(trial.arm) == trial.arm:
             return trial
-        own = (each for each in self.plan.trials if each.arm == winners.get(trial.arm) and not each.tunes)
-        return next((each for each in own if each.config.seed == trial.config.seed), None)
+        of_winner = (each for each in self.plan.trials if each.arm == winners.get(trial.arm) and not each.tunes)
+        return next((each for each in of_winner if each.config.seed == trial.config.seed), None)
 
     def run_all(self) -> None:
         digests = {kind: record.digest(manifest.hashes) for kind, manifest in self.checked.manifests.items()}
@@ -76,7 +76,7 @@ class Launch:
             trial = winner
         is_first = trial.name in {each.name for each in first_of_each_base(self.plan)}
         base = Job(trial.name, base=record.digest(self.checked.manifests[trial.kind].hashes))
-        self._run(lambda tried: [base] * is_first + [Job(trial.name)])
+        self._run(lambda tried: [base, Job(trial.name)] if is_first else [Job(trial.name)])
         return trial
 
     def results(self) -> Results:
@@ -84,8 +84,8 @@ class Launch:
 
     def entry_of(self, trial: Trial) -> dict[str, Any]:
         """As a report lists it."""
-        own = [entry for entry in self.index["trials"] if entry["name"] == trial.name]
-        arm = read_sweep(self.workdir, self.index | {"trials": own}).arms[trial.arm]
+        entries = [entry for entry in self.index["trials"] if entry["name"] == trial.name]
+        arm = read_sweep(self.workdir, self.index | {"trials": entries}).arms[trial.arm]
         (outcome,) = arm.outcomes + arm.tuning
         facts = {"workdir": str(outcome.workdir), "overrides": arm.overrides, "name": arm.name, "seed": outcome.seed}
         return facts | {"tunes": trial.tunes} | outcome.result.to_json()
@@ -134,7 +134,7 @@ class Launch:
 def _index(plan: Plan, workdir: Path, checked: Checked, on_change: OnChange) -> dict[str, Any]:
     """sweep.json. It follows from the plan, so every launcher writes the same."""
     experiment = plan.experiment
-    stale = {name: own.stale for name, own in checked.decisions.items() if own.stale and on_change == "keep"}
+    stale = {name: each.stale for name, each in checked.decisions.items() if each.stale and on_change == "keep"}
     return {
         "jaxformer_format": FORMAT,
         "question": experiment.question,
@@ -176,7 +176,8 @@ def _origin(plan: Plan, workdir: Path) -> dict[str, Any]:
         return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
 
     seeds = list(experiment.seeds)
-    listed = len(seeds) if seeds == list(range(len(seeds))) else ",".join(map(str, seeds)) + "," * (len(seeds) == 1)
+    listed = ",".join(map(str, seeds)) if len(seeds) > 1 else f"{seeds[0]},"  # A bare number would be a count.
+    listed = str(len(seeds)) if seeds == list(range(len(seeds))) else listed
     words = ["jaxformer", "sweep", *experiment.flags, *(f"--config.{p}={text(x)}" for p, x in plan.overrides.items())]
     words += [f"--seeds={listed}", f"--metric={experiment.metric}", f"--workdir={workdir}"]
     source = Path(experiment.file).read_text(encoding="utf-8-sig") if experiment.file else None

@@ -201,8 +201,9 @@ def stepper_like(manifest: Manifest) -> Stepper:
 def fit(
     trainer: Trainer, until: int | None = None, seat: Seat | None = None, **options: Any
 ) -> tuple[dict[str, Any], Stepper]:
-    """`trainer.fit` in the run's place in a stack, with the stepper that took it. Whoever offers a `seat` decides what
-    follows a StackFailed. Without one, the run then goes on unstacked.
+    """`trainer.fit`, in the run's place in a stack if it has one. Also returns the stepper, which has the last state.
+
+    Whoever offers a `seat` decides what follows a StackFailed. Without one, the run then goes on unstacked.
     """
     try:
         return trainer.fit(until, stepper=(stepper := stepper_for(trainer, seat, **options))), stepper
