@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jaxformer.core import record, shipped, user_code, values
 from jaxformer.core.errors import UserError
+from jaxformer.core.renamed import RENAMED, now_called
 from jaxformer.core.settings import Field, all_fields
 from jaxformer.core.unset import Default
 from jaxformer.core.validate import field_at, flatten
@@ -139,9 +140,16 @@ def _beside_file(paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(str(_folders[-1] / path) if _folders and (_folders[-1] / path).is_file() else path for path in paths)
 
 
+class _Section(ConfigDict):
+    def __getattr__(self, name: str) -> Any:
+        if name in RENAMED and name not in self and RENAMED[name] in self:
+            raise AttributeError(now_called(name, RENAMED[name]))
+        return super().__getattr__(name)
+
+
 def _section() -> ConfigDict:
     # Validation checks types, with messages that name the whole path.
-    return ConfigDict(type_safe=False, convert_dict=False)
+    return _Section(type_safe=False, convert_dict=False)
 
 
 def _from_mapping(tree: Mapping[str, Any]) -> ConfigDict:

@@ -37,16 +37,15 @@ def row_flops(config: ModelConfig, params: Tree, lengths: Lengths) -> list[Flops
 def _batches(config: ModelConfig, lengths: Lengths) -> Iterator[Features]:
     """The family's dummy inputs, at these lengths."""
     for dummy in config.family.dummy_inputs():
-        shapes = {"inputs" if name == "tokens" else name: x for name, x in dummy.items() if x is not None}
-        if not (lengths.inputs if "inputs" in shapes else lengths.images):  # A dual encoder reads one or the other.
+        if not (lengths.inputs if "inputs" in dummy else lengths.images):  # A dual encoder reads one or the other.
             continue
-        sizes = {name: lengths.inputs for name, x in shapes.items() if x.shape[:2] == (1, 1)}
-        sizes |= {"source": max(lengths.source, 1)} | ({"pixels": lengths.images} if "inputs" in shapes else {})
+        sizes = {name: lengths.inputs for name, x in dummy.items() if x.shape[:2] == (1, 1)}
+        sizes |= {"source": max(lengths.source, 1)} | ({"pixels": lengths.images} if "inputs" in dummy else {})
         yield {
             name: jax.ShapeDtypeStruct(
                 (ROWS, *([sizes[name]] if name in sizes else x.shape[1:2]), *x.shape[2:]), x.dtype
             )
-            for name, x in shapes.items()
+            for name, x in dummy.items()
             if sizes.get(name) != 0
         }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
+from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat, flatten
@@ -83,9 +84,9 @@ class Request(Generic[Settings]):
             return {
                 "sha256": loaded.derived["sha256"],
                 "fields": record.digest([_as_first_hashed(model_fields(loaded.config)), loaded.usage.hashed()]),
-            } | dict(loaded.changes)
+            } | as_hashed(dict(loaded.changes))
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
-        return identity_of(self.name, self.config.cache, changes.get("model.pretrained")) | changes
+        return identity_of(self.name, self.config.cache, changes.get("model.pretrained")) | as_hashed(changes)
 
 
 def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, Any]:
@@ -98,4 +99,4 @@ def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, An
 
 def _as_first_hashed(fields: Flat) -> Flat:
     """Stored evaluations predate the matmul precision. It follows from the model's weights, or is an override."""
-    return {path: value for path, value in fields.items() if path != "model.matmul_precision"}
+    return {path: value for path, value in as_hashed(fields).items() if path != "model.matmul_precision"}

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ def is_counting() -> bool:
     return _counting.value
 
 
-def counted_as(factor: float) -> contextlib.AbstractContextManager[Any]:
+def counted_as(factor: SupportsFloat) -> contextlib.AbstractContextManager[Any]:
     """The matmuls in this context count `factor` times: 0.5 if a mask hides half of their work, say."""
     return jax.named_scope(f"counted_as={float(factor)!r}") if is_counting() else contextlib.nullcontext()
 

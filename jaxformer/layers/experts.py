@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformer.kernels.flops import counted_as
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context, States
 from jaxformer.layers.feed_forward import FeedForward
@@ -28,7 +29,8 @@ def mixture_of_experts(config: StackConfig, x: States, context: Context) -> Stat
     capacity = capacity_of(config, length)
     slots, counts = _assign(chosen, real, experts, capacity)
     network = FeedForward(config, config.mlp_size, experts, name="experts")
-    results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
+    with counted_as(min(length * top_k / (experts * capacity), 1)):  # The other slots are padding.
+        results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
     out = (gates[..., None] * results).sum(2).astype(x.dtype)
     if config.shared_experts:
         out += FeedForward(config, config.shared_experts * config.mlp_size, name="shared")(x)

@@ -15,6 +15,7 @@ from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.registry import is_builtin
 from jaxformer.kernels.call import Bias, DistanceBias
 from jaxformer.kernels.flash import ATTENTION_RESULT
+from jaxformer.kernels.flops import is_counting
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context, NeedsUnrolling, States
 from jaxformer.layers.dropout import Dropout
@@ -69,7 +70,8 @@ class Stack(nn.Module):
         order = self.order or tuple(range(len(layers)))
         if unknown := set(order) - set(range(len(layers))):
             raise UserError(f"layer_order names layer {min(unknown)}, but model.num_layers is {len(layers)}.")
-        output_positions = context.output_positions if config.allows("output_positions") else None
+        # FLOPs are those of the plain path, so that a verified model and an unverified one count alike.
+        output_positions = context.output_positions if config.allows("output_positions") and not is_counting() else None
         context = replace(context, max_length=self.max_length, output_positions=None, dropout=dropout)
         x = Positions(config, self.max_length, context.causal, name="position")("embed", x, context.positions)
         if config.embedding_norm:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import all_fields
@@ -116,4 +117,4 @@ class Maker:
 
 
 def _name(stage: str, identity: Flat, execution: Flat) -> str:
-    return f"{stage}-{record.digest([identity, execution])[:12]}".lstrip("-")
+    return f"{stage}-{record.digest([as_hashed(identity), execution])[:12]}".lstrip("-")

@@ -1,11 +1,13 @@
 """What the meter counts for rows of many lengths, against closed forms."""
 
-import flax.linen as nn
+import jax
 import pytest
 
+from jaxformer.adaptation.arrays import declared_by
 from jaxformer.inference import flops
-from jaxformer.models.family import Lengths, abstract_params
+from jaxformer.models.family import Lengths
 from jaxformer.models.fields import model_config
+from jaxformer.models.weights import nested
 
 WIDTH, VOCAB = 16, 50
 FIELDS = {"model.width": WIDTH, "model.num_heads": 2, "model.num_layers": 2, "model.vocab_size": VOCAB}
@@ -13,7 +15,8 @@ FIELDS = {"model.width": WIDTH, "model.num_heads": 2, "model.num_layers": 2, "mo
 
 def counted(fields, rows):
     config = model_config(FIELDS | {"model.max_positions": 200} | fields, "vocabulary")
-    return flops.forward_flops(config, nn.unbox(abstract_params(config)), rows)
+    params = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in declared_by(config).items()}
+    return flops.forward_flops(config, nested(params), rows)
 
 
 def test_a_few_traces_give_every_length_of_a_windowed_decoder(monkeypatch):

@@ -12,6 +12,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.kernels.call import DistanceBias, Mask
+from jaxformer.kernels.flops import counted_as, is_counting
 from jaxformer.layers.attention import AttentionKind, Heads, Inputs, attend, attend_to_cache
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.dropout import Dropout
@@ -67,7 +68,8 @@ class TransformerXL(AttentionKind):
                 earliest = context.positions - context.positions % self.segment - self._reach
                 past = past._replace(positions=jnp.where(past.positions < earliest, -1, past.positions))
                 return attend_to_cache(module, self.rotate(config, inputs.q, context.positions), past, context)
-        remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if self.stop_gradient else current
+        is_detached = self.stop_gradient and not is_counting()  # The compiler projects the same states only once.
+        remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if is_detached else current
         k, v = (
             jnp.concatenate([spans(old, -reach, 0), spans(new, 0, size)], axis=1)
             for old, new in zip(remembered, current, strict=True)
@@ -85,7 +87,11 @@ class TransformerXL(AttentionKind):
             keys = jax.vmap(lambda key: jax.random.split(key, len(starts)))(context.dropout.keys)
             context = replace(context, dropout=Dropout(keys.reshape(-1)))
         q = spans(self.rotate(config, inputs.q, context.positions), 0, size)
-        mixed, scores = attend(module, q, k, v, mask, context)
+        # The first segment's memory and the last one's end are padding, which takes no FLOPs.
+        real = zip(np.minimum(size, length - starts), np.minimum(reach, starts), strict=True)
+        pairs = np.mean([mask.count_visible(queries, memory + queries, memory) for queries, memory in real])
+        with counted_as(pairs / mask.count_visible(size, reach + size, reach)):
+            mixed, scores = attend(module, q, k, v, mask, context)
         return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :length], scores
 
     def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
