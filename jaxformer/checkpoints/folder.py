@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.checkpoints import migration
 from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
@@ -16,7 +17,7 @@ from jaxformer.parallel import hosts
 
 Sources = Iterable[tuple[str, str]]  # The user's Python files, as (name, text).
 
-FORMAT = 1
+FORMAT = 2
 OUR_NAMES = (
     "manifest.json",
     "config.json",
@@ -35,11 +36,12 @@ OUR_NAMES = (
 def read_versioned(path: Path) -> dict[str, Any] | None:
     """A manifest.json, a sweep.json or an evaluation.json, if there is one."""
     content = storage.read_json(path)
-    if content is not None and not isinstance(content.get("jaxformer_format"), int):
+    if content is None:
+        return None
+    if not isinstance(content.get("jaxformer_format"), int):
         raise UserError(f"{path} was not written by jaxformer. Use another folder.")
-    if content is not None:
-        check_format(path, content["jaxformer_format"])
-    return content
+    check_format(path, content["jaxformer_format"])
+    return migration.upgraded(path.name, content)
 
 
 def check_format(path: Path, number: int) -> None:
@@ -79,9 +81,7 @@ class RunFolder:
 
     def config(self) -> Flat | None:
         tree = storage.read_json(self.path / "config.json")
-        fields = (
-            None if tree is None else {path.replace("hidden_dim", "mlp_dim"): x for path, x in flatten(tree).items()}
-        )
+        fields = None if tree is None else migration.upgraded_fields(flatten(tree))
         if fields and "model.matmul_precision" not in fields and (manifest := self.manifest()):
             fields["model.matmul_precision"] = manifest.actual_precision["matmul_precision"]
         return fields

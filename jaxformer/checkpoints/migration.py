@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformer.core.renamed import RENAMED
-from jaxformer.core.validate import Flat, flatten
+from jaxformer.core.validate import Flat
 
 # Old and new change places, so an option of the user's called "recurrent" hashes unlike "transformer_xl".
 _SWAPPED = RENAMED | {new: old for old, new in RENAMED.items()}
@@ -27,11 +27,10 @@ def as_hashed(fields: Mapping[str, Any]) -> Flat:
     return _translated(fields, _SWAPPED)
 
 
-def upgraded_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A run's config.json under today's names. It has no format number, and a copy of it is a config too."""
-    fields = flatten(config)
-    is_stored = fields.keys() >= _OF_STORED_CONFIG and "model.mlp_dim" not in fields
-    return _translated(fields, RENAMED) if is_stored else config
+def upgraded_fields(fields: Flat) -> Flat:
+    """Those of a run's config.json, or of a copy of one, under today's names. The file has no format number."""
+    is_old = fields.keys() >= _OF_STORED_CONFIG and "model.mlp_dim" not in fields
+    return _translated(fields, RENAMED) if is_old else fields
 
 
 def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:

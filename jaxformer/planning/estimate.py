@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 
 from jaxformer.kernels.cross_entropy import ACCELERATOR_CHUNK
 from jaxformer.kernels.dispatch import choosing_only
+from jaxformer.kernels.flops import total
 from jaxformer.kernels.sharded import wants_ring
 from jaxformer.layers.stack import repeating_period
 from jaxformer.parallel.config import MeshConfig
@@ -23,6 +24,7 @@ from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
+from jaxformer.training.flops import flops_of
 from jaxformer.training.mesh import checked_mesh
 
 
@@ -48,7 +50,8 @@ class Estimator:
         self.topology, self._model = topology, (model := self.programs.structure.model)
         self._itemsize = jnp.dtype(model.dtype).itemsize
         self._scanned = model.scan_layers and repeating_period(model.layers) < model.num_layers
-        self._share = self.programs.layout.share_of_flops()
+        parts = flops_of(self.programs)
+        self._passes = total(parts) / (sum(part.forward for part in parts) or 1)  # 3 if every weight is trained.
         self._layouts: dict[tuple[int, ...], tuple[Memory, Counter[Weight]]] = {}
 
     def __call__(self, config: Config, sizes: Sizes) -> Outcome:
@@ -112,7 +115,7 @@ class Estimator:
             is_last = matmul.writes_stream and "hidden" in matmul.axes
             return remat != "none" if matmul.of_experts else remat == "full" and matmul.in_model and not is_last
 
-        return sum(each.flops * (3 * self._share + is_repeated(each)) for each in self._matmuls)
+        return sum(each.flops * (self._passes + is_repeated(each)) for each in self._matmuls)
 
     def _of_weights(self, weights: Counter[Weight], sizes: Sizes, parts: int) -> Iterator[Collective]:
         for weight, count in weights.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
+from jaxformer.kernels.flops import total
 from jaxformer.models.weights import matches
 from jaxformer.parallel.mesh import axis_sizes
 from jaxformer.planning import blank, timing
@@ -17,6 +18,7 @@ from jaxformer.planning.usage import Outcome, searched_fields
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
+from jaxformer.training.flops import flops_of
 from jaxformer.training.load import typed_overrides
 from jaxformer.training.mesh import check_fits_mesh
 from jaxformer.training.resolve import resolve
@@ -88,9 +90,7 @@ def _describe(outcome: Outcome, opened: OpenedModels) -> dict[str, Any]:
         "bytes_over": max(outcome.size - topology.bytes_available, 0),
         "fits": outcome.fits,
         "tokens_per_step": config.train.batch_size * lengths.tokens,
-        "flops_per_step": config.train.batch_size
-        * model.family.flops(model, lengths)
-        * programs.layout.share_of_flops(),
+        "flops_per_step": total(flops_of(programs)),
         "executed_flops_per_step": outcome.flops * outcome.devices,
         "collectives": collectives,
         "bounds": bounds,

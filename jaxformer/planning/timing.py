@@ -2,10 +2,12 @@
 
 import math
 
-from jaxformer.models.family import Lengths
+from jaxformer.kernels.dispatch import PAIRS
+from jaxformer.kernels.flops import total
 from jaxformer.planning.absent_gpus import GPUS_PER_HOST
 from jaxformer.planning.topology import Topology
 from jaxformer.planning.usage import Collective, Outcome
+from jaxformer.training.flops import flops_of
 
 GPU_NETWORK = 50e9  # Bytes a second from other hosts: one 400 Gbit/s card for each GPU.
 LATENCY = 20e-6  # About the seconds that a collective takes however small it is.
@@ -14,16 +16,11 @@ LATENCY = 20e-6  # About the seconds that a collective takes however small it is
 def bounds(outcome: Outcome) -> dict[str, float]:
     """Each resource alone at its peak rate. They may overlap, so only the largest bounds the step."""
     config, topology, devices = outcome.config, outcome.topology, outcome.devices
-    model, chip, lengths = outcome.programs.structure.model, topology.chip, config.objective.name.lengths(config)
-    layout, memory = outcome.programs.layout, outcome.memory
+    chip, layout, memory = topology.chip, outcome.programs.layout, outcome.memory
     written = 4 * layout.count(trained_only=True) / (devices / outcome.sizes["data"]) + memory.optimizer
-    # Kernels skip what short documents cannot see, and a full expert skips tokens, so neither may be counted on.
-    parts = model.family.flops_by_part(model, lengths)
-    if config.objective.name.isolates(config) and not lengths.source:
-        alone = model.family.flops_by_part(model, Lengths(1))
-        parts = {part: min(flops, alone[part] * lengths.inputs) for part, flops in parts.items()}
-    needed = sum(parts.values()) * config.train.batch_size * layout.share_of_flops()
-    needed *= min(1, model.capacity_factor or 1) if any(layer.num_experts > 1 for layer in model.layers) else 1
+    # Kernels skip what short documents cannot see, so attention's own work may not be counted on.
+    is_packed = config.objective.name.isolates(config)
+    needed = total(part for part in flops_of(outcome.programs) if not (is_packed and PAIRS in part.scope))
     links = chip.interconnect + GPU_NETWORK * (not topology.is_tpu and devices > GPUS_PER_HOST)
     # NVIDIA's switches can add, and then an all-reduce is received only once.
     received = sum(

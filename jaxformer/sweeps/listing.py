@@ -12,6 +12,7 @@ from jaxformer.sweeps.runner import Launch
 from jaxformer.sweeps.trials import Trial
 from jaxformer.training.mesh import checked_mesh
 
+SIZES = ("parameters", "trainable_parameters", "tokens", "flops")
 UTILISATION = 0.3  # A usual share of the devices' peak. Nothing is compiled to find the true one.
 
 
@@ -44,7 +45,7 @@ def list_trials(launch: Launch, here: bool) -> dict[str, Any]:
 
 
 def _cost(trial: Trial, here: bool) -> dict[str, Any]:
-    budget, devices = Budget.of(trial), list(checked_mesh(trial.config).devices.flat) if here else jax.devices()
+    budget, devices = Budget(trial), list(checked_mesh(trial.config).devices.flat) if here else jax.devices()
     peak = peak_flops(devices, resolved(trial.config.model).dtype)
     seconds = (budget.flops + budget.evaluation_flops) / (UTILISATION * peak)
-    return {key: x for key, x in budget._asdict().items() if key != "evaluation_flops"} | {"estimated_seconds": seconds}
+    return {key: getattr(budget, key) for key in SIZES} | {"estimated_seconds": seconds}

@@ -8,18 +8,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jaxformer.adaptation.arrays import declared_by
+from jaxformer.checkpoints.folder import read_versioned
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import warn_of_unused
 from jaxformer.core.validate import Flat, flatten
 from jaxformer.evaluation.scoring import draws
+from jaxformer.parallel import hosts
 from jaxformer.parallel.config import AUTO, Precision
 from jaxformer.sweeps import halving
 from jaxformer.sweeps.arms import NAME, describe_arm, labels
 from jaxformer.sweeps.budgets import Matcher
 from jaxformer.sweeps.experiment import Experiment
+from jaxformer.sweeps.results import INDEX
 from jaxformer.sweeps.trials import Maker, Trial
 from jaxformer.training.config import Config
 from jaxformer.training.inputs import corpus_of
@@ -68,7 +72,7 @@ class Plan:
         return [trial for trial in self.trials if trial.tunes] + scored
 
 
-def make_plan(experiment: Experiment, overrides: Mapping[str, Any]) -> Plan:
+def make_plan(experiment: Experiment, overrides: Mapping[str, Any], workdir: Path | None = None) -> Plan:
     maker = Maker(experiment, overrides)
     asked = [{path: value for path, value in arm.items() if path != NAME} for arm in experiment.arms]
     names = [str(arm[NAME]) if NAME in arm else None for arm in experiment.arms]
@@ -80,7 +84,8 @@ def make_plan(experiment: Experiment, overrides: Mapping[str, Any]) -> Plan:
     if both := swept & flatten(overrides).keys():
         raise UserError(f"{min(both)} is swept, so an override of it would have no effect. Change the arms instead.")
 
-    matcher = Matcher(experiment.match, lambda arm: maker.trial(arm, experiment.seeds[0]))
+    stored = matched_by_formula(workdir) if workdir and "flops" in experiment.match else None
+    matcher = Matcher(experiment.match, maker, experiment.seeds[0], stored)
     arms, groups, firsts, first_of = [], [], [], dict[str, int]()
     for index, (arm, name) in enumerate(zip(asked, names, strict=True)):
         with blaming(describe_arm(arm)):
@@ -112,6 +117,12 @@ def make_plan(experiment: Experiment, overrides: Mapping[str, Any]) -> Plan:
         configs = [trial.config for trial in plan.kinds.values() if trial.stage == name]
         warn_of_unused(fields if configs else {}, configs)
     return plan
+
+
+def matched_by_formula(workdir: Path) -> dict[str, Any] | None:
+    """The folder's sweep.json, if a release before format 2 matched its arms on FLOPs."""
+    index = hosts.run_on_main(read_versioned, workdir / INDEX)
+    return index if index and index["matched"].get("by_formula") else None
 
 
 def _pauses(configs: list[Config], groups: list[int], factor: int | None) -> list[list[int]]:

@@ -171,7 +171,8 @@ class Work:
         if experiment.file:
             asked = {name: getattr(experiment, name) for name in ("seeds", "metric", "higher_is_better")}
             experiment = dataclasses.replace(experiment_in(Path(experiment.file), experiment.arguments), **asked)
-        sweep = Sweep(make_plan(experiment, self.overrides), storage.path(self.workdir), self.on_change)
+        workdir = storage.path(self.workdir)
+        sweep = Sweep(make_plan(experiment, self.overrides, workdir), workdir, self.on_change)
         if job.name not in sweep.plan.by_name:
             raise UserError("The experiment or its config changed while this job waited. Run the sweep again.")
         sweep.settle_precision()

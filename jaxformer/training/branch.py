@@ -8,6 +8,7 @@ from jaxformer import storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.manifest import Origin
+from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
@@ -86,6 +87,6 @@ def _find_origin(
         step=step,
         checkpoint=checkpoints.stamp(run.checkpoints / str(step)),
         row_offset=parent.first_row(step, batch_size) - step * config.train.batch_size,
-        lineage=record.digest([settings, parent.hashes, step, earlier and earlier.lineage]),
+        lineage=record.digest([as_hashed(settings), parent.hashes, step, earlier and earlier.lineage]),
         may_have_seen_held_out=not is_checked or bool(earlier and earlier.may_have_seen_held_out),
     )

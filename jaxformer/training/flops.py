@@ -11,6 +11,7 @@ from jaxformer.kernels.flops import Flops, count_flops
 from jaxformer.models.weights import nested
 from jaxformer.objectives.model import Features
 from jaxformer.parallel.target import target
+from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.static_config import Hyperparams, StaticConfig
 from jaxformer.training.step import _training_scores
 
@@ -21,6 +22,10 @@ def step_flops(structure: StaticConfig, features: Features, numbers: Hyperparams
     leaves, tree = jax.tree.flatten((features, numbers))
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves)
     return _traced(structure.on(target()), tree, shapes)
+
+
+def flops_of(programs: CompiledSteps) -> tuple[Flops, ...]:
+    return step_flops(programs.structure, *programs.abstract_inputs)
 
 
 @lru_cache(64)

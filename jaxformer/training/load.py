@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxformer.checkpoints.migration import upgraded_config
+from jaxformer.checkpoints.migration import upgraded_fields
 from jaxformer.core.errors import warn_once
 from jaxformer.core.load import ConfigLike, assign, editable, from_file, reset
 from jaxformer.core.settings import all_fields
@@ -34,7 +34,7 @@ def load_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) 
 def with_overrides(config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict:
     """A copy with new values at dotted paths. Text is read as the field's type, and references follow."""
     imports = overrides["imports"] or () if "imports" in overrides else None  # They may define the other fields.
-    config = config if isinstance(config, ConfigDict) else upgraded_config(config)
+    config = config if isinstance(config, ConfigDict) else upgraded_fields(flatten(config))
     config = editable(Config, config, imports, tracked=INHERITED)
     changes = typed_overrides(overrides)
     if changes.get("model.pretrained") and not flatten(config)["model.pretrained"]:

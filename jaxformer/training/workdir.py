@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.manifest import code_version
+from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import record
 from jaxformer.parallel import hosts
 from jaxformer.pretrained.opening import OpenedModels
@@ -24,7 +25,7 @@ def default_run_folder(spec: Any, config: Config, opened: OpenedModels, start_fr
     origin = (
         branch.origin_of(None, start_from, config, opened, corpus_of(config, opened).hashes) if start_from else None
     )
-    question = [record.identity(config), origin and origin.checkpoint]
+    question = [as_hashed(record.identity(config)), origin and origin.checkpoint]
     return default_folder(name_of(spec, "run"), question, [(config, opened)], _dtype_of_run)
 
 
