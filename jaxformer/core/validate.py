@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError, suggestion
+from jaxformer.core.renamed import RENAMED, now_called, renamed_path
 from jaxformer.core.settings import Field, all_fields, fields_of
 from jaxformer.core.values import checked, from_text
 
@@ -56,6 +57,8 @@ def field_at(path: str, known: Mapping[str, Field]) -> Field:
     """The field at a dotted path, or an error that suggests what was meant."""
     if path in known:
         return known[path]
+    if (renamed := renamed_path(path)) in known:
+        raise UserError(now_called(path, renamed))
     if inside := [name for name in known if name.startswith(f"{path}.")]:
         raise UserError(f"{path} is a section, not a field. Set one of its fields, such as {inside[0]}.")
     leaf = path.rpartition(".")[2]
@@ -87,6 +90,8 @@ def _build(cls: Any, flat: Flat, prefix: str) -> Any:
 def _option(section: Any, field: Field, name: str, flat: Flat, prefix: str) -> Any:
     """An option's settings lie beside the field that names it, as model.rotary.base does beside model.position."""
     assert field.kind
+    if name in RENAMED and name not in (known := registry.options(field.kind)) and RENAMED[name] in known:
+        raise UserError(now_called(*(f"{prefix}{field.name}={each}" for each in (name, RENAMED[name]))))
     option = registry.lookup(field.kind, name, prefix + field.name)
     if fields_of(option) and any(name == other.name for other in fields_of(section)):
         raise UserError(f"The {field.kind} {name!r} has the name of the field {prefix}{name}. Rename it.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import flatten
@@ -59,7 +60,7 @@ def run(request: Request[Config], evaluation: Evaluation, workdir: PathLike | No
 
 def _default_folder(request: Request[Config], evaluation: Evaluation, facts: dict[str, Any]) -> Path:
     """It is also named by how the task is executed, which changes its cost, and by a dtype that the device chose."""
-    execution = [request.config.eval.batch_size, repr(request.changes)]
+    execution = [request.config.eval.batch_size, repr(as_hashed(request.changes))]
     if request.dtype_as_asked() == "auto" and (dtype := precision_on(target()).dtype) != "float32":
         execution.append(dtype)
     return Path("runs", f"eval-{name_for(evaluation.task.option_name, facts, *execution)}")

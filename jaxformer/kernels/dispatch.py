@@ -114,7 +114,7 @@ def _as_counted(call: AttentionCall) -> Array:
     bias = sum(x.sum() for x in jax.tree.leaves(call.bias))  # A user's matmuls may have made it.
     with jax.named_scope(PAIRS), counted_as(call.mask.count_visible(queries, keys, call.shift) / (queries * keys)):
         weights = logits.products(call.q, call.k) + bias
-        return logits.sum_over_keys(weights, call.v).astype(call.q.dtype)
+        return logits.sum_over_keys(weights, call.v).swapaxes(1, 2).astype(call.q.dtype)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 from jaxformer.core import shipped
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike, call_in_file, call_with_pairs, name_and_arguments, pairs_in
+from jaxformer.core.renamed import now_called, renamed_path
 from jaxformer.core.settings import fields_of
 from jaxformer.core.validate import flatten
 from jaxformer.sweeps import BUDGETS
@@ -72,6 +73,9 @@ class Experiment:
         self._check_parts()
 
     def _check_fairness(self) -> None:
+        for path in self.tuned:
+            if (renamed := renamed_path(path)) != path and any(renamed in flatten(arm) for arm in self.arms):
+                raise UserError(f"tuned: {now_called(path, renamed)}")
         if not all(any(path in flatten(arm) for arm in self.arms) for path in self.tuned):
             raise UserError(f'tuned lists fields that the arms set, such as ["optim.lr"], but it is {self.tuned!r}.')
         if self.halving is not None and not (self.tuned and isinstance(self.halving, int) and self.halving > 1):
