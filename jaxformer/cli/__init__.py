@@ -83,7 +83,7 @@ class _Handler(logging.Handler):
         if record.levelno < logging.ERROR and not hosts.is_first():
             return
         # sys.stderr is looked up each time, because the progress bar replaces it while it shows.
-        print("Warning: " * (record.levelno == logging.WARNING) + self.format(record), file=sys.stderr)
+        print(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record), file=sys.stderr)
 
 
 @contextlib.contextmanager

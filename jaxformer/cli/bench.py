@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import Command, Result, add_flag, given
 
 
 def names(text: str) -> list[str]:
@@ -31,14 +31,14 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 }
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def _flags(parser: ArgumentParser) -> None:
     for name, (read, summary) in _FLAGS.items():
-        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), type=read, help=summary)
+        add_flag(parser, name, type=read, help=summary)
 
 
 def _run(arguments: Namespace) -> Result:
-    given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
-    return jaxformer.bench_attention(timeout=given.pop("timeout", 600), **given)
+    options = given(arguments, *_FLAGS)
+    return jaxformer.bench_attention(timeout=options.pop("timeout", 600), **options)
 
 
 def show(result: Result) -> None:
@@ -51,7 +51,7 @@ def show(result: Result) -> None:
         rates = {timing["length"]: f"{timing['tflops']:.3g}" for timing in record["timings"]}
         won = result["winners"].get(record["kind"], {}).get("backend") == record["backend"]
         table.add_row(
-            *(record["kind"], record["backend"] + " *" * won, record["status"]),
+            *(record["kind"], f"{record['backend']} *" if won else record["backend"], record["status"]),
             f"{record['error']:.1e}" if record["error"] else "-",
             "x".join(map(str, record["blocks"] or "-")),
             *(rates.get(length, "-") for length in lengths),
@@ -68,4 +68,5 @@ def succeeded(result: Result) -> bool:
     return not any(record["status"] in ("wrong", "crashed") for record in result["results"])
 
 
-COMMAND = Command(_run, show, succeeded)
+_SUMMARY = "Check, tune and time each backend, and keep the winners for auto."
+COMMAND = Command(_SUMMARY, _flags, _run, show, succeeded, takes_fields=False)

@@ -1,13 +1,35 @@
-"""What the command line needs to know of a command."""
+"""What a command is, and the flags that several share."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Result = dict[str, Any]
 
+CONFIG = "a shipped name or a file, with optional arguments: NAME:key=value,..."
+MODEL = "a run (RUN, RUN@STEP, RUN@best), a Hugging Face or PEFT folder, or a hub id (ID, ID@REVISION)"
+
 
 class Command(NamedTuple):
-    run: Callable[[Namespace], Result]
-    show: Callable[[Result], None]
+    summary: str
+    add_flags: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace], Result]  # Calls one public function.
+    show: Callable[[Result], None]  # Prints its result, unless --json is given.
     succeeded: Callable[[Result], bool] = lambda result: True
+    takes_fields: bool = True  # As --config.FIELD=VALUE.
+
+
+def add_flag(parser: ArgumentParser, name: str, **options: Any) -> None:
+    """Adds --max_jobs, say, and --max-jobs as another spelling."""
+    parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
+
+
+def add_workdir_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--workdir", metavar="DIR", help="where results go (default: a folder under ./runs)")
+    summary = "if data or source has changed: keep what the folder holds, or set it aside and start again"
+    add_flag(parser, "on_change", choices=["keep", "rerun"], help=summary)
+
+
+def given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    """These flags as keyword arguments. One that was left out is left to the function's default."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}

@@ -1,11 +1,15 @@
-"""What each command calls, and how its result reads in a terminal. JAX is imported only by those that need it."""
+"""The table of commands, with `list` and `train`. JAX is imported only once a command needs it."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 import jaxformer
 from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import CONFIG, Command, Result, add_workdir_flags, given
 from jaxformer.core import shipped
+
+
+def _list_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("what", nargs="?", choices=["fields"], help="show the config fields")
 
 
 def _list(arguments: Namespace) -> Result:
@@ -24,13 +28,17 @@ def _show_list(result: Result) -> None:
         print(f"{kind.capitalize()}:", *(f"  {name:<18}{summary}" for name, summary in summaries.items()), sep="\n")
 
 
+def _train_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help=CONFIG)
+    parser.add_argument(
+        "--from", metavar="RUN@STEP", help="start from that step's weights, optimizer and data position"
+    )
+    add_workdir_flags(parser)
+
+
 def _train(arguments: Namespace) -> Result:
-    options = {
-        "overrides": arguments.overrides,
-        "start_from": vars(arguments)["from"],
-        "on_change": arguments.on_change,
-    }
-    return jaxformer.train(arguments.config, arguments.workdir, **options)
+    options = given(arguments, "config", "workdir", "overrides", "on_change")
+    return jaxformer.train(**options, start_from=vars(arguments)["from"])
 
 
 def _show_run(result: Result) -> None:
@@ -44,16 +52,28 @@ def _show_run(result: Result) -> None:
 
 
 COMMANDS = {
-    "list": Command(_list, _show_list),
-    "train": Command(_train, _show_run, lambda result: result["status"] == "done"),
+    "list": Command(
+        "Show the shipped configs and experiments, or every config field.",
+        _list_flags,
+        _list,
+        _show_list,
+        takes_fields=False,
+    ),
+    "train": Command(
+        "Train one run, or resume it.", _train_flags, _train, _show_run, lambda run: run["status"] == "done"
+    ),
     **sweeps.COMMANDS,
-    **inference.COMMANDS,
-    **rag.COMMANDS,
-    "card": models.CARD,
-    "export": models.EXPORT,
-    "inspect": models.INSPECT,
-    **data.COMMANDS,
     "plan": plan.COMMAND,
     "bench attention": bench.COMMAND,
     "bench machine": machine.COMMAND,
+    **inference.COMMANDS,
+    **models.COMMANDS,
+    **rag.COMMANDS,
+    **data.COMMANDS,
+}
+GROUPS = {  # The first word of a command that has two: what its second word is called, and its help.
+    "bench": ("SUBJECT", "Check and time kernels, or whole runs, on this machine's device."),
+    "rag": ("ACTION", "Answer questions from your documents, and score the answers."),
+    "data": ("ACTION", "Prepare or check a config's data."),
+    "tokenizer": ("ACTION", "Train or compare tokenizers."),
 }

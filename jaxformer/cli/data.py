@@ -4,10 +4,19 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import CONFIG, Command, Result
 from jaxformer.core.errors import UserError
 
 PARTS = ("train", "eval", "test")
+
+
+def _check_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help=CONFIG)
+
+
+def _prepare_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, help="processes (default: one for each core)")
+    _check_flags(parser)
 
 
 def _prepare(arguments: Namespace) -> Result:
@@ -45,9 +54,14 @@ def _show_check(result: Result) -> None:
 def show_rows(rows: list[dict[str, Any]]) -> None:
     for number, row in enumerate(rows):
         numbers = [f"{name} {value:.4g}" for name, value in row.items() if isinstance(value, float)]
-        print(f"Row {number}" + ": " * bool(numbers) + ", ".join(numbers))
+        print(f"Row {number}: {', '.join(numbers)}" if numbers else f"Row {number}")
         # As Python spells them, so that line breaks show and control codes do not reach the terminal.
         print(*(f"  {name:<9}{text!r}" for name, text in row.items() if isinstance(text, str)), sep="\n")
+
+
+def _train_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", help="the folder for tokenizer.json")
+    parser.add_argument("--config", help=f"{CONFIG} (default: just the fields that are set)")
 
 
 def _train(arguments: Namespace) -> Result:
@@ -59,12 +73,11 @@ def _show_tokenizer(result: Result) -> None:
     print(f"Use them with --config.tokenizer.kind=file --config.tokenizer.file.path={result['folder']}")
 
 
-def add_compare_flags(parser: ArgumentParser) -> None:
+def _compare_flags(parser: ArgumentParser) -> None:
     parser.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="a file, a folder, a run, a hub id, or byte")
     parser.add_argument(
         "--data", action="append", required=True, metavar="[LANGUAGE=]PATH", help="one for each language"
     )
-    parser.set_defaults(config=None)
 
 
 def _compare(arguments: Namespace) -> Result:
@@ -91,8 +104,14 @@ def _show_comparison(result: Result) -> None:
 
 
 COMMANDS = {
-    "data prepare": Command(_prepare, _show_counts),
-    "data check": Command(_check, _show_check),
-    "tokenizer train": Command(_train, _show_tokenizer),
-    "tokenizer compare": Command(_compare, _show_comparison),
+    "data prepare": Command(
+        "Download the public sets, and build the token cache.", _prepare_flags, _prepare, _show_counts
+    ),
+    "data check": Command(
+        "Show counts, lengths, labels, what is cut, and the first batch.", _check_flags, _check, _show_check
+    ),
+    "tokenizer train": Command("Learn a config's tokenizer, and save it.", _train_flags, _train, _show_tokenizer),
+    "tokenizer compare": Command(
+        "Measure tokenizers on text in several languages.", _compare_flags, _compare, _show_comparison
+    ),
 }

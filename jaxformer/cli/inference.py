@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
-from jaxformer.cli.models import MODEL
+from jaxformer.cli.command import MODEL, Command, Result, add_flag
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import from_text
 
@@ -43,8 +42,7 @@ def _add(parser: ArgumentParser, flags: dict[str, tuple[str, Any, str]]) -> None
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     for name, (_, kind, summary) in flags.items():
         how = {bool: {"action": "store_const", "const": True}, list: {"action": "append"}}.get(kind, {"type": kind})
-        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=summary, **how)  # type: ignore[arg-type]
-    parser.set_defaults(config=None)
+        add_flag(parser, name, help=summary, **how)  # type: ignore[arg-type]
 
 
 def _fields(arguments: Namespace, flags: dict[str, tuple[str, Any, str]]) -> dict[str, Any]:
@@ -58,7 +56,7 @@ def _fields(arguments: Namespace, flags: dict[str, tuple[str, Any, str]]) -> dic
     return fields
 
 
-def add_generate_flags(parser: ArgumentParser) -> None:
+def _generate_flags(parser: ArgumentParser) -> None:
     _add(parser, _DECODING)
     parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
     parser.add_argument("--image", action="append", metavar="FILE", help="what a prompt asks about; may be repeated")
@@ -67,7 +65,7 @@ def add_generate_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--stream", action="store_true", help="print one output as it is written")
 
 
-def add_eval_flags(parser: ArgumentParser) -> None:
+def _eval_flags(parser: ArgumentParser) -> None:
     _add(parser, _SCORING)
     parser.add_argument("--task", required=True, help="such as perplexity, classify or translate; see eval.task")
     parser.add_argument("--data", action="append", required=True, metavar="PATH", help="a source; may be repeated")
@@ -119,4 +117,7 @@ def show_evaluation(result: Result) -> None:
     print(*lines(result), f"Predictions: {result['workdir']}", sep="\n")
 
 
-COMMANDS = {"generate": Command(_generate, _show_outputs), "eval": Command(_evaluate, show_evaluation)}
+COMMANDS = {
+    "generate": Command("Have a model write after some prompts.", _generate_flags, _generate, _show_outputs),
+    "eval": Command("Score a model on a task, with intervals.", _eval_flags, _evaluate, show_evaluation),
+}

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import jaxformer
 from jaxformer.cli import bench
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import Command, Result, given
 
 # The figures that fit on a check's line. The file has all of them.
 _SHOWN = {
@@ -18,21 +18,20 @@ _SHOWN = {
 }
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def _flags(parser: ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", help="for every figure, as JSON (default: machine.json)")
     parser.add_argument("--budget", type=float, help="seconds for all the checks together (default: 560)")
     parser.add_argument("--tiny", action="store_true", help="rehearse at sizes for a CPU")
 
 
 def _run(arguments: Namespace) -> Result:
-    given = {name: value for name in ("output", "budget") if (value := getattr(arguments, name)) is not None}
-    return jaxformer.bench_machine(**given, tiny=arguments.tiny)
+    return jaxformer.bench_machine(**given(arguments, "output", "budget", "tiny"))
 
 
 def _show(result: Result) -> None:
     if "results" in (attention := result["checks"]["attention"]):
         bench.show(attention)
-    print(f"\n{result['devices']} x {result['device']}{', at tiny sizes' * result['tiny']}:")
+    print(f"\n{result['devices']} x {result['device']}{', at tiny sizes' if result['tiny'] else ''}:")
     for name, check in result["checks"].items():
         figures = ", ".join(show(check[key]) for key, show in _SHOWN.items() if check.get(key))
         print(f"  {name:<17}{check['status']:<8}{check['seconds']:>4.0f} s  {check.get('reason', figures)}".rstrip())
@@ -43,4 +42,5 @@ def _succeeded(result: Result) -> bool:
     return not any(check["status"] == "failed" for check in result["checks"].values())
 
 
-COMMAND = Command(_run, _show, _succeeded)
+_SUMMARY = "Try kernels, recipes, a sweep, resuming and generating on a new machine."
+COMMAND = Command(_SUMMARY, _flags, _run, _show, _succeeded, takes_fields=False)

@@ -3,20 +3,17 @@
 from argparse import ArgumentParser, Namespace
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import MODEL, Command, Result, given
 from jaxformer.cli.data import show_rows
 
-MODEL = "a run (RUN, RUN@STEP, RUN@best), a Hugging Face or PEFT folder, or a hub id (ID, ID@REVISION)"
 
-
-def add_export_flags(parser: ArgumentParser) -> None:
+def _export_flags(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("out", metavar="OUT", help="a new folder")
     parser.add_argument("--adapter", action="store_true", help="write only the low-rank updates, in PEFT's format")
-    parser.set_defaults(config=None)
 
 
-def add_inspect_flags(parser: ArgumentParser) -> None:
+def _inspect_flags(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("--length", type=int, help="tokens in the row whose FLOPs are counted")
     parser.add_argument("--text", help="write the attention maps of this text")
@@ -24,20 +21,16 @@ def add_inspect_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--image", metavar="FILE", help="write where in this image each head looks; --text asks of it")
     parser.add_argument("--output", metavar="FILE", default="attention.html", help="the page of the maps")
     parser.add_argument("--step", type=int, help="show the batch of this step of a run, with each row's loss")
-    parser.set_defaults(config=None)
 
 
-def add_card_flags(parser: ArgumentParser) -> None:
+def _card_flags(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a finished run")
     parser.add_argument("evaluations", nargs="*", metavar="DIR", help="folders that `eval` wrote for it")
     parser.add_argument("--output", metavar="FILE", help="the card (default: card.md in the run's folder)")
-    parser.set_defaults(config=None)
 
 
 def _card(arguments: Namespace) -> Result:
-    return jaxformer.model_card(
-        arguments.run, arguments.evaluations, output=arguments.output, overrides=arguments.overrides
-    )
+    return jaxformer.model_card(**given(arguments, "run", "evaluations", "output", "overrides"))
 
 
 def _export(arguments: Namespace) -> Result:
@@ -49,14 +42,12 @@ def _show_export(result: Result) -> None:
 
 
 def _inspect(arguments: Namespace) -> Result:
-    options = {
-        name: getattr(arguments, name) for name in ("text", "second", "image", "output", "step", "length", "overrides")
-    }
+    options = given(arguments, "text", "second", "image", "output", "step", "length", "overrides")
     return jaxformer.inspect(arguments.model, **options)
 
 
 def _show_inspection(result: Result) -> None:
-    labels = f" ({', '.join(result['labels'])})" * bool(result["labels"])
+    labels = f" ({', '.join(result['labels'])})" if result["labels"] else ""
     print(f"{result['model']}: {result['family']}, {result['head']} head{labels}")
     print(f"\n{'part':<26}{'parameters':>16}{'':8}{'FLOPs':>10}")
     for part, its in (result["parts"] | {"total": result}).items():
@@ -74,6 +65,12 @@ def _show_inspection(result: Result) -> None:
         print(f"\nAttention maps: {result['attention']}")
 
 
-CARD = Command(_card, lambda result: print(f"Wrote {result['card']}"))
-EXPORT = Command(_export, _show_export)
-INSPECT = Command(_inspect, _show_inspection)
+COMMANDS = {
+    "card": Command(
+        "Write a model card from a run's record.", _card_flags, _card, lambda card: print(f"Wrote {card['card']}")
+    ),
+    "export": Command("Write a model as a folder that transformers loads.", _export_flags, _export, _show_export),
+    "inspect": Command(
+        "Show a model's parts, its attention, or a step's batch.", _inspect_flags, _inspect, _show_inspection
+    ),
+}

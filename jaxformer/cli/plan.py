@@ -3,11 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import CONFIG, Command, Result
 from jaxformer.core.errors import UserError
 
 
-def add_flags(parser: ArgumentParser) -> None:
+def _flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", help=CONFIG)
     parser.add_argument("experiment", nargs="?", help="plan each arm and stage of this, in place of --config")
     parser.add_argument("--topology", required=True, help="a TPU slice such as v5e-256, or GPUs such as h100-8")
     parser.add_argument("--search", action="store_true", help="find a mesh, remat and micro-batches that fit")
@@ -37,7 +38,7 @@ def _show_runs(result: Result) -> None:
 
 def _show_one(plan: Result) -> None:
     def section(title: str, part: str, rows: dict[str, str]) -> None:
-        print(f"\n{title}{' (estimate)' * (part in plan['estimated'])}")
+        print(f"\n{title}{' (estimate)' if part in plan['estimated'] else ''}")
         print(*(f"  {name:<20}{value:>12}" for name, value in rows.items()), sep="\n")
 
     print(f"{plan['topology']}: {plan['devices']} x {plan['device_kind']}, in {plan['dtype']}")
@@ -86,4 +87,4 @@ def _bytes(size: float) -> str:
     return f"{size / unit:,.2f} {name}"
 
 
-COMMAND = Command(_run, _show)
+COMMAND = Command("Compile a run for hardware that is not here, and say if it fits.", _flags, _run, _show)

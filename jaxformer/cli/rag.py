@@ -1,54 +1,50 @@
 """The rag commands."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import Command, Result, add_flag, given
 from jaxformer.cli.inference import harmless, show_evaluation
 from jaxformer.core.errors import UserError
 
+_INDEX: dict[str, Any] = {"required": True, "metavar": "DIR", "help": "the index's folder"}
 
-def add_commands(command: Callable[[str, str], ArgumentParser]) -> None:
-    index = command("index", "Index a folder of documents, or bring its index up to date.")
-    index.add_argument("docs", metavar="DOCS", help="a folder, a file or a glob: Markdown, text, HTML, PDF, BEIR JSONL")
-    index.add_argument("--config", help="take the settings of a config, such as a trial's config.json")
 
-    ask = command("ask", "Answer a question with citations, or say whom to ask.")
-    ask.add_argument("question", metavar="QUESTION", help="in plain words, quoted")
-    ask.add_argument("--groups", action="append", metavar="A,B", help="the asker's groups, for which you vouch")
-    ask.add_argument(
-        "--as_of", "--as-of", metavar="DATE", help="use the versions in force on this day (default: today)"
+def _index_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "docs", metavar="DOCS", help="a folder, a file or a glob: Markdown, text, HTML, PDF, BEIR JSONL"
     )
-    ask.add_argument("--user", help="who asks, for the audit log (default: the login name)")
-
-    score = command("eval", "Score each stage of the pipeline on questions, with intervals.")
-    score.add_argument("questions", nargs="?", metavar="QUESTIONS", help="a file of questions, or a BEIR folder")
-    score.add_argument("--data", metavar="PATH", help="the same, as `eval` names it")
-    score.add_argument("--docs", metavar="DOCS", help="the documents that they are about")
-    score.add_argument("--index", metavar="DIR", help="take the documents and the settings of this index")
-    score.add_argument("--limit", type=int, help="score only the first so many questions")
-    score.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
-
-    audit, purge = command("audit", "Show the audit log."), command("purge", "Delete entries of the audit log.")
-    for parser in (audit, purge):
-        parser.add_argument("--user", help="only this person's")
-        parser.add_argument(
-            "--document", help="only those with a passage of this document, by its id, or its name as citations give it"
-        )
-    for parser in (index, ask, audit, purge):
-        parser.add_argument("--index", required=True, metavar="DIR", help="the index's folder")
-    for parser in (ask, score):
-        parser.set_defaults(config=None)
+    parser.add_argument("--config", help="take the settings of a config, such as a trial's config.json")
+    parser.add_argument("--index", **_INDEX)
 
 
-def _taken(arguments: Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in names}
+def _ask_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("question", metavar="QUESTION", help="in plain words, quoted")
+    parser.add_argument("--groups", action="append", metavar="A,B", help="the asker's groups, for which you vouch")
+    add_flag(parser, "as_of", metavar="DATE", help="use the versions in force on this day (default: today)")
+    parser.add_argument("--user", help="who asks, for the audit log (default: the login name)")
+    parser.add_argument("--index", **_INDEX)
+
+
+def _eval_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("questions", nargs="?", metavar="QUESTIONS", help="a file of questions, or a BEIR folder")
+    parser.add_argument("--data", metavar="PATH", help="the same, as `eval` names it")
+    parser.add_argument("--docs", metavar="DOCS", help="the documents that they are about")
+    parser.add_argument("--index", metavar="DIR", help="take the documents and the settings of this index")
+    parser.add_argument("--limit", type=int, help="score only the first so many questions")
+    parser.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
+
+
+def _log_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--user", help="only this person's")
+    document = "only those with a passage of this document, by its id, or its name as citations give it"
+    parser.add_argument("--document", help=document)
+    parser.add_argument("--index", **_INDEX)
 
 
 def _index(arguments: Namespace) -> Result:
-    return jaxformer.rag.index(**_taken(arguments, "docs", "index", "config", "overrides"))
+    return jaxformer.rag.index(**given(arguments, "docs", "index", "config", "overrides"))
 
 
 def _show_index(result: Result) -> None:
@@ -59,7 +55,7 @@ def _show_index(result: Result) -> None:
 
 def _ask(arguments: Namespace) -> Result:
     groups = ";".join(arguments.groups or ())
-    return jaxformer.rag.ask(groups=groups, **_taken(arguments, "question", "index", "as_of", "user", "overrides"))
+    return jaxformer.rag.ask(groups=groups, **given(arguments, "question", "index", "as_of", "user", "overrides"))
 
 
 def _show_answer(result: Result) -> None:
@@ -74,12 +70,12 @@ def _show_answer(result: Result) -> None:
 def _evaluate(arguments: Namespace) -> Result:
     if bool(arguments.questions) == bool(arguments.data):
         raise UserError("Name the questions once, as in: jaxformer rag eval questions.jsonl --docs=policies")
-    options = _taken(arguments, "docs", "index", "limit", "workdir", "overrides")
+    options = given(arguments, "docs", "index", "limit", "workdir", "overrides")
     return jaxformer.evaluate_rag(arguments.questions or arguments.data, **options)
 
 
 def _audit(arguments: Namespace) -> Result:
-    return jaxformer.rag.audit(**_taken(arguments, "index", "user", "document"))
+    return jaxformer.rag.audit(**given(arguments, "index", "user", "document"))
 
 
 def _show_audit(result: Result) -> None:
@@ -89,13 +85,21 @@ def _show_audit(result: Result) -> None:
 
 
 def _purge(arguments: Namespace) -> Result:
-    return jaxformer.rag.purge(**_taken(arguments, "index", "user", "document"))
+    return jaxformer.rag.purge(**given(arguments, "index", "user", "document"))
+
+
+def _show_purge(result: Result) -> None:
+    print(f"Entries deleted: {result['deleted']:,}.")
 
 
 COMMANDS = {
-    "rag index": Command(_index, _show_index),
-    "rag ask": Command(_ask, _show_answer),
-    "rag eval": Command(_evaluate, show_evaluation),
-    "rag audit": Command(_audit, _show_audit),
-    "rag purge": Command(_purge, lambda result: print(f"Entries deleted: {result['deleted']:,}.")),
+    "rag index": Command(
+        "Index a folder of documents, or bring its index up to date.", _index_flags, _index, _show_index
+    ),
+    "rag ask": Command("Answer a question with citations, or say whom to ask.", _ask_flags, _ask, _show_answer),
+    "rag eval": Command(
+        "Score each stage of the pipeline on questions, with intervals.", _eval_flags, _evaluate, show_evaluation
+    ),
+    "rag audit": Command("Show the audit log.", _log_flags, _audit, _show_audit, takes_fields=False),
+    "rag purge": Command("Delete entries of the audit log.", _log_flags, _purge, _show_purge, takes_fields=False),
 }

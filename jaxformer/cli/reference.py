@@ -16,7 +16,8 @@ def as_markdown() -> str:
     ]
     for command in _commands(whole_parser()):
         lines += ["", f"## {command.prog.partition(' ')[2]}", "", str(command.description)]
-        lines += ["It takes [config fields](config.md) as `--config.FIELD=VALUE`."] * bool(command.epilog)
+        if command.epilog:
+            lines.append("It takes [config fields](config.md) as `--config.FIELD=VALUE`.")
         lines += ["", "| Argument | Meaning |", "|---|---|"]
         lines += [_row(action) for action in command._actions if action.dest not in ("help", "json")]
     return "\n".join(lines) + "\n"
@@ -36,8 +37,9 @@ def _row(action: argparse.Action) -> str:
     if not action.option_strings:
         name = {"?": f"[{value}]", "*": f"[{value} ...]", "+": f"{value} ..."}.get(str(action.nargs), value)
     else:
-        name = action.option_strings[0] + f"={value}" * (action.nargs != 0)
+        name = action.option_strings[0] + ("" if action.nargs == 0 else f"={value}")
     meaning = (action.help or "").replace("%%", "%").replace("|", "\\|")
-    notes = ["required"] * bool(action.required and action.option_strings)
-    notes += ["may be repeated"] * (isinstance(action, argparse._AppendAction) and "repeated" not in str(action.help))
+    notes = ["required"] if action.required and action.option_strings else []
+    if isinstance(action, argparse._AppendAction) and "repeated" not in meaning:
+        notes.append("may be repeated")
     return f"| `{name}` | {'; '.join(filter(None, [meaning, *notes]))} |"

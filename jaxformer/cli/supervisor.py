@@ -49,5 +49,5 @@ def supervise() -> int:
 def _cause(status: int) -> str:
     if status >= 0:
         return f"The process exited with status {status}."
-    memory = ", as happens when memory runs out" * (-status == signal.SIGKILL)
+    memory = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
     return f"The process was ended by {signal.Signals(-status).name}{memory}."

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result
+from jaxformer.cli.command import CONFIG, Command, Result, add_flag, add_workdir_flags, given
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import split_commas
 from jaxformer.sweeps import BUDGETS
 
 _ASKING = ("grid", "zip", "tune", "halving", "match", "scaling")
+_METRIC = "what to compare, such as eval/bits_per_byte (default: eval/loss)"
 
 
-def add_sweep_flags(parser: ArgumentParser) -> None:
+def _sweep_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", help=CONFIG)
     parser.add_argument(
         "experiment",
         nargs="?",
@@ -27,17 +29,19 @@ def add_sweep_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--match", action="append", choices=BUDGETS, help="give every arm the baseline's")
     parser.add_argument("--scaling", choices=BUDGETS, help="fit a power law in this")
     parser.add_argument("--seeds", help="how many (default 3), or which: 0,1,2")
-    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="check and list the trials, and run none")
+    add_flag(parser, "dry_run", action="store_true", help="check and list the trials, and run none")
     parser.add_argument("--trial", type=int, metavar="I", help="run only the trial that --dry_run lists as I")
     parser.add_argument("--executor", choices=["local", "slurm"], default="local", help="where trials run")
     parser.add_argument("--parallel", type=int, metavar="N", help="local: trials side by side (default: as measured)")
     parser.add_argument("--stack", type=int, metavar="N", help="local: trials under one vmap (default: as measured)")
     parser.add_argument("--slurm", action="append", metavar="OPTION=VALUE", help="for sbatch, such as partition=gpu")
-    parser.add_argument("--max_jobs", "--max-jobs", type=int, metavar="N", help="slurm: most jobs that run at once")
+    add_flag(parser, "max_jobs", type=int, metavar="N", help="slurm: most jobs that run at once")
+    add_workdir_flags(parser)
+    parser.add_argument("--metric", help=_METRIC)
 
 
 def _sweep(arguments: Namespace) -> Result:
-    asked = {name: value for name in _ASKING if (value := getattr(arguments, name)) is not None}
+    asked = given(arguments, *_ASKING)
     if bool(arguments.experiment) == bool(arguments.config) or (arguments.experiment and asked):
         raise UserError("Give either an experiment, or --config with --grid=FIELD=A,B. `jaxformer list` has examples.")
     options = (option.partition("=") for option in arguments.slurm or ())
@@ -47,24 +51,21 @@ def _sweep(arguments: Namespace) -> Result:
         overrides=arguments.overrides,
         seeds=None if arguments.seeds is None else _seeds(arguments.seeds),
         slurm={key: value if equals else True for key, equals, value in options},
-        **{
-            name: getattr(arguments, name)
-            for name in ("metric", "on_change", "dry_run", "executor", "parallel", "stack", "max_jobs", "trial")
-        },
+        **given(arguments, "metric", "on_change", "dry_run", "executor", "parallel", "stack", "max_jobs", "trial"),
     )
 
 
 def _experiment(config: str, asked: dict[str, Any]) -> Any:
     crossed, together, tuned = (_axes(flag, asked.get(flag, ())) for flag in ("grid", "zip", "tune"))
     arms = jaxformer.product(jaxformer.zipped(together) or [{}], jaxformer.grid(crossed), jaxformer.grid(tuned))
-    flags = [f"--{name}={x}" for name, own in asked.items() for x in (own if isinstance(own, list) else [own])]
+    flags = [f"--{name}={x}" for name, value in asked.items() for x in (value if isinstance(value, list) else [value])]
     plain = {name: asked[name] for name in ("halving", "match", "scaling") if name in asked}
     return jaxformer.Experiment(config, arms, tuned=list(tuned), flags=[f"--config={config}", *flags], **plain)
 
 
-def _axes(flag: str, given: Sequence[str]) -> dict[str, list[str]]:
+def _axes(flag: str, written: Sequence[str]) -> dict[str, list[str]]:
     axes = {}
-    for axis in given:
+    for axis in written:
         path, _, values = axis.partition("=")
         path, listed = path.strip().removeprefix("config."), [value for value in split_commas(values) if value]
         if not listed or path in axes:
@@ -103,8 +104,22 @@ def _succeeded(result: Result) -> bool:
     return "stages" in result or all(trial["status"] in answered for trial in result["trials"])
 
 
+def _report_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", nargs="+", metavar="DIR", help="sweep, run or eval folders; the first has the baseline"
+    )
+    output = "the page (default: in the first folder); tables in .md, .csv or .tex; plots in .pdf"
+    parser.add_argument("--output", metavar="FILE", help=output)
+    parser.add_argument("--metric", help=_METRIC)
+
+
 def _report(arguments: Namespace) -> Result:
     return jaxformer.report(arguments.folders, metric=arguments.metric, output=arguments.output)
+
+
+def _reproduce_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, such as a sweep's trial")
+    parser.add_argument("--workdir", metavar="DIR", help="keep the new run here (default: it is thrown away)")
 
 
 def _show_reproduction(result: Result) -> None:
@@ -124,11 +139,20 @@ def _show_reproduction(result: Result) -> None:
 
 
 COMMANDS = {
-    "sweep": Command(_sweep, _show, _succeeded),
-    "report": Command(_report, _show),
+    "sweep": Command("Run every arm over several seeds, and say which wins.", _sweep_flags, _sweep, _show, _succeeded),
+    "report": Command(
+        "Compare sweeps and runs, even live, or evaluations, and write the page.",
+        _report_flags,
+        _report,
+        _show,
+        takes_fields=False,
+    ),
     "reproduce": Command(
+        "Train a run again from its record, and compare bit for bit.",
+        _reproduce_flags,
         lambda arguments: jaxformer.reproduce(arguments.run, arguments.workdir),
         _show_reproduction,
         lambda result: result["identical"],
+        takes_fields=False,
     ),
 }
