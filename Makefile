@@ -5,14 +5,32 @@ BIN := $(VENV)/bin
 # The peer of the benchmarks and of the slow tests has an environment of its own, so that nothing else installs PyTorch.
 TORCH_PYTHON ?= $(PYTHON)
 TORCH_VENV ?= .venv-torch
-# So has XLA's GPU compiler, which takes 6 GB and slows every start of JAX.
+# So has JAX's CUDA plugin, which slows every start of JAX. Running on a GPU takes 6 GB of libraries; compiling for one does not.
 GPU_VENV ?= .venv-gpu
+COMPILER_VENV ?= .venv-gpu-compiler
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
 BENCH_VENVS ?= $(VENV)
 TEST_EXTRAS := dev,audio,constrained,eval,parquet,rag,tfds,s3
-PYTEST := $(BIN)/pytest -n 2
+# Name uv to install with it in place of pip, as in: make test UV=uv
+UV ?=
+# More options for pytest, as in: make test-slow OPTIONS="--rotation=7 --shares=5"
+OPTIONS ?=
+PYTEST = pytest -n 2 --dist worksteal $(OPTIONS)
+QUICK := not slow and not results and not tpu_compiler and not gpu_compiler and not gpu
+# What differs between versions of JAX: Pallas, sharding, reading jaxprs and compiled programs, and stored numbers.
+VERSION_TESTS := tests/kernels/test_tpu.py tests/kernels/test_hopper.py tests/kernels/test_ring.py tests/parallel \
+	tests/planning tests/training/test_step.py tests/formats tests/test_interface.py
 
-.PHONY: quickstart install test test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-memory bench-gpu results pins
+# $(call create,VENV,PYTHON) and $(call install,VENV)
+ifeq ($(UV),)
+create = test -x $(1)/bin/pip || $(2) -m venv $(1)
+install = $(1)/bin/pip install --quiet --disable-pip-version-check
+else
+create = test -x $(1)/bin/python || $(UV) venv --quiet --python $(2) $(1)
+install = $(UV) pip install --quiet --python $(1)/bin/python
+endif
+
+.PHONY: quickstart install test test-versions test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-memory bench-gpu results pins
 
 quickstart: install
 	$(BIN)/jaxformer sweep quickstart
@@ -21,44 +39,52 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("jaxformer needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	$(call create,$(VENV),$(PYTHON))
+	$(call install,$(VENV)) -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(TEST_EXTRAS)]'
+	$(call install,$(VENV)) -c constraints.txt -e '.[$(TEST_EXTRAS)]'
 	touch $@
 
 $(VENV)/.harness: $(VENV)/.dev
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[harness,pandas,slurm,wandb]'
+	$(call install,$(VENV)) -c constraints.txt -e '.[harness,pandas,slurm,wandb]'
 	touch $@
 
 # The TPU compiler, which runs only on Linux x86-64.
 $(VENV)/.tpu: $(VENV)/.dev
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[tpu]'
+	$(call install,$(VENV)) -c constraints.txt -e '.[tpu]'
 	touch $@
 
 $(GPU_VENV)/.installed: setup.cfg constraints.txt
-	test -x $(GPU_VENV)/bin/pip || $(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(TEST_EXTRAS),cuda,tokamax]'
+	$(call create,$(GPU_VENV),$(PYTHON))
+	$(call install,$(GPU_VENV)) -c constraints.txt -e '.[$(TEST_EXTRAS),cuda,tokamax]'
+	touch $@
+
+$(COMPILER_VENV)/.installed: setup.cfg constraints.txt
+	$(call create,$(COMPILER_VENV),$(PYTHON))
+	$(call install,$(COMPILER_VENV)) -c constraints.txt -e '.[$(TEST_EXTRAS),tokamax]' jax-cuda12-plugin nvidia-cuda-nvcc-cu12
 	touch $@
 
 $(TORCH_VENV)/.installed: Makefile
-	$(TORCH_PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/pip install --quiet --disable-pip-version-check torch==2.13.0 transformers==5.27.1 lm-eval==0.4.13 peft==0.22.0 accelerate pillow soundfile
+	$(call create,$(TORCH_VENV),$(TORCH_PYTHON))
+	$(call install,$(TORCH_VENV)) torch==2.13.0 transformers==5.27.1 lm-eval==0.4.13 peft==0.22.0 x-transformers==2.35.29 accelerate pillow soundfile
 	touch $@
 
 test: $(VENV)/.dev
-	$(PYTEST) -m 'not slow and not results and not tpu_compiler and not gpu_compiler and not gpu'
+	$(BIN)/$(PYTEST) -m '$(QUICK)'
+
+test-versions: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m '$(QUICK)' $(VERSION_TESTS)
 
 test-slow: $(VENV)/.harness $(TORCH_VENV)/.installed
-	TORCH_VENV=$(TORCH_VENV) $(PYTEST) --dist worksteal -m 'slow and not results and not tpu_compiler and not gpu_compiler'
+	TORCH_VENV=$(TORCH_VENV) $(BIN)/$(PYTEST) -m 'slow and not results and not tpu_compiler and not gpu_compiler'
 
 test-tpu: $(VENV)/.tpu
-	$(PYTEST) --dist worksteal -m tpu_compiler
+	$(BIN)/$(PYTEST) -m tpu_compiler
 
-test-gpu-compiler: $(GPU_VENV)/.installed
-	$(GPU_VENV)/bin/pytest -n 2 --dist worksteal -m 'gpu_compiler and not results'
+test-gpu-compiler: $(COMPILER_VENV)/.installed
+	$(COMPILER_VENV)/bin/$(PYTEST) -m 'gpu_compiler and not results'
 
 test-all: test test-slow test-gpu-compiler
 
@@ -96,13 +122,13 @@ bench-memory: install
 bench-gpu: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/jaxformer bench machine
 
-results: $(VENV)/.harness $(TORCH_VENV)/.installed $(GPU_VENV)/.installed
+results: $(VENV)/.harness $(TORCH_VENV)/.installed $(COMPILER_VENV)/.installed
 	$(BIN)/python benchmarks/published.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/jaxformer sweep quickstart
 	$(BIN)/jaxformer data prepare --config=nanogpt_cpu
 	$(BIN)/jaxformer sweep --config=nanogpt_cpu --seeds=3
-	TORCH_VENV=$(TORCH_VENV) $(PYTEST) -m 'results and not gpu_compiler'
-	$(GPU_VENV)/bin/pytest -n 2 -m 'results and gpu_compiler'
+	TORCH_VENV=$(TORCH_VENV) $(BIN)/$(PYTEST) -m 'results and not gpu_compiler'
+	$(COMPILER_VENV)/bin/$(PYTEST) -m 'results and gpu_compiler'
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/senses_learning.py
 	$(BIN)/python benchmarks/grounding.py scifact answerers handbook squad
