@@ -1,45 +1,154 @@
-"""Runs the manual. A block that starts with `# NAME.py` is saved as that file, and the others are run in order."""
+"""Runs the manual, on one device and with the compiler's usual options, as a reader would.
 
+A page's `sh` and `python` blocks run in order and as they are. One that starts with `# NAME.py` is saved as that file.
+A `bash` block takes long or needs files of the reader's, so each runs alone, shrunk, on stand-ins.
+"""
+
+import itertools
+import json
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import manual
 import pytest
-from support import ROOT, prose
+import soundfile
+from support import REAL_DATA, ROOT, prose
+from tasks import write
 
-from jaxformer.cli import main
+from jaxformer.cli.parser import parse
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
+# A block that holds one of these is not run. Its commands are still parsed.
+CANNOT_RUN = {
+    "gcloud ": "It needs a TPU pod and a bucket.",
+    "#SBATCH": "It needs four nodes of GPUs.",
+    "--slurm=gpus-per-node": "It needs a partition of GPUs. tests/sweeps/test_slurm.py runs a sweep on a real Slurm.",
+    "--tasks lambada_openai": "The harness fetches that data set. tests/evaluation/test_peers.py gives it local tasks.",
+    "bench machine": "It needs a GPU. tests/checkup/test_machine.py runs it with --tiny.",
+}
+FEW_QUESTIONS = "--config.eval.rag.docs=policies --config.eval.data=questions.jsonl --config.eval.test_data=more.jsonl"
+# A command of a bash block that holds one of these gets the flags.
+SHRINK = {
+    "jaxformer train": "--config.train.steps=1 --config.optim.warmup_steps=0",
+    "jaxformer generate": "--max_new_tokens=3",
+    "jaxformer eval": "--limit=2",
+    "--task=translate": "--max_new_tokens=3",
+    "--task=transcribe": "--max_new_tokens=3",
+    "--config=sst2": "--config.data.train=train.tsv --config.data.eval=dev.tsv",
+    "--config=sft": "--config.data.seq_len=32",
+    "--config=captioner": "--config.train.batch_size=1 --config.model.num_layers=1",
+    "--config=whisper_lora": "--config.data.eval=public:fsdd/recordings/*_theo_0.wav",
+    "--config=llama_1b": "--config.model.num_layers=1",
+    "size=accelerator": "--config.model.num_layers=1 --config.tokenizer.kind=byte",
+    "sweep positions": "--dry_run",
+    "sweep retrieval": FEW_QUESTIONS,
+    "sweep --config=rag": FEW_QUESTIONS,
+}
+# What a bash block takes from the sh blocks before it.
+MADE_BY = {"runs/one": "jaxformer sweep --config=lm_tiny:steps=30 --workdir=runs/one --seeds=1"}
 
 
-def with_blocks():
-    for page in PAGES:
-        if blocks := "".join(text for _, text in BLOCK.findall(page.read_text())):
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.gpu_compiler] * ("--topology" in blocks))
+def shell_lines(language):
+    return [line for page in manual.PAGES for _, text in manual.blocks(page, language) for line in manual.lines(text)]
+
+
+def case(name, blocks):
+    return pytest.param(blocks, id=name, marks=[pytest.mark.gpu_compiler] if "--topology" in str(blocks) else [])
+
+
+def pages():
+    return [case(page.name, blocks) for page in manual.PAGES if (blocks := manual.blocks(page, "sh", "python"))]
+
+
+def bash_blocks():
+    return [
+        case(f"{page.name}-{index}", text)
+        for page in manual.PAGES
+        for index, (_, text) in enumerate(manual.blocks(page, "bash"))
+        if not any(part in text for part in CANNOT_RUN)
+    ]
+
+
+def run(blocks):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    subprocess.run([sys.executable, manual.__file__], input=json.dumps(blocks), text=True, env=environment, check=True)
+
+
+def write_readers_files():
+    """A small stand-in for each file that a bash block names."""
+    for name, source in {
+        "lambada_test.jsonl": "lambada/lambada_test.jsonl",
+        "test.en": "multi30k/val.en",
+        "test.de": "multi30k/val.de",
+        "train.tsv": "sst2/train.tsv",
+        "dev.tsv": "sst2/dev.tsv",
+    }.items():
+        with open(REAL_DATA / source) as file:
+            Path(name).write_text("".join(itertools.islice(file, 40)))
+    Path("LibriSpeech").symlink_to(REAL_DATA / "librispeech")
+    Path("corpus").symlink_to(REAL_DATA / "tinyshakespeare")
+    shutil.copyfile(min(REAL_DATA.glob("coco-captions/val2017/*.jpg")), "photo.jpg")
+    photos = sorted(REAL_DATA.glob("coco-captions/train2017/*.jpg"))
+    write(
+        "captions.jsonl",
+        [{"image": str(photo), "caption": text} for photo, text in zip(photos, prose(len(photos)), strict=True)],
+    )
+    soundfile.write("interview.mp3", *soundfile.read(min(REAL_DATA.glob("librispeech/**/*.flac"))))
+    turns = [[{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}] for line in prose(20)]
+    write("mine.jsonl", [{"messages": messages} for messages in turns])
+    Path("policies").mkdir()
+    Path("policies/on-call.md").write_text("# On-call\nThe on-call stipend is $2000 a quarter.")
+    Path("policies/leave.md").write_text("# Leave\nStaff get 25 days of annual leave.")
+    for name, question, answer, document in [
+        ("questions.jsonl", "How much is the on-call stipend?", "$2000", "on-call.md"),
+        ("more.jsonl", "How many days of leave do I get?", "25 days", "leave.md"),
+    ]:
+        unanswerable = {"question": f"Who wrote {document}?", "answers": []}
+        write(name, [{"question": question, "answers": [answer], "documents": [document]}, unanswerable])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", with_blocks())
-def test_commands_and_code_run(page):
+@pytest.mark.parametrize("blocks", pages())
+def test_commands_and_code_run(blocks, optimised):
     Path("notes.txt").write_text("\n".join(prose(2000)))
     Path("reviews.csv").write_text(
         "Review,Stars\n" + "".join(f"{line},{(1, 5)[len(line) % 2]}\n" for line in prose(500))
     )
-    for language, text in BLOCK.findall(page.read_text()):
-        if named := re.match(r"# (\w+\.py)\n", text):
-            Path(named[1]).write_text(text)
-        elif language == "python":
-            exec(text, {})
-        else:
-            for words in (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines()):
-                if words[0] == "jaxformer":
-                    assert main(words[1:]) == 0, words
-                elif words[0] == "make":
-                    assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    Path("examples").symlink_to(ROOT / "examples")
+    run(blocks)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("text", bash_blocks())
+def test_long_commands_run_when_shrunk(text, optimised):
+    write_readers_files()
+    before = [line for name, line in MADE_BY.items() if name in text]
+    shrunk = [
+        " ".join([line, *(flags for part, flags in SHRINK.items() if part in line)]) for line in manual.lines(text)
+    ]
+    run([("sh", line) for line in before + shrunk])
+
+
+def test_every_command_parses():
+    commands = [
+        re.search(r"^(?:srun |\w+=\w+ )?jaxformer (.*)", line) for line in shell_lines("sh") + shell_lines("bash")
+    ]
+    arguments = [shlex.split(command[1]) for command in commands if command and "$FLAGS" not in command[1]]
+    assert len(arguments) > 50
+    for words in arguments:
+        parse(words)
+
+
+def test_each_exception_names_a_command_of_the_manual():
+    texts = "".join(text for page in manual.PAGES for _, text in manual.blocks(page, "bash"))
+    assert [part for part in (*CANNOT_RUN, *SHRINK, *MADE_BY) if part not in texts] == []
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
