@@ -4,9 +4,9 @@ import itertools
 import random
 import re
 
-import numpy as np
 import pytest
-from stepping import start, step
+from descent import assert_descends
+from stepping import start
 from tasks import FAMILIES, task_fields
 
 from jaxformer import UserError
@@ -90,10 +90,4 @@ def test_it_trains_or_is_refused_with_the_reason(family, objective, option, mesh
             start(fields)
         assert CompiledSteps.compilations == before
         return
-    setup, state = start(fields)
-    features, losses = setup.batch(0), []
-    for _ in range(8):
-        state, metrics = step(setup, state, features, lr=0.003)
-        losses.append(metrics["train/loss"])
-    assert np.isfinite(losses).all()
-    assert min(losses[1:]) < losses[0]
+    assert_descends(fields)

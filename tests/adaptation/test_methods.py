@@ -40,15 +40,13 @@ def closed_form(method, family):
 
 
 def cases():
-    """CI takes each method once, and each family at least once."""
-    for (row, method), (column, family) in itertools.product(enumerate(METHODS), enumerate(FAMILIES)):
-        sampled = (row + 3) % len(FAMILIES) == column
-        yield pytest.param(method, family, SHARDED, marks=pytest.mark.slow if sampled else pytest.mark.results)
+    for method, family in itertools.product(METHODS, FAMILIES):
+        yield pytest.param(method, family, SHARDED, marks=pytest.mark.slow)
     yield "lora", "lstm", {}
 
 
 @pytest.mark.parametrize(("method", "family", "mesh"), list(cases()))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(13)
 def test_a_method_trains_what_it_says_and_its_run_resumes_and_serves(method, family, mesh):
     fields = adapting(method, family) | mesh | {"optim.weight_decay": 0.1, "checkpoint.every": 0}
     setup, state = start(fields)
@@ -82,12 +80,13 @@ def test_a_method_trains_what_it_says_and_its_run_resumes_and_serves(method, fam
     [
         ("lora", "decoder", {"adapt.lora.dora": True}),
         *(
-            pytest.param(method, family, {}, marks=pytest.mark.slow if family == "decoder" else pytest.mark.results)
+            pytest.param(method, family, {}, marks=pytest.mark.slow)
             for method in ("head", "bias", "adapter", "lora")
             for family in ("decoder", "encoder", "encoder_decoder", "lstm")
         ),
     ],
 )
+@pytest.mark.sampled(5)
 def test_methods_that_start_as_the_identity_leave_the_logits(method, family, more):
     jaxformer.train(adapting(method, family) | more | {"train.steps": 0}, "run")
     np.testing.assert_allclose(jaxformer.load("run")(TEXTS), jaxformer.load(base(family))(TEXTS), atol=1e-5)
@@ -131,10 +130,9 @@ def test_without_a_base_the_frozen_weights_are_saved_and_stay():
     np.testing.assert_allclose(jaxformer.load("run", merge=True)(TEXTS), jaxformer.load("run")(TEXTS), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "more",
-    [pytest.param({}, marks=pytest.mark.slow), pytest.param({"model_num_experts": 2}, marks=pytest.mark.results)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"model_num_experts": 2}])
+@pytest.mark.sampled(2)
 def test_how_a_step_executes_changes_nothing_under_dropout_and_dora(more):
     fields = adapting("qlora", **more) | {"adapt.qlora.dropout": 0.3, "adapt.qlora.dora": True}
     ways = {"model.scan_layers": True, "model.remat": "full", "train.microbatches": 2, "mesh.fsdp": 2}

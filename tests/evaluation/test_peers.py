@@ -24,10 +24,11 @@ T5_TEXTS = ["Hello", "translate English to German: The house is small.", "Answer
     ("name", "prompts", "chat", "search"),
     [
         (GPT2, TEXTS, False, {"repetition_penalty": 1.3}),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS, True, {}, marks=pytest.mark.results),
-        pytest.param("google/flan-t5-small", T5_TEXTS, False, {"length_penalty": 0.6}, marks=pytest.mark.results),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", TEXTS, True, {}),
+        ("google/flan-t5-small", T5_TEXTS, False, {"length_penalty": 0.6}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_greedy_and_beam_outputs_equal_transformers(peer, name, prompts, chat, search):
     model = jaxformer.load(name)
     for beams, more in ((1, {}), (3, search)):

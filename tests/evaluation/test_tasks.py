@@ -417,7 +417,7 @@ def test_a_damaged_question_never_follows_its_own_solution(lm, monkeypatch):
     )
     data = [{"text": word, "label": label} for word, label in (("good", "y"), ("bad", "n"), ("fine", "y"))]
     scored(lm, "robustness", data, prompt__template="{{ text }}:", prompt__shots=2)
-    assert all(bytes(context[1:]).lower().count(b"good") <= 1 for context, _ in seen)
+    assert max(bytes(context[1:]).lower().count(b"good") for context, _ in seen) == 1
 
 
 def test_nans_are_refused_and_a_text_file_of_prompts_has_one_on_each_line(lm, classifier, writes):

@@ -49,7 +49,7 @@ def test_cudnn_takes_stacked_trials(features):
         ("causal packed", 64, "bfloat16", 16384, "a100-1"),
         ("causal packed", 128, "bfloat16", 16384, "b200-1"),
         *(
-            pytest.param(*case, topology, marks=pytest.mark.results)
+            (*case, topology)
             for topology in ("a100-1", "h100-1", "b200-1")
             for case in (
                 ("causal window packed softcap", 128, "bfloat16", 16384),
@@ -60,6 +60,7 @@ def test_cudnn_takes_stacked_trials(features):
         ),
     ],
 )
+@pytest.mark.sampled(7)
 def test_tokamax_takes_stacked_trials_with_nothing_length_by_length(features, dim, dtype, length, topology):
     program = compiled("tokamax", topology, stacked(abstract_call(features, dtype, length, dim), 2), jax.vmap)
     assert program.as_text().count('custom_call_target="mosaic_gpu') >= 3

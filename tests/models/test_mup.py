@@ -9,7 +9,6 @@ from jaxformer import Trainer
 from jaxformer.models import Network
 
 TOKENS = np.random.default_rng(0).integers(97, 123, (8, 16))
-results = pytest.mark.results
 
 
 def movements(fields):
@@ -33,14 +32,16 @@ def movements(fields):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "fields",
     [
-        pytest.param({"model.tie_embeddings": False}, marks=pytest.mark.slow),
-        pytest.param({}, marks=results),
-        pytest.param({"optim.name": "muon"}, marks=results),
-        pytest.param({"optim.name": "adafactor"}, marks=results),
-        pytest.param({"optim.name": "sgd", "optim.lr": 0.02, "optim.clip_norm": None}, marks=results),
+        {"model.tie_embeddings": False},
+        {},
+        {"optim.name": "muon"},
+        {"optim.name": "adafactor"},
+        {"optim.name": "sgd", "optim.lr": 0.02, "optim.clip_norm": None},
     ],
     ids=str,
 )

@@ -24,6 +24,16 @@ def first_step(fields):
     return features, Model.of(setup.programs.structure.model, params), step(setup, state)[1]
 
 
+def logits_of(model, features):
+    """Compiled as one program. Eagerly, each operation would be compiled alone."""
+    return np.asarray(jax.jit(lambda: model.read(features).logits())())
+
+
+def vectors_of(model, features, sides):
+    read = jax.jit(lambda tokens, mask: model(tokens, padding_mask=mask).hidden)
+    return [np.float64(read(features[side], features[f"{side}_padding_mask"])) for side in sides]
+
+
 def nats(logits, features):
     chances = np.take_along_axis(log_softmax(np.float64(logits), -1), features["targets"][..., None], -1)[..., 0]
     return -np.average(chances, weights=features["weights"])
@@ -41,7 +51,7 @@ def gradient(fields, features=None):
 def test_cross_entropies(objective):
     family = {"model.family": "prefix_decoder"} if objective == "prefix_lm" else {}
     features, model, metrics = first_step(task_fields(objective) | family)
-    found = np.asarray(model.read(features).logits())
+    found = logits_of(model, features)
     if "places" in features:
         found = np.take_along_axis(found, features["places"][..., None], 1)
     elif objective == "span_qa":
@@ -57,13 +67,10 @@ def test_scores(objective):
     features, model, metrics = first_step(task_fields(objective))
     wanted = features["targets"][:, 0]
     if objective == "similarity":
-        a, b = (
-            np.float64(model(features[side], padding_mask=features[f"{side}_padding_mask"]).hidden)
-            for side in ("text", "pair")
-        )
+        a, b = vectors_of(model, features, ("text", "pair"))
         found = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     else:
-        found = np.float64(model.read(features).logits()[:, 0])
+        found = np.float64(logits_of(model, features)[:, 0])
     expected = np.logaddexp(0, found) - wanted * found if objective == "cross_encoder" else (found - wanted) ** 2
     assert metrics["train/loss"] == pytest.approx(expected.mean(), rel=1e-5)
 
@@ -88,10 +95,7 @@ def test_smoothing_is_trained_on_and_left_out_of_the_loss():
 def test_negatives_come_from_every_device():
     settings = {"objective.contrastive.hard_negatives": True, "objective.contrastive.symmetric": True, "mesh.data": 8}
     features, model, metrics = first_step(task_fields("contrastive") | settings)
-    vectors = [
-        np.float64(model(features[s], padding_mask=features[f"{s}_padding_mask"]).hidden)
-        for s in ("text", "pair", "negative")
-    ]
+    vectors = vectors_of(model, features, ("text", "pair", "negative"))
     text, pair, negative = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in vectors)
     there, back = text @ np.r_[pair, negative].T / 0.05, pair @ text.T / 0.05
     expected = np.mean([logsumexp(each, 1) - np.diag(each) for each in (there, back)])

@@ -22,7 +22,7 @@ from jaxformer.planning.timing import score
 from jaxformer.planning.topology import topology_named
 from jaxformer.training.resolve import resolve
 
-pytestmark = pytest.mark.gpu_compiler
+pytestmark = [pytest.mark.gpu_compiler, pytest.mark.slow]
 GIB = 2**30
 results = pytest.mark.results
 
@@ -57,14 +57,16 @@ def test_llama_1b_on_eight_h100s_from_the_command_line():
     assert sum(each["bytes"] for each in plan["collectives"].values()) * 8 / 7 <= 10 * GIB
 
 
-@pytest.mark.parametrize("mesh", [{}, pytest.param({"mesh__tensor": 2}, marks=results)])
+@pytest.mark.parametrize("mesh", [{}, {"mesh__tensor": 2}])
+@pytest.mark.sampled(2)
 def test_the_loss_gathers_the_table_once_and_reduces_its_gradient_once(mesh):
     untied = measured("llama_1b", "h100-8", model__num_layers=1, model__tie_embeddings=False, **mesh)
     # The embedding's table is exchanged once too.
     assert exchanges_of(untied, 128_256 * 2048) == {"all-gather": 2, "reduce-scatter": 2}
 
 
-@pytest.mark.parametrize("fsdp", [1, pytest.param(2, marks=results)])
+@pytest.mark.parametrize("fsdp", [1, 2])
+@pytest.mark.sampled(2)
 def test_copies_of_the_model_reduce_gradients_once_a_step(fsdp):
     outcome = measured("gpt2_124m", "h100-8", mesh__fsdp=fsdp)
     assert outcome.config.train.microbatches == 8
@@ -165,11 +167,12 @@ def test_the_estimate_that_ranks_a_search_is_near_the_compilers_answer(name, top
     [
         ("masked_lm", "a100-2"),
         ("lstm_lm", "b200-2"),
-        *(pytest.param(name, "h200-2", marks=results) for name in ("translate", "prefix_lm", "contrastive")),
-        *(pytest.param(name, "h100-2", marks=results) for name in ("vit_tiny", "dual_encoder", "captioner")),
-        *(pytest.param(name, "h100-2", marks=results) for name in ("whisper_lora", "distil", "dpo")),
+        *((name, "h200-2") for name in ("translate", "prefix_lm", "contrastive")),
+        *((name, "h100-2") for name in ("vit_tiny", "dual_encoder", "captioner")),
+        *((name, "h100-2") for name in ("whisper_lora", "distil", "dpo")),
     ],
 )
+@pytest.mark.sampled(6)
 def test_every_family_is_searched_and_compiled(name, topology):
     plan = jaxformer.plan(name, topology, overrides={"mesh.fsdp": 2, "model.remat": "none"}, search=True)
     assert (plan["estimated"], plan["fits"], plan["mesh"]["fsdp"]) == ([], True, 2)

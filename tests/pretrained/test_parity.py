@@ -282,7 +282,7 @@ def their_batch(features, model):
     ],
     ids=["decoder", "encoder", "encoder_decoder"],
 )
-def test_twenty_steps_of_fine_tuning_follow_pytorch(peer, tiny, name, fields):
+def test_twenty_steps_of_fine_tuning_follow_pytorch(peer, tiny, name, fields, optimised):
     usual = {key: value for key, value in tiny.items() if not key.startswith("model.")}
     usual |= {
         "model.pretrained": name,

@@ -112,14 +112,14 @@ def assert_first_logits(model, path, question, their_prompt, their_logits):
 
 
 @pytest.mark.parametrize("count", [2, ALL])
-def test_real_vit_gives_the_same_top_five(peer, count):
+def test_real_vit_gives_the_same_top_five(peer, count, optimised):
     ours, theirs = jaxformer.load(VIT)(images=photos(count)), peer("of_images", VIT, photos(count))
     assert_close(ours, theirs)
     np.testing.assert_array_equal(np.argsort(-ours)[:, :5], np.argsort(-theirs)[:, :5])
 
 
 @pytest.mark.parametrize("count", [2, ALL])
-def test_real_whisper_gives_the_same_transcripts(peer, count):
+def test_real_whisper_gives_the_same_transcripts(peer, count, optimised):
     clips, model = sorted(map(str, REAL_DATA.glob("librispeech/**/*.flac")))[:count], jaxformer.load(WHISPER)
     ours = jaxformer.generate(model, audio=clips)["outputs"]
     assert [output["text"] for output in ours] == peer("transcripts", WHISPER, clips)
@@ -134,7 +134,7 @@ def test_real_whisper_gives_the_same_transcripts(peer, count):
 
 @pytest.mark.results
 @pytest.mark.parametrize(("count", "tiles"), [(4, False), (1, True)])
-def test_real_smolvlm_gives_the_same_answers(peer, count, tiles):
+def test_real_smolvlm_gives_the_same_answers(peer, count, tiles, optimised):
     model, questions = (
         jaxformer.load(SMOLVLM, {"model.vision_language.tiles": tiles}),
         ["What is in the photo?"] * count,

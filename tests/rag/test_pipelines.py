@@ -194,7 +194,7 @@ def test_bm25_on_scifact_has_the_published_score(trained):
     assert result["metrics"]["ndcg@10"] == pytest.approx(0.679, abs=0.015)
 
 
-def test_the_default_models_answer_from_a_real_handbook():
+def test_the_default_models_answer_from_a_real_handbook(optimised):
     docs, asked = REAL_DATA / "handbook/docs/employee-benefits", []
     for line in (ROOT / "configs/handbook_test.jsonl").read_text().splitlines():
         own = json.loads(line.replace("employee-benefits/", ""))

@@ -17,7 +17,7 @@ from jaxformer.sweeps import pacing
 from jaxformer.training import trainer
 
 
-@pytest.mark.parametrize("pace", [pacing.Pace(3), pytest.param(pacing.Pace(2, 1), marks=pytest.mark.results)], ids=str)
+@pytest.mark.parametrize("pace", [pacing.Pace(3), pytest.param(pacing.Pace(2, 1), marks=pytest.mark.slow)], ids=str)
 def test_trials_side_by_side_keep_their_bits(tiny, monkeypatch, pace):
     experiment = Experiment(tiny, grid({"optim.lr": [0.01, 0.02]}), [0, 1])
     alone, devices = jaxformer.sweep(experiment, "alone"), set()

@@ -47,7 +47,7 @@ def test_a_budget_counts_the_stages():
 
 def test_a_stage_that_diverges_fails_its_trials():
     result = jaxformer.sweep(staged([{"pretrain.train.max_loss": 0.1}]), "sweep")
-    assert all(trial["status"] == "failed" and "diverged" in trial["reason"] for trial in result["trials"])
+    assert {(trial["status"], "diverged" in trial["reason"]) for trial in result["trials"]} == {("failed", True)}
 
 
 def test_changed_pretraining_data_is_not_answered_from_old_runs():

@@ -108,7 +108,9 @@ def test_small_updates_reach_norm_scales_under_bfloat16(tiny):
         state, _ = step(setup, state, lr=1e-4)
     weights = by_path(state.params)
     assert {str(weight.dtype) for weight in weights.values()} == {"float32"}
-    assert all((weight != 1).all() for path, weight in weights.items() if matches(path, ["scale"]))
+    scales = [weight for path, weight in weights.items() if matches(path, ["scale"])]
+    assert len(scales) == 3
+    assert all((scale != 1).all() for scale in scales)
 
 
 def test_dropout_masks_differ_by_row_and_step_and_repeat_for_a_seed(tiny):
