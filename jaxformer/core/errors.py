@@ -34,7 +34,7 @@ class CannotWrite(UserError, OSError):
 
 
 def remedy_for(error: BaseException) -> str | None:
-    """If memory or disk space ran out. By the text, since XLA, TensorStore and other hosts pass on no more."""
+    """Advice, if memory or disk space ran out. It goes by the message, since XLA and other hosts give no more."""
     text = f"{type(error).__name__}: {error}"
     if re.search("No space left on device|Disk quota exceeded|File too large", text):
         return MORE_SPACE
@@ -44,7 +44,7 @@ def remedy_for(error: BaseException) -> str | None:
 
 
 def in_brief(error: BaseException) -> str:
-    """XLA goes on to list every buffer, and TensorStore its whole spec."""
+    """The start of an error's message. XLA would go on to list every buffer, and TensorStore its whole spec."""
     return re.split(r"\n| \[(?:source|tensorstore|os_error)", f"{type(error).__name__}: {error}")[0].rstrip(".: ")
 
 
@@ -55,7 +55,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def from_extra(module: str, extra: str) -> Any:
-    """A module that comes with one of jaxformer's extras."""
+    """Imports an optional dependency, or says which of jaxformer's extras installs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -64,5 +64,5 @@ def from_extra(module: str, extra: str) -> Any:
 
 @cache
 def warn_once(logger: logging.Logger, message: str) -> None:
-    """Once, not for each trial of a sweep."""
+    """Logs a warning once in a process, so that a sweep does not repeat it for each trial."""
     logger.warning("%s", message)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` for the package. `homes` has, for each of its modules, the names that it gives."""
+    """A `__getattr__` for the package. `homes` maps each of its modules to its names, separated by spaces."""
 
     def find(name: str) -> Any:
         for module, names in homes.items():

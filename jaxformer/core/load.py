@@ -1,14 +1,10 @@
-"""The editable side of a config: defaults, config files, their arguments, and overrides."""
+"""Config and experiment files, named as NAME or NAME:key=value,..."""
 
-import contextlib
-import copy
 import inspect
 import json
 import logging
-import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,51 +12,13 @@ from ml_collections import ConfigDict
 
 from jaxformer.core import record, shipped, user_code, values
 from jaxformer.core.errors import UserError
-from jaxformer.core.renamed import RENAMED, now_called
-from jaxformer.core.settings import Field, all_fields
-from jaxformer.core.unset import Default
-from jaxformer.core.validate import field_at, flatten
+from jaxformer.core.validate import flatten
 
 logger = logging.getLogger(__name__)
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
 _folders: list[Path] = []  # Of the config and experiment files that are running, innermost last.
-_IMPORTS = Field((), type=tuple[str, ...])
-Finish: TypeAlias = Callable[[ConfigDict | Mapping[str, Any], Mapping[str, Any]], ConfigDict]  # Applies overrides.
-
-
-def editable(
-    cls: type, config: ConfigDict | Mapping[str, Any], imports: Any = None, tracked: tuple[str, ...] = ()
-) -> ConfigDict:
-    """A copy of `config` with every field of the dataclass `cls`, those of the options that its imports register too.
-
-    `imports` replaces the config's own. Under the `tracked` prefixes, `unset_paths` can tell defaults from set values.
-    """
-    # deepcopy, unlike ConfigDict(config), leaves no reference shared with the original.
-    config = copy.deepcopy(config) if isinstance(config, ConfigDict) else _from_mapping(config)
-    if imports is not None:
-        assign(config, "imports", values.from_text(imports, tuple[str, ...]) if isinstance(imports, str) else imports)
-    present = flatten(config)
-    present["imports"] = _beside_file(values.checked(present.get("imports", ()), _IMPORTS, "imports"))
-    assign(config, "imports", present["imports"])
-    user_code.run_imports(present["imports"])
-    known = dict(all_fields(cls))
-    for path in present:
-        field_at(path, known)
-    for path in known.keys() - present.keys():
-        assign(config, path, Default(known[path].default) if path.startswith(tracked) else known[path].default)
-    return config
-
-
-def reset(config: ConfigDict, path: str, default: Any) -> None:
-    """Makes a tracked field count as unset again."""
-    *sections, leaf = path.split(".")
-    node = reduce(operator.getitem, sections, config)
-    if isinstance(node, ConfigDict):
-        with node.unlocked():
-            del node[leaf]
-    assign(config, path, Default(default))
 
 
 def warn_of_unused(overrides: Mapping[str, Any], configs: Sequence[Any]) -> None:
@@ -90,7 +48,7 @@ def name_and_arguments(spec: str) -> tuple[str, str]:
 
 
 def call_with_pairs(function: Callable[..., Any], pairs: Mapping[str, str]) -> Any:
-    """A value stays text if its argument's default is."""
+    """Calls it with arguments given as text. "3" becomes a number, unless the argument's default is text."""
     parameters = inspect.signature(function).parameters
     if unknown := [key for key in pairs if key not in parameters]:
         takes = ", ".join(parameters) or "none"
@@ -107,10 +65,10 @@ def pairs_in(text: str) -> dict[str, str]:
     return {key.strip(): value for key, _, value in pairs}
 
 
-def from_file(spec: str, finish: Finish) -> ConfigDict:
-    """Reads NAME or NAME:k=v,... `finish` runs while relative imports are still sought beside the file."""
+def from_file(spec: str, finish: Callable[[Any, Mapping[str, str]], Any]) -> Any:
+    """Reads a config file. `finish` gets its config and its overrides, while imports are still sought beside it."""
     name, arguments = name_and_arguments(spec)
-    path = shipped.find("configs", _beside_file([name])[0] if name.endswith((".py", ".json")) else name)
+    path = shipped.find("configs", beside_file([name])[0] if name.endswith((".py", ".json")) else name)
     if path.suffix != ".json":
         return call_in_file(path, "get_config", lambda get_config: finish(*_call_get_config(get_config, arguments)))
     with user_code.blaming(path):
@@ -136,37 +94,6 @@ def _call_get_config(get_config: Callable[..., Any], text: str) -> tuple[Any, di
     return config, overrides
 
 
-def _beside_file(paths: Sequence[str]) -> tuple[str, ...]:
+def beside_file(paths: Sequence[str]) -> tuple[str, ...]:
+    """Relative paths, made absolute if such a file lies beside the config or experiment file that is running."""
     return tuple(str(_folders[-1] / path) if _folders and (_folders[-1] / path).is_file() else path for path in paths)
-
-
-class _Section(ConfigDict):
-    def __getattr__(self, name: str) -> Any:
-        if name in RENAMED and name not in self and RENAMED[name] in self:
-            raise AttributeError(now_called(name, RENAMED[name]))
-        return super().__getattr__(name)
-
-
-def _section() -> ConfigDict:
-    # Validation checks types, with messages that name the whole path.
-    return _Section(type_safe=False, convert_dict=False)
-
-
-def _from_mapping(tree: Mapping[str, Any]) -> ConfigDict:
-    config = _section()
-    for path, value in flatten(tree).items():
-        assign(config, path, value)
-    return config
-
-
-def assign(node: Any, path: str, value: Any) -> None:
-    """Sets a dotted path. Fields that refer to it follow."""
-    head, _, rest = path.partition(".")
-    if not isinstance(node, ConfigDict):  # A plain dict, which a user may give as a section.
-        node[head] = _section() if rest and head not in node else node[head] if rest else value
-    elif not rest or head not in node:
-        # ignore_type walks the whole tree, so it is only for a section that the user has made.
-        with node.unlocked(), node.ignore_type() if node.is_type_safe else contextlib.nullcontext():
-            node[head] = _section() if rest else value
-    if rest:
-        assign(node[head], rest, value)

@@ -10,10 +10,12 @@ from typing import Any
 
 from jaxformer.core import registry
 
+MAX_SEED = 2**32 - 1
+
 
 @dataclass(frozen=True)
 class Field:
-    """What is known of one config field."""
+    """One config field: its default, its limits, and its role in compiling, naming and resuming a run."""
 
     default: Any
     doc: str = ""
@@ -26,9 +28,7 @@ class Field:
     execution: bool = False  # Says how a run executes, not what it computes, so it may change on resume.
     per_layer: bool = False  # Each layer of a model may have its own value.
     needs: str | None = None  # It has no effect while this field beside it has its default.
-    decides_if: str | None = (
-        None  # An execution field decides the result after all while this attribute beside it holds.
-    )
+    decides_if: str | None = None  # An execution field still decides the result if this attribute of its section holds.
     former_default: Any = None  # A run's name leaves this value out too, so that stored trials keep their names.
     automatic: Any = None  # The value that lets the program choose. It agrees with whatever a run has stored.
     known_as: tuple[str, ...] = ()  # What other codebases call the field, for "Did you mean".
@@ -118,14 +118,13 @@ def split_traced(option: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def join_traced(option: Any, numbers: dict[str, Any]) -> Any:
+    """The inverse of `split_traced`. Inside the compiled step, `numbers` are tracers."""
     joined = {name: join_traced(getattr(option, name), x) if isinstance(x, dict) else x for name, x in numbers.items()}
     return dataclasses.replace(option, **joined)
 
 
-MAX_SEED = 2**32 - 1
-
-
 def chosen_options(node: Any) -> Iterator[registry.Option]:
+    """Every option that a section holds, at any depth."""
     for field in fields_of(type(node)):
         value = getattr(node, field.name)
         if field.is_section:

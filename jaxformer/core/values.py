@@ -81,6 +81,7 @@ def checked(value: Any, field: Field, path: str) -> Any:
 
 
 def describe(annotation: Any) -> str:
+    """A field's type in words, as in "a whole number or None"."""
     inner, optional = _without_none(annotation)
     if typing.get_origin(inner) is Literal:
         words = "one of " + ", ".join(map(str, typing.get_args(inner)))
@@ -88,7 +89,7 @@ def describe(annotation: Any) -> str:
         words = f"a list, each entry {describe(typing.get_args(inner)[0])}"
     else:
         words = _TYPE_NAMES.get(inner, "a number, text, a truth value or a tuple[X, ...] of them")
-    return words + " or None" * optional
+    return f"{words} or None" if optional else words
 
 
 def _without_none(annotation: Any) -> tuple[Any, bool]:

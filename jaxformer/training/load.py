@@ -8,10 +8,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxformer.checkpoints.migration import upgraded_fields
+from jaxformer.core.editable import assign, editable, reset, unset_paths
 from jaxformer.core.errors import warn_once
-from jaxformer.core.load import ConfigLike, assign, editable, from_file, reset
+from jaxformer.core.load import ConfigLike, from_file
 from jaxformer.core.settings import all_fields
-from jaxformer.core.unset import unset_paths
 from jaxformer.core.validate import Flat, flatten, typed_fields
 from jaxformer.pretrained.inherited import INHERITED, architecture_fields
 from jaxformer.training.config import Config

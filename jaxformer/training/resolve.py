@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxformer.core import user_code
+from jaxformer.core.editable import unset_paths
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike, warn_of_unused
-from jaxformer.core.unset import unset_paths
 from jaxformer.core.validate import Flat, build, flatten
 from jaxformer.models.fields import model_config
 from jaxformer.pretrained.inherited import inherited_fields
