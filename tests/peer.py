@@ -7,6 +7,7 @@ import traceback
 
 import torch
 import transformers
+from peer_layers import hf_layer, value_residual_stack  # noqa: F401
 
 sys.path.append(os.path.join(os.path.dirname(__file__), "..", "benchmarks"))
 
