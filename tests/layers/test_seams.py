@@ -59,8 +59,10 @@ def test_a_logged_mean_leaves_out_the_padding_and_is_kept_for_each_layer(scan):
 
     model = loaded(ONLY_MLP | {"model.mlp": "logging", "model.scan_layers": scan})
     mask = np.arange(6) < np.array([[6], [2]])
-    means = {name: term.sum / term.weight for name, term in read(model, padding_mask=mask).scores.metrics.items()}
-    first = model.params["embedding"][TOKENS][mask].mean()
+    means = {
+        name: float(term.sum / term.weight) for name, term in read(model, padding_mask=mask).scores.metrics.items()
+    }
+    first = float(model.params["embedding"][TOKENS][mask].mean())
     assert means == pytest.approx({"logged/layer_0/mean": first, "logged/layer_1/mean": first + 1}, abs=1e-5)
 
 
