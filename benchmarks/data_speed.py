@@ -21,8 +21,8 @@ import numpy as np
 
 from jaxformer.data import tokens
 from jaxformer.data.batches import TrainingBatches, prefetched
-from jaxformer.data.corpus import Corpus, prepare
 from jaxformer.training.config import Config
+from jaxformer.training.corpus import Corpus, prepare
 from jaxformer.training.resolve import resolve
 
 DATA = Path(os.environ.get("JAXFORMER_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
@@ -102,7 +102,7 @@ def tokenising(scratch: Path, rounds: int) -> None:
     """`prepare` as `train` calls it, with the text read and the tokenizer learnt, and only the affinity changed."""
     cache = scratch / "tokenising"
     config = config_of(write_corpus(scratch / "large.jsonl", 4 * tokens.SHARD_BYTES, 8), cache, BPE)
-    with mock.patch("jaxformer.data.corpus.Encoded", side_effect=InterruptedError), suppress(InterruptedError):
+    with mock.patch("jaxformer.training.corpus.Encoded", side_effect=InterruptedError), suppress(InterruptedError):
         prepare(config)
     seconds: dict[int, list[float]] = {count: [] for count in sorted({1, 2, len(os.sched_getaffinity(0))})}
     digests = set()

@@ -12,8 +12,8 @@ import numpy as np
 
 import jaxformer
 from jaxformer.data.batches import evaluation_batch
-from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.task import Task
 from jaxformer.reporting.inspection.data import training_features
 from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve

@@ -16,8 +16,8 @@ import numpy as np
 
 import jaxformer
 from jaxformer import Experiment, Range, grid, product, search
-from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
+from jaxformer.training.corpus import prepare
 from jaxformer.training.resolve import resolve
 
 HERE = Path(__file__).parent

@@ -255,7 +255,8 @@ def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: in
     if workers is not None and workers < 1:
         raise UserError(f"workers must be at least 1, not {workers}.")
     typed, opened = resolve(config, overrides)
-    downloaded = fetch_missing(typed)
+    sources = (*typed.data.train, *typed.data.eval, *typed.data.test, *typed.eval.data, *typed.eval.test_data)
+    downloaded = fetch_missing(typed, (*sources, *typed.retain.data, *typed.retain.replay_from))
     corpus = corpus_of(typed, opened, workers=workers)
     return (
         corpus.counts

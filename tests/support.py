@@ -16,7 +16,6 @@ from jaxformer import load_config
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.checkpoints.usage import Usage
 from jaxformer.core.validate import flatten
-from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
@@ -24,6 +23,7 @@ from jaxformer.models.fields import model_config
 from jaxformer.models.network import abstract_params
 from jaxformer.models.weights import by_path
 from jaxformer.tokenization.simple import ByteTokenizer
+from jaxformer.training.corpus import prepare
 from jaxformer.training.resolve import resolve
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -2,7 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from jaxformer.data.task import Task
+from jaxformer.objectives.kinds import (
+    MediaObjective,
+    RecordObjective,
+    as_kind,
+)
+from jaxformer.objectives.seq2seq import Seq2SeqObjective
+from jaxformer.objectives.task import Task
 from jaxformer.tokenization.chat import end_token
 
 
@@ -24,20 +30,22 @@ class Usage(NamedTuple):
     def of_run(cls, task: Task, stop_tokens: tuple[int, ...] = ()) -> "Usage":
         """After training on the task. `stop_tokens` are those of the model that training started from."""
         config, objective = task.config, task.config.objective.name
-        chats = (objective.chats or objective.modality) and task.tokenizer.chat_template
-        if chats and (end := end_token(task.tokenizer)) not in (None, task.tokenizer.eos, *stop_tokens):
+        chats, modality = as_kind(objective, RecordObjective).chats, as_kind(objective, MediaObjective).modality
+        templated = (chats or modality) and task.tokenizer.chat_template
+        if templated and (end := end_token(task.tokenizer)) not in (None, task.tokenizer.eos, *stop_tokens):
             stop_tokens = (*stop_tokens, end)  # type: ignore[arg-type]
-        apart = objective.chats and config.model.family.has_source
+        apart = chats and config.model.family.has_source
+        ends_source = isinstance(objective, Seq2SeqObjective) and objective.ends_source
         cut = None if objective.head == "vocabulary" else config.data.seq_len
-        source = config.data.seq_len if objective.ends_source else None
+        source = config.data.seq_len if ends_source else None
         return cls(
-            objective.ends_source or apart,
-            objective.reads_source or apart,
+            ends_source or apart,
+            isinstance(objective, Seq2SeqObjective) or apart,
             stop_tokens,
             cut,
             source,
             getattr(objective, "piece", "first"),
-            config.data.class_caption if objective.modality == "image" else None,
+            config.data.class_caption if modality == "image" else None,
             objective.sampler,
         )
 

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 
-def describe_live(cls: type, leave_out: Iterable[str] = ()) -> str:
+def describe_live(cls: type) -> str:
     """Text that changes with the methods, their module's functions that they call, and the data that either reads."""
-    lines = dict.fromkeys(leave_out, "")  # Members, each as Class.name.
+    lines: dict[str, str] = {}
 
     def visit(name: str, value: Any) -> None:
         value = inspect.unwrap(getattr(value, "fget", value))

@@ -33,7 +33,7 @@ KINDS = {
     "position": ("layers.positions.Position", ""),
     "sampler": ("inference.samplers.Sampler", ""),
     "schedule": ("training.schedules.Schedule", ""),
-    "source": ("data.sources.Source", ""),
+    "source": ("data.sources.Source", "rag.cited"),
     "task": ("evaluation.EvalTask", "evaluation.tasks.* rag.task"),
     "tokenizer": ("tokenization.TokenizerKind", "tokenization.*"),
 }

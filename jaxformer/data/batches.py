@@ -7,8 +7,7 @@ import grain
 import numpy as np
 
 from jaxformer.data.examples import Batch, Examples
-from jaxformer.data.rows import EVALUATION, TRAINING, Packed, Rows, gather
-from jaxformer.training.config import Config
+from jaxformer.data.rows import EVALUATION, TRAINING, Packed, Rows
 
 PREFETCH = 4
 
@@ -52,16 +51,6 @@ def evaluation_batch(data: Dataset, places: Sequence[int], first_row: int) -> Ro
     numbers = [first_row + place for place in places]
     batch = data.batch([(data, data.held_out_row(n)) for n in numbers if n < data.count], len(places), data.isolated)
     return batch._replace(seeds=np.array([(EVALUATION, data.seed, number) for number in numbers]))
-
-
-def blank_batch(config: Config, isolated: bool) -> Rows | Batch:
-    """A batch of padding. It shows the features' shapes with no data read."""
-    objective, size = config.objective.name, config.train.batch_size
-    return (
-        Batch([{}] * size)
-        if objective.keys
-        else gather([], size, objective.row_tokens(config) + objective.lookahead, isolated)
-    )
 
 
 def prefetched(make: Callable[[int], Any], first_rows: range) -> Iterator[Any]:

@@ -26,13 +26,13 @@ Facts = dict[str, Any]
 ENTRY = "entry.json"
 # The code that is part of a key, so that an edited reader or tokenizer is never served what the old one made.
 # Token shards take hours to build, so they depend on no more than what writes them.
-_CODE = ("data/*.py", "tokenization/*.py")
+_CODE = ("data/*.py", "tokenization/*.py", "rag/cited.py")
 _CODE_OF = {"tokens": ("data/text.py", "data/tokens.py", "tokenization/*.py")}
 REMEDY = "Choose another with --config.cache_dir or JAXFORMER_CACHE."
 
 
 def entry_path(root: Path, kind: str, *inputs: Any) -> Path:
-    return root / kind / digest([_code_hash(_CODE_OF.get(kind, _CODE)), *inputs])[:32]
+    return root / kind / digest([code_hash(*_CODE_OF.get(kind, _CODE)), *inputs])[:32]
 
 
 def facts_of(folder: Path) -> Facts | None:
@@ -120,6 +120,7 @@ def _upload(local: Path, folder: Path) -> None:
 
 
 @cache
-def _code_hash(patterns: tuple[str, ...]) -> str:
+def code_hash(*patterns: str) -> str:
+    """Of the files of jaxformer that match these globs."""
     files = sorted(file for pattern in patterns for file in PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

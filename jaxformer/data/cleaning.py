@@ -9,22 +9,24 @@ from pathlib import Path
 
 from jaxformer.core.errors import UserError
 from jaxformer.data import cache
-from jaxformer.data.records import Document, Keyed, texts_of
+from jaxformer.data.config import DataConfig, DataSections
+from jaxformer.data.records import Document, Keyed, Reading, texts_of
 from jaxformer.data.text import TextShard, write_text
-from jaxformer.training.config import Config
 
 REASONS = ("too_short", "too_long", "matching_pattern", "duplicates")
 
 
-def clean(config: Config, sources: list[list[TextShard]]) -> tuple[list[list[TextShard]], dict[str, int]]:
+def clean(
+    config: DataSections, sources: list[list[TextShard]], reading: Reading
+) -> tuple[list[list[TextShard]], dict[str, int]]:
     """The training sources without what the config leaves out, and how many records went for each reason."""
-    data, objective = config.data, config.objective.name
+    data = config.data
     settings = data.min_chars, data.max_chars, data.drop_pattern, data.deduplicate
     if not any(settings):
         return sources, {}
     digests = [[shard.digest for shard in shards] for shards in sources]
-    folder = cache.entry_path(config.cache, "cleaned", digests, settings, objective.keys, objective.roles)
-    facts = cache.ensure(folder, partial(_write, config, sources))
+    folder = cache.entry_path(config.cache, "cleaned", digests, settings, reading.keys, reading.roles)
+    facts = cache.ensure(folder, partial(_write, data, sources, reading))
     for name, shard in zip(data.train, facts["shards"], strict=True):
         if not shard["size"]:
             removed = ", ".join(
@@ -34,12 +36,11 @@ def clean(config: Config, sources: list[list[TextShard]]) -> tuple[list[list[Tex
     return [[TextShard(folder, **shard)] for shard in facts["shards"]], facts["removed"]
 
 
-def _write(config: Config, sources: list[list[TextShard]], folder: Path) -> cache.Facts:
-    data, objective = config.data, config.objective.name
+def _write(data: DataConfig, sources: list[list[TextShard]], reading: Reading, folder: Path) -> cache.Facts:
     removed, seen = dict.fromkeys(REASONS, 0), set()
 
     def reason(document: str) -> str | None:
-        texts = texts_of(json.loads(document), objective.roles) if objective.keys else [document]
+        texts = texts_of(json.loads(document), reading.roles) if reading.keys else [document]
         size = sum(map(len, texts))
         if size < data.min_chars:
             return "too_short"
@@ -58,7 +59,7 @@ def _write(config: Config, sources: list[list[TextShard]], folder: Path) -> cach
             if why := reason(document):
                 removed[why] += 1
             else:
-                yield Keyed.of(json.loads(document), objective.keys) if objective.keys else document
+                yield Keyed.of(json.loads(document), reading.keys) if reading.keys else document
 
     shards = [write_text(partial(kept, shards), folder, f"{index}.") for index, shards in enumerate(sources)]
     return {"shards": shards, "removed": removed}

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Protocol
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import MAX_SEED, setting
 from jaxformer.data.modalities import AugmentConfig
+from jaxformer.tokenization.config import TokenizerConfig
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ class DataConfig:
     fields: RecordFields = field(default_factory=RecordFields)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
+    def for_other_files(self) -> "DataConfig":
+        """For files of another kind than the training data: without the fields that describe that data's form."""
+        kept = ("dir", "tfds_dir", "seq_len", "packing", "mask_documents")
+        return DataConfig(**{name: getattr(self, name) for name in kept})
+
     def check(self) -> None:
         if self.weights and len(self.weights) != len(self.train):
             raise UserError(
@@ -97,6 +104,24 @@ class DataConfig:
                 raise UserError(f"data.{name}={pattern!r} is no regular expression: {error}.") from None
         if "{}" not in self.class_caption:
             raise UserError("data.class_caption needs {} where the class goes, or all classes would have one caption.")
+
+
+class DataSections(Protocol):
+    """What reading a source needs of a config. The root config satisfies this protocol and the next."""
+
+    @property
+    def data(self) -> DataConfig: ...
+    @property
+    def cache(self) -> Path: ...
+
+
+class EncodingSections(DataSections, Protocol):
+    """What tokenising needs too. Worker processes run the `imports`, to have the user's options."""
+
+    @property
+    def tokenizer(self) -> TokenizerConfig: ...
+    @property
+    def imports(self) -> tuple[str, ...]: ...
 
 
 @dataclass(frozen=True)

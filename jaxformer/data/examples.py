@@ -7,20 +7,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError
-from jaxformer.data import cache, fingerprint, media
+from jaxformer.data import cache
+from jaxformer.data.config import DataSections
 from jaxformer.data.maps import Maps
 from jaxformer.data.records import Record
 from jaxformer.data.rows import TRAINING, share_rows
 from jaxformer.data.split import Split
-from jaxformer.data.task import Task
 from jaxformer.data.text import TextShard
-from jaxformer.training.config import Config
 
 PACKED_AT_A_TIME = 1000
 SHARD_RECORDS = 2**12  # A shard is the unit of parallel work.
@@ -33,6 +32,16 @@ class Example(NamedTuple):
     arrays: dict[str, Any]  # Empty if it is left out, with all its tokens cut.
     length: int  # Tokens before any were cut.
     cut: int = 0
+
+
+class ExampleMaker(Protocol):
+    """What the data needs of an objective that reads records. It is pickled for worker processes."""
+
+    def cache_key(self) -> Any:
+        """All that decides a record's examples, as JSON can hold it."""
+
+    def examples(self, record: Record, source: str) -> list[Example]:
+        """`source` names the record's source in errors."""
 
 
 class ExampleShard(NamedTuple):
@@ -77,29 +86,27 @@ def records_of(shards: Sequence[TextShard], split: Split, held_out: bool) -> Ite
         yield from (json.loads(text) for text, key in shard.whole_documents() if split.holds(key) == held_out)
 
 
-def count_labels(config: Config, shards: Sequence[TextShard], split: Split, held_out: bool = False) -> Counter[str]:
-    def count(folder: Path) -> cache.Facts:
-        return Counter(label for each in records_of(shards, split, held_out) for label in objective.labels_of(each))
-
-    objective = config.objective.name
-    code, settings = fingerprint.of_objective(config, "labels_of")
-    key = [shard.digest for shard in shards], repr(split), held_out, objective.keys, code, settings
-    return Counter(cache.ensure(cache.entry_path(config.cache, "labels", key), count))
-
-
 class Examples:
     """One side of a split of some sources, as the objective's examples."""
 
     isolated = False
     text_bytes = None
 
-    def __init__(self, config: Config, sources: Sequence[Sequence[ExampleShard]], split: Split, held_out: bool) -> None:
-        self.seed, objective = config.data.split_seed, config.objective.name
-        names, size = [[shard.folder.name for shard in shards] for shards in sources], objective.packed_size(config)
-        self._folder = cache.entry_path(config.cache, "sides", names, objective.keys, repr(split), held_out, size)
+    def __init__(
+        self,
+        config: DataSections,
+        sources: Sequence[Sequence[ExampleShard]],
+        split: Split,
+        held_out: bool,
+        size: int | None,
+        coupled: bool,
+    ) -> None:
+        """Given a `size`, examples share rows of that many tokens. `coupled`: rows affect each other's loss."""
+        self.seed, names = config.data.split_seed, [[shard.folder.name for shard in shards] for shards in sources]
+        self._folder = cache.entry_path(config.cache, "sides", names, repr(split), held_out, size)
         facts = cache.ensure(self._folder, partial(_write_side, sources, split, held_out, size))
         self._dtypes, self.counts, self.count = facts["dtypes"], facts["counts"], facts["counts"]["rows"]
-        self._lengths, self._coupled = facts["lengths"], config.objective.name.couples_examples
+        self._lengths, self._coupled = facts["lengths"], coupled
 
     def held_out_row(self, number: int) -> int:
         """Rows that are each other's rivals are mixed. In a sorted file a batch might hold nothing but copies."""
@@ -129,12 +136,12 @@ def records_in(text: TextShard) -> list[range]:
     return [range(text.documents)[start : start + SHARD_RECORDS] for start in range(0, text.documents, SHARD_RECORDS)]
 
 
-def write_examples(task: Task, text: TextShard, records: range, source: str, folder: Path) -> cache.Facts:
+def write_examples(maker: ExampleMaker, text: TextShard, records: range, source: str, folder: Path) -> cache.Facts:
     """For each record a line of JSON that describes its examples, and then their arrays."""
     with (folder / EXAMPLES).open("wb") as file:
         for document, _ in text.whole_documents(records):
             described, content = [], []
-            for arrays, length, cut in _examples_of(record := json.loads(document), task, source):
+            for arrays, length, cut in maker.examples(record := json.loads(document), source):
                 stored = {name: _stored(value) for name, value in arrays.items()}
                 described.append([{name: (x.dtype.str, x.size) for name, x in stored.items()}, int(length), int(cut)])
                 content += [x.tobytes() for x in stored.values()]
@@ -209,14 +216,3 @@ def _rows(examples: Iterator[Example], size: int | None) -> Iterator[dict[str, A
     while size and (some := list(itertools.islice(examples, PACKED_AT_A_TIME))):
         for row in share_rows([example.length - example.cut for example in some], lambda _: size):
             yield {name: np.concatenate([some[index].arrays[name] for index in row]) for name in some[0].arrays}
-
-
-def _examples_of(record: Record, task: Task, source: str) -> list[Example]:
-    try:
-        return list(task.config.objective.name.examples(record, task))
-    except UserError as error:
-        start = str(next(iter(record.values())))
-        if task.config.objective.name.modality:
-            name = str(media.file_of(start).path)
-            raise UserError(str(error) if name in str(error) else f"{name}: {error}") from None
-        raise UserError(f"{source}, in the record that starts {start[:50]!r}: {error}") from None

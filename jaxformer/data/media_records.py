@@ -12,14 +12,14 @@ from jaxformer import storage
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
 from jaxformer.data import cache, files, media
+from jaxformer.data.config import DataSections
 from jaxformer.data.records import Document, Keyed, Reading
 from jaxformer.data.values import EMBEDDED
-from jaxformer.training.config import Config
 
 Read = Callable[[], Iterator[Any]]
 
 
-def with_hashes(key: Any, read: Read, reading: Reading, config: Config) -> tuple[Any, Read]:
+def with_hashes(key: Any, read: Read, reading: Reading, config: DataSections) -> tuple[Any, Read]:
     """The key and the documents of a source's part. Files that a data set holds are unpacked into the cache."""
     assert reading.medium
     folder = cache.entry_path(config.cache, "media", key)

@@ -11,13 +11,14 @@ import re
 import urllib.request
 import zipfile
 import zlib
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError, suggestion
-from jaxformer.training.config import Config
+from jaxformer.data.config import DataSections
 
 logger = logging.getLogger(__name__)
 
@@ -131,11 +132,11 @@ FOLDERS = {
 }
 
 
-def folder(config: Config) -> Path:
+def folder(config: DataSections) -> Path:
     return storage.path(config.data.dir or os.environ.get("JAXFORMER_DATA") or config.cache / "data")
 
 
-def locate(spec: str, config: Config) -> str:
+def locate(spec: str, config: DataSections) -> str:
     """The path that a source stands for."""
     if not spec.startswith(PREFIX):
         return spec
@@ -163,13 +164,9 @@ def check(spec: str, sha256: str) -> None:
         )
 
 
-def fetch_missing(config: Config) -> list[str]:
-    """Downloads the config's public files that the data folder lacks, and returns their names."""
-    sources = " ".join(
-        (*config.data.train, *config.data.eval, *config.data.test, *config.eval.data, *config.eval.test_data)
-    )
-    sources = " ".join((sources, *config.retain.data, *config.retain.replay_from))
-    named = dict.fromkeys(re.findall(rf"{PREFIX}([^+\s]+)", sources))
+def fetch_missing(config: DataSections, sources: Sequence[str]) -> list[str]:
+    """Downloads the public files among these sources that the data folder lacks, and returns their names."""
+    named = dict.fromkeys(re.findall(rf"{PREFIX}([^+\s]+)", " ".join(sources)))
     absent = [name for name in named if name in FILES and not (folder(config) / name).exists()]
     for name in absent:
         path = folder(config) / name

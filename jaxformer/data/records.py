@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxformer.core.errors import UserError
-from jaxformer.data.config import RecordFields
+from jaxformer.data.config import DataConfig, RecordFields
 from jaxformer.data.messages import as_conversation
 from jaxformer.data.values import Holds, value_of
-from jaxformer.training.config import Config
 
 Record = dict[str, Any]
 
@@ -58,7 +57,7 @@ class Reading:
     unit: str = "file"
     encoding: str = "utf-8-sig"
     quoting: bool | None = None
-    ids: bool = False
+    ids: bool = False  # The text is token ids already.
     format: str = "auto"
     columns: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()  # The roles that make a record's key. With none, a document is plain text.
@@ -74,13 +73,8 @@ class Reading:
         return next((role for role in self.roles if role.holds == "file"), None)
 
     @classmethod
-    def of(cls, config: Config) -> "Reading":
-        objective = config.objective.name
-        return config.reading or cls.of_roles(config, objective.option_name, objective.roles, objective.keys)
-
-    @classmethod
-    def of_roles(cls, config: Config, reader: str, wanted: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
-        data = config.data
+    def of(cls, data: DataConfig, reader: str, wanted: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
+        """For the roles that an objective or a task wants, with `data.fields` applied. Errors call it `reader`."""
         named = {role.name: name for role in wanted if (name := getattr(data.fields, role.name, None))}
         if any(named.get(role.name) == ABSENT and role.required and not role.unless for role in wanted):
             raise UserError(f"data.fields can leave out only what {reader} does not need.")
@@ -104,8 +98,7 @@ class Reading:
             for role in wanted
             if named.get(role.name) != ABSENT
         )
-        ids = not config.tokenizer.kind.reads_text
-        reading = cls(roles, data.text_unit, data.encoding, data.quoting, ids, data.format, data.columns, keys)
+        reading = cls(roles, data.text_unit, data.encoding, data.quoting, False, data.format, data.columns, keys)
         return replace(reading, folder=data.media_dir, name_pattern=data.name_pattern, class_caption=data.class_caption)
 
 
@@ -131,9 +124,8 @@ def find(role: Role, names: Iterable[str], what: str = "field") -> str | None:
 def missing(role: Role, names: Iterable[str], what: str) -> str:
     listed = ", ".join([name.strip()[:40] for name in names if name.strip()][:20]) or "none"
     remedy = f" Name the one that holds the {role.name} with --config.data.fields.{role.name}=NAME."
-    return f'has no {what} "{(*role.usual, role.name)[0]}". It has: {listed}.' + remedy * hasattr(
-        RecordFields, role.name
-    )
+    problem = f'has no {what} "{(*role.usual, role.name)[0]}". It has: {listed}.'
+    return problem + remedy if hasattr(RecordFields, role.name) else problem
 
 
 def document_of(raw: Any, reading: Reading) -> str | Keyed:
@@ -171,4 +163,4 @@ def texts_of(record: Record, roles: Iterable[Role]) -> list[str]:
     """What a tokenizer learns from, and what filters look at."""
     held = [(role.holds, record[role.name]) for role in roles if role.name in record]
     parts = ([value] if isinstance(value, str) else value for kind, value in held if kind in _TEXTS)
-    return [" ".join(each if isinstance(each, str) else each["content"] for each in own) for own in parts]
+    return [" ".join(each if isinstance(each, str) else each["content"] for each in part) for part in parts]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxformer.data import cache
+from jaxformer.data.config import DataSections
 from jaxformer.data.maps import Maps
 from jaxformer.data.stream import Stream
-from jaxformer.training.config import Config
 
 TRAINING, EVALUATION = range(2)  # Independent streams of the rows' randomness.
 
@@ -44,13 +44,12 @@ class Rows(NamedTuple):
 class Packed:
     """A stream cut into rows. Those that cut a document overlap by the lookahead, so each token is a target once."""
 
-    def __init__(self, stream: Stream, config: Config, lossless: bool) -> None:
-        self.stream, self.seed = stream, config.data.split_seed
-        self.stride = config.objective.name.row_tokens(config)
-        lookahead, packing = config.objective.name.lookahead, config.data.packing
+    def __init__(self, config: DataSections, stream: Stream, row_tokens: int, lookahead: int, in_bytes: bool) -> None:
+        """`in_bytes` says that the loss on these rows converts to bits per byte of the text."""
+        self.stream, self.seed, self.stride, packing = stream, config.data.split_seed, row_tokens, config.data.packing
         self.size = self.stride + lookahead
         self.isolated = config.data.mask_documents and packing != "none" and stream.documents > 1
-        self.text_bytes = stream.bytes if config.tokenizer.kind.reads_text and lossless else None
+        self.text_bytes = stream.bytes if in_bytes else None
         self.index: Path | None = None
         self.count = max(-(-(stream.tokens - lookahead) // self.stride), 0)
         if packing != "concat":
@@ -122,8 +121,8 @@ def gather(picks: Sequence[tuple[Packed, int]], batch_size: int, size: int, isol
     by_source: dict[Packed, list[tuple[int, int]]] = {}
     for place, (packed, row) in enumerate(picks):
         by_source.setdefault(packed, []).append((place, row))
-    for packed, own in by_source.items():
-        places, rows = np.array(own).T
+    for packed, picked in by_source.items():
+        places, rows = np.array(picked).T
         spans = packed.spans(rows)
         tokens[places], opens[places] = packed.stream.read(spans, size)
         lengths[places] = np.diff(spans)

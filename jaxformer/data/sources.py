@@ -14,14 +14,14 @@ from jaxformer.core import registry, user_code
 from jaxformer.core.errors import UserError, from_extra, suggestion
 from jaxformer.core.record import digest
 from jaxformer.core.registry import Option, register
+from jaxformer.core.settings import derived
 from jaxformer.data import files, public
+from jaxformer.data.config import DataSections
 from jaxformer.data.media_folders import MANIFESTS, captioned, folder_records
 from jaxformer.data.media_records import with_hashes
-from jaxformer.data.passages import conversations
 from jaxformer.data.readers import documents_of, read_documents, read_parallel
-from jaxformer.data.records import Document, Keyed, Reading, Role, document_of
+from jaxformer.data.records import Document, Keyed, Reading, document_of
 from jaxformer.data.textfile import format_of
-from jaxformer.training.config import Config
 
 PART_BYTES = 2**26
 PART_RECORDS = 100_000
@@ -36,13 +36,17 @@ class Part:
     size: int = 2**20  # About how many bytes it reads. It decides whether more processes are worth starting.
 
 
+@dataclass(frozen=True)
 class Source(Option):
-    def parts(self, argument: str, config: Config) -> list[Part]:
+    reading: Reading = derived(None)  # Which fields and documents are wanted. `parts_of` sets it.
+
+    def parts(self, argument: str, config: DataSections) -> list[Part]:
         """Called at every start, so it should read as little as it can."""
         raise NotImplementedError
 
 
-def parts_of(spec: str, config: Config) -> list[Part]:
+def parts_of(spec: str, config: DataSections, reading: Reading) -> list[Part]:
+    """The parts of the source that `spec` names, each with a key that also covers `reading` and the user's code."""
     name, colon, argument = spec.partition(":")
     if colon and name.isidentifier() and not argument.startswith(("/", "\\")) and not os.path.exists(spec):
         source = registry.lookup("source", name, spec)
@@ -50,9 +54,8 @@ def parts_of(spec: str, config: Config) -> list[Part]:
         source = registry.options("source")[name]
     else:
         source, argument = Files, spec
-    code, reading = user_code.source_of(source), Reading.of(config)
-    parts, how = [], (code, dataclasses.astuple(reading))
-    for part in source().parts(argument, config):
+    parts, how = [], (user_code.source_of(source), dataclasses.astuple(reading))
+    for part in source(reading=reading).parts(argument, config):
         key, read = part.key, partial(_documents, part.read, reading, spec)
         if reading.medium:
             key, read = with_hashes([key, how], read, reading, config)  # type: ignore[assignment]
@@ -70,7 +73,7 @@ def _documents(read: Callable[[], Iterator[Any]], reading: Reading, spec: str) -
         yield item
 
 
-def _identified(pattern: str, config: Config) -> list[files.File]:
+def files_named(pattern: str, config: DataSections) -> list[files.File]:
     found = files.identify(files.expand(public.locate(pattern, config)), config.cache)
     public.check(pattern, found[0].sha256)
     return found
@@ -80,21 +83,21 @@ def _identified(pattern: str, config: Config) -> list[files.File]:
 class Files(Source):
     """A file, a folder or a glob. The prefix is not needed."""
 
-    def parts(self, argument: str, config: Config) -> list[Part]:
-        if not (reading := Reading.of(config)).medium:
-            return _file_parts(_identified(argument, config), reading)
+    def parts(self, argument: str, config: DataSections) -> list[Part]:
+        if not (reading := self.reading).medium:
+            return file_parts(files_named(argument, config), reading)
         found = files.expand(source := public.locate(argument, config))
         listing = {path: stamp for path, stamp in found.items() if path.name.lower() in MANIFESTS}
         if not listing and (records := folder_records(storage.path(source), found, reading)):
             return [Part(digest(records), partial(_of_folder, records, dataclasses.replace(reading, folder=None)))]
-        return _file_parts(files.identify(listing or found, config.cache), reading)
+        return file_parts(files.identify(listing or found, config.cache), reading)
 
 
 @register("source", "public")
 class Public(Files):
     """public:SET/FILE, a file in the data folder. `data prepare` downloads those that the shipped configs use."""
 
-    def parts(self, argument: str, config: Config) -> list[Part]:
+    def parts(self, argument: str, config: DataSections) -> list[Part]:
         return super().parts(public.PREFIX + argument, config)
 
 
@@ -102,38 +105,20 @@ class Public(Files):
 class Parallel(Source):
     """parallel:FIRST+SECOND, two text files whose lines go together, such as sentences and their translations."""
 
-    def parts(self, argument: str, config: Config) -> list[Part]:
-        sides = [_identified(name, config) for name in argument.split("+")] if argument.count("+") == 1 else []
+    def parts(self, argument: str, config: DataSections) -> list[Part]:
+        sides = [files_named(name, config) for name in argument.split("+")] if argument.count("+") == 1 else []
         if not sides or len(sides[0]) != len(sides[1]):
             raise UserError(f"parallel:{argument} must name two files with one + between them: parallel:a.en+a.de.")
-        reading = Reading.of(config)
-        if len(reading.roles) < 2:
+        if len(self.reading.roles) < 2:
             raise UserError("parallel: gives pairs, and single texts are needed here.")
         return [
             Part(
                 [(file.sha256, file.path.suffix.lower()) for file in pair],
-                partial(read_parallel, [f.path for f in pair], reading),
+                partial(read_parallel, [f.path for f in pair], self.reading),
                 sum(file.size for file in pair),
             )
             for pair in zip(*sides, strict=True)
         ]
-
-
-@register("source", "cited")
-class Cited(Source):
-    """cited:FILE, conversations in the form that `rag ask` uses, from questions with a context and answers in it."""
-
-    def parts(self, argument: str, config: Config) -> list[Part]:
-        roles = Role("question", ("question",)), Role("context", ("context",)), Role("answers", ("answers",), "answers")
-        found = _identified(argument, config)
-        reading, rag = Reading(roles, encoding=config.data.encoding, keys=("context",)), config.rag
-        key = [[file.sha256 for file in found], rag.instruction, rag.top_k]
-        return [Part(key, partial(_cited, _file_parts(found, reading), rag.instruction, rag.top_k))]
-
-
-def _cited(parts: list[Part], instruction: str, passages: int) -> Iterator[dict[str, str]]:
-    records = [each.record for part in parts for each in part.read() if isinstance(each, Keyed)]
-    return conversations(records, instruction, passages)
 
 
 def _of_folder(records: list[tuple[str, Any]], reading: Reading) -> Iterator[Document]:
@@ -146,7 +131,7 @@ def _of_folder(records: list[tuple[str, Any]], reading: Reading) -> Iterator[Doc
         ) from None
 
 
-def _file_parts(found: list[files.File], reading: Reading) -> list[Part]:
+def file_parts(found: list[files.File], reading: Reading) -> list[Part]:
     groups: list[list[files.File]] = []
     size = PART_BYTES
     for file in found:
@@ -175,7 +160,7 @@ def _read_files(group: list[files.File], reading: Reading) -> Iterator[Document]
 class Tfds(Source):
     """tfds:NAME[:SPLIT], a data set that TFDS has prepared in the ArrayRecord format. The default split is train."""
 
-    def parts(self, argument: str, config: Config) -> list[Part]:
+    def parts(self, argument: str, config: DataSections) -> list[Part]:
         name, colon, split = argument.rpartition(":")
         if "[" in argument:  # A slice such as train[:10%] has a colon of its own.
             name, colon, split = argument.partition("[")[0].rpartition(":")
@@ -190,7 +175,7 @@ class Tfds(Source):
             raise UserError(f"tfds:{name} has no split {split}.{suggestion(split, known)} It has: {known}.") from None
         content = [file.sha256 for file in files.identify(files.expand(str(builder.data_dir)), config.cache)]
         spans = [range(start, min(start + PART_RECORDS, count)) for start in range(0, count, PART_RECORDS)]
-        read = partial(_read_tfds, Path(builder.data_dir), split, Reading.of(config))
+        read = partial(_read_tfds, Path(builder.data_dir), split, self.reading)
         return [
             Part((content, split, span.start), partial(read, span), PART_BYTES * len(span) // PART_RECORDS)
             for span in spans

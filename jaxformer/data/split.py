@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxformer.core.errors import UserError
 from jaxformer.data import cache
+from jaxformer.data.config import DataConfig, DataSections
+from jaxformer.data.records import Reading
 from jaxformer.data.text import TextShard, Window
-from jaxformer.training.config import Config
 
 BUCKETS = 2**16
 
@@ -52,9 +53,9 @@ class Split:
         """For stretches of documents, in bytes: whether each is held out, and whether a cut touches it."""
         held, touched = self._is_held[bucket_of(hashes, self.seed)], np.zeros(len(hashes), bool)
         for hash_, cut in self.cuts:
-            own = hashes == np.uint64(hash_)
-            held[own] = offsets[own] >= cut
-            touched |= own & (offsets <= cut) & (cut <= offsets + sizes)
+            is_cut = hashes == np.uint64(hash_)
+            held[is_cut] = offsets[is_cut] >= cut
+            touched |= is_cut & (offsets <= cut) & (cut <= offsets + sizes)
         return held, touched
 
     def pieces(self, window: Window) -> Iterator[Piece]:
@@ -81,20 +82,24 @@ def _multiplier(seed: int) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(1, np.uint64) | np.uint64(1)
 
 
-def choose_split(sources: Sequence[Sequence[TextShard]], config: Config) -> Split:
+def choose_split(config: DataSections, sources: Sequence[Sequence[TextShard]], reading: Reading) -> Split:
     """Holds out about data.holdout of the text, and leaves every source something to train on."""
-    data = config.data
+    data, content = config.data, [[shard.digest for shard in shards] for shards in sources]
+    settings = data.holdout, data.holdout_max_bytes, data.split_seed, reading.ids, reading.keys
+    folder = cache.entry_path(config.cache, "splits", content, settings)
+    return Split(**cache.ensure(folder, lambda _: asdict(_choose(data, sources, reading))))
+
+
+def _choose(data: DataConfig, sources: Sequence[Sequence[TextShard]], reading: Reading) -> Split:
     total = sum(shard.size for shards in sources for shard in shards)
     share = min(data.holdout, data.holdout_max_bytes / total)
     cuts = {}
     for name, shards in zip(data.train, sources, strict=True):
         if only := _only_document(shards):
-            if config.objective.name.keys:
-                raise UserError(
-                    f"{name} has one distinct {config.objective.name.modality or 'record'}, too few to hold any out."
-                    " Add data, or set data.eval."
-                )
-            cuts[only[0]] = _tail_cut(shards[0], only[1], share, name, config.tokenizer.kind.reads_text)
+            if reading.keys:
+                what = reading.medium.name if reading.medium else "record"
+                raise UserError(f"{name} has one distinct {what}, too few to hold any out. Add data, or set data.eval.")
+            cuts[only[0]] = _tail_cut(shards[0], only[1], share, name, not reading.ids)
 
     sizes = np.zeros((len(sources), BUCKETS), np.int64)
     for row, shards in zip(sizes, sources, strict=True):
@@ -120,20 +125,20 @@ def choose_split(sources: Sequence[Sequence[TextShard]], config: Config) -> Spli
     return Split(data.split_seed, buckets, sorted(cuts.items()))
 
 
-def overlap(config: Config, held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
+def overlap(config: DataSections, held_out: Sequence[TextShard], training: Sequence[TextShard]) -> int:
     """How many documents of `held_out` are in `training` too."""
     return count_among(config, np.concatenate([chunk[2] for shard in held_out for chunk in shard.table()]), training)
 
 
-def count_among(config: Config, documents: np.ndarray, training: Sequence[TextShard]) -> int:
+def count_among(config: DataSections, documents: np.ndarray, training: Sequence[TextShard]) -> int:
     """How many of these hashes are of a document in `training`. The answer is cached, since that may be large."""
     hashes, copies = np.unique(documents, return_counts=True)
 
     def count(folder: Path) -> cache.Facts:
         seen = np.zeros(len(hashes), bool)
-        for _, _, others in (chunk for shard in training for chunk in shard.table()):
-            places = np.searchsorted(hashes, others).clip(max=len(hashes) - 1)
-            seen[places[hashes[places] == others]] = True
+        for _, _, trained in (chunk for shard in training for chunk in shard.table()):
+            places = np.searchsorted(hashes, trained).clip(max=len(hashes) - 1)
+            seen[places[hashes[places] == trained]] = True
         return {"shared": int(copies[seen].sum())}
 
     if not len(hashes):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from jaxformer import storage
 from jaxformer.core.errors import in_brief, warn_once
 from jaxformer.data import cache, worker
+from jaxformer.data.config import EncodingSections
 from jaxformer.parallel.runtime import core_count
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def usable_cores() -> int:
     return core_count()
 
 
-def build_all(jobs: Sequence[Job], workers: int | None, config: Config, doing: str) -> list[cache.Facts]:
+def build_all(jobs: Sequence[Job], workers: int | None, config: EncodingSections, doing: str) -> list[cache.Facts]:
     """Each job's facts. A finished entry is kept whatever happens to the rest, so a second call goes on from there.
 
     `workers` is the most processes to use, with this one. None: one for each core.

@@ -52,7 +52,7 @@ def held_out_metrics(
 
 def derived_names(objective: Objective, data: Dataset) -> list[str]:
     """The metrics that follow from the loss."""
-    applies = {"perplexity": objective.per_token, "bits_per_byte": objective.covers_text and data.text_bytes}
+    applies = {"perplexity": objective.per_token, "bits_per_byte": data.text_bytes}
     return [name for name in applies if applies[name]]
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
+from jaxformer.data.config import DataSections
 from jaxformer.data.records import Keyed, Reading, Record, Role
 from jaxformer.data.sources import Part, parts_of
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,13 @@ class Records:
     beside: dict[str, Any] = field(default_factory=dict)  # What a task reads with them, such as a corpus.
 
 
-def parts_with(source: str, config: Config, roles: Sequence[Role], plain: bool) -> list[Part]:
+def parts_with(source: str, config: DataSections, roles: Sequence[Role], plain: bool) -> list[Part]:
     """`plain` lets a text file be a source too, whose documents each have just a text."""
-    reading = Reading.of_roles(config, "the task", tuple(roles), () if plain else (roles[0].name,))
-    reading = dataclasses.replace(reading, scored=True, ids=False)
-    return parts_of(source, dataclasses.replace(config, reading=reading))
+    reading = Reading.of(config.data, "the task", tuple(roles), () if plain else (roles[0].name,))
+    return parts_of(source, config, dataclasses.replace(reading, scored=True))
 
 
-def read_records(sources: Sequence[str], config: Config, roles: Sequence[Role], plain: bool = False) -> Records:
+def read_records(sources: Sequence[str], config: DataSections, roles: Sequence[Role], plain: bool = False) -> Records:
     items, keys, size = list[Item](), [], 0
     for source in sources:
         parts, first, blank = parts_with(source, config, roles, plain), len(items), 0

@@ -1,7 +1,6 @@
 """The sections that running a trained model reads, and how a command's overrides become them."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,7 +33,7 @@ class InferenceSettings(CommonFields):
 
     @property
     def cache(self) -> Path:
-        return storage.path(self.cache_dir or os.environ.get("JAXFORMER_CACHE") or storage.DEFAULT_CACHE)
+        return storage.cache_folder(self.cache_dir)
 
 
 Settings = TypeVar("Settings", bound=InferenceSettings)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxformer.data.records import Record
-from jaxformer.data.task import Task
 from jaxformer.inference.heads import head_outputs
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.framing import framed
 from jaxformer.objectives.objective import Objective
+from jaxformer.objectives.task import Task
 from jaxformer.training.config import Config
 
 Window = tuple[dict[str, Any], np.ndarray]  # A row's arrays, and its logits.

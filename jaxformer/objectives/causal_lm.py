@@ -7,12 +7,12 @@ import numpy as np
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.kinds import StreamObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import longest_document, present, rows_of
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.tokenizer import Tokenizer
-from jaxformer.training.config import Config
 
 MARKERS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
@@ -29,21 +29,21 @@ def next_tokens(rows: Rows) -> Features:
 
 @register("objective", "causal_lm")
 @dataclass(frozen=True)
-class CausalLm(OverVocabulary):
+class CausalLm(StreamObjective, OverVocabulary):
     """Predict each token from those before it."""
 
     lookahead = 1
     covers_text = True
+    reports_accuracy = False  # Finding each token's largest logit would slow the step for a number of little use.
     z_loss: float = setting(0.0, "Weight of log^2 Z, which keeps logits from drifting.", minimum=0, traced=True)
 
     def features(self, rows: Rows, task: Task) -> Features:
         return next_tokens(rows)
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
+    def check_config(self, config: RunSections) -> None:
         family = config.model.family
         instead = "objective.name=prefix_lm" if family.has_source else "objective.name=masked_lm"
-        self.require_family(config, family.causal and not family.has_source, "a lone decoder", instead)
+        require_family(config, family.causal and not family.has_source, "a lone decoder", instead)
 
 
 @register("objective", "fim")
@@ -55,10 +55,10 @@ class FillInTheMiddle(CausalLm):
     rate: float = setting(0.5, "Share of the rows whose longest document is rearranged.", minimum=0, maximum=1)
     suffix_first: float = setting(0.5, "Share of those that start with the text's end.", minimum=0, maximum=1)
 
-    def specials(self, config: Config) -> tuple[str, ...]:
+    def specials(self, config: RunSections) -> tuple[str, ...]:
         return MARKERS
 
-    def row_tokens(self, config: Config) -> int:
+    def row_tokens(self, config: RunSections) -> int:
         return config.data.seq_len - len(MARKERS) - 1
 
     def features(self, rows: Rows, task: Task) -> Features:

@@ -9,17 +9,17 @@ import numpy as np
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
+from jaxformer.objectives.kinds import StreamObjective
 from jaxformer.objectives.pieces import as_one_text, present, words_of
-from jaxformer.objectives.seq2seq import NOTHING, Pair, Writing, framed_source
+from jaxformer.objectives.seq2seq import NOTHING, Pair, Seq2SeqObjective, framed_source
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.tokenizer import Tokenizer
-from jaxformer.training.config import Config
 
 SEPARATORS = 2  # Around a source.
 TARGET_MULTIPLE = 8  # So that kernels and meshes can divide a length that nobody chose.
 
 
-class Restoring(Writing):
+class Restoring(Seq2SeqObjective, StreamObjective):
     def damaged(self, text: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> Pair:
         """A source and a target, without separators."""
         raise NotImplementedError
@@ -48,7 +48,7 @@ class SpanCorruption(Restoring):
         removed = min(max(round(length * self.rate), 1), length - 1)
         return removed, min(max(round(removed / self.mean_span), 1), length - removed + 1)
 
-    def row_tokens(self, config: Config) -> int:
+    def row_tokens(self, config: RunSections) -> int:
         """As many as leave a source that just fits."""
 
         def source_tokens(length: int) -> int:
@@ -59,10 +59,10 @@ class SpanCorruption(Restoring):
         fitting = bisect.bisect_right(lengths, config.data.seq_len, key=source_tokens)
         return lengths[fitting - 1] if fitting else 0
 
-    def target_tokens(self, config: Config) -> int:
+    def target_tokens(self, config: RunSections) -> int:
         return -(-(sum(self.counts(self.row_tokens(config))) + 2) // TARGET_MULTIPLE) * TARGET_MULTIPLE
 
-    def specials(self, config: Config) -> tuple[str, ...]:
+    def specials(self, config: RunSections) -> tuple[str, ...]:
         return tuple(map(_sentinel, range(self.counts(self.row_tokens(config))[1] + 1)))
 
     def damaged(self, text: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> Pair:
@@ -90,7 +90,7 @@ class Denoise(Restoring):
     deletion: float = setting(0.1, "Each word's chance of being deleted.", minimum=0, below=1)
     shuffle: int = setting(3, "The most places that a word moves. 0 keeps the order.", minimum=0)
 
-    def row_tokens(self, config: Config) -> int:
+    def row_tokens(self, config: RunSections) -> int:
         return config.data.seq_len - SEPARATORS
 
     def damaged(self, text: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> Pair:

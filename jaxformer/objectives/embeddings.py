@@ -14,26 +14,25 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.layers.scores import Scores
 from jaxformer.models.family import Lengths
 from jaxformer.models.heads import unit
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
 from jaxformer.objectives.framing import FIRST, NEGATIVE, SCORE, SECOND, framed, one_target, scaled
+from jaxformer.objectives.kinds import RecordObjective
 from jaxformer.objectives.model import Features, Model
-from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.sequences import errors
-from jaxformer.training.config import Config
+from jaxformer.objectives.task import RunSections, Task
 
 
-class Embedding(Objective):
+class Embedding(RecordObjective):
     head = "embedding"
 
     @property
     def sides(self) -> list[str]:
         return [role.name for role in self.roles if role.holds == "text"]
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, passes=len(self.sides))
 
     def texts(self, record: Record, task: Task, **more: object) -> Example:
@@ -100,12 +99,11 @@ class Contrastive(Embedding, Categorical):
     def roles(self) -> tuple[Role, ...]:
         return (FIRST, SECOND, NEGATIVE)[: 2 + self.hard_negatives]
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
+    def check_config(self, config: RunSections) -> None:
         if config.train.batch_size == 1 and not self.hard_negatives:
             raise UserError("With train.batch_size=1, objective.name=contrastive has nothing to tell a partner from.")
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | {"batch_size": config.train.batch_size}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:

@@ -5,8 +5,8 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Role
-from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.task import Task
 
 FIRST = Role("text", ("text", "sentence1", "premise", "sentence_A", "question1", "query", "anchor", "sentence"))
 SECOND = Role(

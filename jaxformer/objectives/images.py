@@ -11,26 +11,25 @@ from PIL import Image
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
-from jaxformer.core.settings import fields_of, setting
+from jaxformer.core.settings import setting
 from jaxformer.data import images, media
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.modalities import TiledImageConfig
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, OverVocabulary, Prediction
 from jaxformer.objectives.embeddings import hashes_of, own_places, rivals_of
 from jaxformer.objectives.framing import framed, inputs_of, one_target
+from jaxformer.objectives.kinds import MediaObjective, require_family
 from jaxformer.objectives.model import Features, Model
-from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import NOTHING, laid_out
 from jaxformer.objectives.sequences import LABEL, Classify
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
 from jaxformer.tokenization.markup import DESCRIBE, image_prompt
 from jaxformer.tokenization.tokenizer import IMAGE as IMAGE_PLACE
-from jaxformer.training.config import Config
 
 IMAGE = Role("image", ("image", "image_path", "img", "file_name", "filename", "file", "path"), "file")
 CAPTIONS = Role("text", ("caption", "captions", "answer", "answers", "response", "text", "sentence"), "captions")
@@ -38,13 +37,13 @@ QUESTION = Role("question", ("question", "prompt", "instruction"), required=Fals
 SIGMOID_BIAS = -10.0
 
 
-class OfImages(Objective):
+class OfImages(MediaObjective):
     """An example holds its file's hash. Each batch decodes its images anew, and augments those that it trains on."""
 
     modality = "image"
     keys: ClassVar[tuple[str, ...]] = ("image",)
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return config.model.family.lengths(config.data.seq_len)
 
     def checked(self, record: Record) -> np.ndarray:
@@ -87,10 +86,6 @@ class ClassifyImage(OfImages, Classify):
     def features(self, batch: Batch, task: Task) -> Features:
         return self.seen(batch, task) | one_target(batch)
 
-    def check_config(self, config: Config) -> None:
-        self.require_family(config, config.model.family.modality == "image", "a vit", "model.family=vit")
-        super().check_config(config)
-
 
 @register("objective", "align")
 @dataclass(frozen=True)
@@ -107,18 +102,17 @@ class Align(OfImages, Categorical):
     def roles(self) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: RunSections) -> dict[str, Any]:
         unbiased = self.loss == "sigmoid" and getattr(config.model.family, "logit_bias", 0) is None
         return {"model.dual_encoder.logit_bias": SIGMOID_BIAS} if unbiased else {}
 
-    def check_config(self, config: Config) -> None:
+    def check_config(self, config: RunSections) -> None:
         family = config.model.family
-        self.require_family(config, hasattr(family, "embedding_dim"), "a dual encoder", "model.family=dual_encoder")
-        super().check_config(config)
+        require_family(config, hasattr(family, "embedding_dim"), "a dual encoder", "model.family=dual_encoder")
         if config.train.batch_size == 1:
             raise UserError("With train.batch_size=1, objective.name=align has nothing to tell a partner from.")
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | {"batch_size": config.train.batch_size}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
@@ -158,27 +152,21 @@ class Caption(OfImages, OverVocabulary):
     def roles(self) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS, QUESTION
 
-    def check_config(self, config: Config) -> None:
+    def check_config(self, config: RunSections) -> None:
         suits = isinstance(config.model.family, TiledImageConfig)
-        self.require_family(config, suits, "a model that sees and writes", "model.family=vision_language")
-        super().check_config(config)
+        require_family(config, suits, "a model that sees and writes", "model.family=vision_language")
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return super().lengths(config)._replace(predicted=config.data.seq_len)
 
-    def making(self, task: Task) -> Any:
-        family: Any = task.model.family
-        shown = [getattr(family, each.name) for each in fields_of(TiledImageConfig)]
-        return shown, family.image_token, task.tokenizer.chat_template
-
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return {"seq_len": config.data.seq_len}  # It decides which answers are cut.
 
-    def dropped_if(self, config: Config) -> str:
+    def dropped_if(self, config: RunSections) -> str:
         return f"has a prompt that fills data.seq_len={config.data.seq_len} tokens"
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
-        family: Any = task.model.family
+        family: Any = task.config.model.family
         tokenizer, file, question = task.tokenizer, self.checked(record), record.get("question", "").strip()
         grid = images.tile_grid(images.shape_of(media.file_of(file)), family)
         prompt = image_prompt(tokenizer, question, grid, family.tile_tokens, family.image_token)

@@ -10,18 +10,18 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import padded
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.kinds import StreamObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present, rows_of, words_of
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.tokenizer import MASK, Tokenizer
-from jaxformer.training.config import Config
 
 
 @register("objective", "masked_lm")
 @dataclass(frozen=True)
-class MaskedLm(OverVocabulary):
+class MaskedLm(StreamObjective, OverVocabulary):
     """Predict hidden tokens from those on both sides."""
 
     rate: float = setting(0.15, "Share of the tokens that are predicted.", above=0, maximum=1)
@@ -33,17 +33,16 @@ class MaskedLm(OverVocabulary):
         if self.random_share + self.kept_share > 1:
             raise UserError("objective.masked_lm.random_share and kept_share add up to more than 1.")
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
-        self.require_family(config, not config.model.family.causal, "an encoder", "model.family=encoder")
+    def check_config(self, config: RunSections) -> None:
+        require_family(config, not config.model.family.causal, "an encoder", "model.family=encoder")
 
-    def specials(self, config: Config) -> tuple[str, ...]:
+    def specials(self, config: RunSections) -> tuple[str, ...]:
         return (MASK,)
 
-    def row_tokens(self, config: Config) -> int:
+    def row_tokens(self, config: RunSections) -> int:
         return config.data.seq_len - 2
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, predicted=math.ceil(self.rate * self.row_tokens(config)))
 
     def features(self, rows: Rows, task: Task) -> Features:

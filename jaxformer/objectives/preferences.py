@@ -13,23 +13,23 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.kernels.cross_entropy import log_likelihoods
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.conversations import OF_PREFERENCES
 from jaxformer.objectives.framing import framed, inputs_of
+from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
-from jaxformer.training.config import Config
 
 SIDES = ("chosen", "rejected")
 
 
-class Pairwise(Objective):
+class Pairwise(RecordObjective):
     """-log sigmoid(the chosen reply's reward - the rejected one's). A tie is half right."""
 
     keys = ("opening",)
@@ -50,10 +50,10 @@ class Pairwise(Objective):
     def reward(self, model: Model, features: Features) -> Float[Array, "batch"]:
         raise NotImplementedError
 
-    def dropped_if(self, config: Config) -> str:
+    def dropped_if(self, config: RunSections) -> str:
         return f"has two replies that do not differ within data.seq_len={config.data.seq_len} tokens"
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
@@ -94,24 +94,23 @@ def _of(side: str, arrays: Features) -> Features:
 class Dpo(Pairwise):
     """Direct preference optimisation. A reply's reward is beta x log(its probability / that under the reference)."""
 
-    chats = needs_others = True
+    chats = True
     scales = ("beta",)
     beta: float = setting(0.1, "A smaller one lets the model stray further from the reference.", above=0, traced=True)
     reference: str | None = setting(None, "A model, named as in model.pretrained. None: that one, as it was.")
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
-        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
+    def check_config(self, config: RunSections) -> None:
+        require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
         if not (self.reference or config.model.pretrained):
             raise UserError("objective.name=dpo needs a reference. Set model.pretrained or objective.dpo.reference.")
 
-    def other_models(self, config: Config) -> dict[str, str]:
+    def other_models(self, config: RunSections) -> dict[str, str]:
         return {"reference": self.reference or config.model.pretrained or ""}
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source, passes=2)
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | self.other_models(config)
 
     def side(self, record: Record, name: str, task: Task) -> Example:
@@ -143,7 +142,7 @@ class Reward(Pairwise):
 
     head = "sequence"
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, passes=2)
 
     def side(self, record: Record, name: str, task: Task) -> Example:

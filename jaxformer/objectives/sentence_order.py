@@ -7,17 +7,18 @@ import numpy as np
 from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
 from jaxformer.objectives.framing import framed
+from jaxformer.objectives.kinds import StreamObjective
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import longest_document
 from jaxformer.objectives.sequences import OfSequences
+from jaxformer.objectives.task import Task
 
 BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f\u0964])|\s*\n\s*")
 
 
 @register("objective", "sentence_order")
-class SentenceOrder(OfSequences):
+class SentenceOrder(StreamObjective, OfSequences):
     """Tell whether two neighbouring stretches of sentences have been swapped."""
 
     labels = ("in_order", "swapped")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example, padded
 from jaxformer.data.records import Record, Role
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.kinds import RecordObjective, StreamObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer
-from jaxformer.training.config import Config
 
 Pair = tuple[Ids, Ids]  # A source and its target, special tokens included.
 NOTHING: Pair = ((), ())
@@ -26,18 +26,21 @@ SOURCE = Role("source", ("source", "src", "prompt", "input", "document", "articl
 TARGET = Role("target", ("target", "tgt", "response", "output", "summary", "highlights"), "references")
 
 
-class Writing(OverVocabulary):
+class Seq2SeqObjective(OverVocabulary):
     """Sources have up to data.seq_len tokens. A lone decoder reads the source and goes on with the target."""
 
-    reads_source = ends_source = True
+    ends_source: ClassVar[bool] = True  # A separator closes the source, so prompts need it too.
 
     def pairs(self, batch: Any, task: Task) -> Sequence[Pair]:
         raise NotImplementedError
 
-    def target_tokens(self, config: Config) -> int:
+    def target_tokens(self, config: RunSections) -> int:
         return config.data.seq_len
 
-    def lengths(self, config: Config) -> Lengths:
+    def isolates(self, config: RunSections) -> bool:
+        return False
+
+    def lengths(self, config: RunSections) -> Lengths:
         source, target = config.data.seq_len, self.target_tokens(config)
         return Lengths(target, source) if config.model.family.has_source else Lengths(source + target, predicted=target)
 
@@ -49,9 +52,8 @@ class Writing(OverVocabulary):
             self.lengths(task.config),
         )
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
-        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=encoder_decoder")
+    def check_config(self, config: RunSections) -> None:
+        require_family(config, config.model.family.causal, "a model that writes", "model.family=encoder_decoder")
 
 
 def start_token(model: Any, tokenizer: Tokenizer) -> int:
@@ -85,7 +87,7 @@ def framed_source(ids: Ids, tokenizer: Tokenizer) -> list[int]:
 
 @register("objective", "seq2seq")
 @dataclass(frozen=True)
-class Seq2Seq(Writing):
+class Seq2Seq(Seq2SeqObjective, RecordObjective):
     """Write a record's target from its source, as in translating or summarising."""
 
     keys = ("source",)
@@ -98,10 +100,10 @@ class Seq2Seq(Writing):
     def roles(self) -> tuple[Role, ...]:
         return SOURCE, TARGET
 
-    def target_tokens(self, config: Config) -> int:
+    def target_tokens(self, config: RunSections) -> int:
         return self.target_len or config.data.seq_len
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return {"target_len": self.target_tokens(config)}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
@@ -122,12 +124,12 @@ class Seq2Seq(Writing):
 
 
 @register("objective", "prefix_lm")
-class PrefixLm(Writing):
+class PrefixLm(Seq2SeqObjective, StreamObjective):
     """Cut each row at a random place, and write the rest from the beginning."""
 
     ends_source = False
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source)
 
     def pairs(self, rows: Rows, task: Task) -> Sequence[Pair]:

@@ -13,7 +13,6 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.objectives.categorical import Categorical, Prediction
 from jaxformer.objectives.framing import (
@@ -27,13 +26,14 @@ from jaxformer.objectives.framing import (
     one_target,
     scaled,
 )
+from jaxformer.objectives.kinds import LabelObjective, RecordObjective
 from jaxformer.objectives.model import Features, Model
-from jaxformer.objectives.objective import Objective
+from jaxformer.objectives.task import Task
 
 LABEL = Role("label", ("label", "gold_label", "entailment_judgment", "class", "is_duplicate"), "label")
 
 
-class OfSequences(Categorical):
+class OfSequences(LabelObjective, Categorical):
     head = "sequence"
 
     def features(self, batch: Batch, task: Task) -> Features:
@@ -48,11 +48,10 @@ class OfSequences(Categorical):
 
 @register("objective", "classify")
 @dataclass(frozen=True)
-class Classify(OfSequences):
+class Classify(RecordObjective, OfSequences):
     """Give a text or a pair of texts its label."""
 
     keys: ClassVar[tuple[str, ...]] = ("text", "pair")
-    has_labels = True
     label_smoothing: float = setting(
         0.0, "Share of the target spread over all labels.", minimum=0, below=1, traced=True
     )
@@ -65,7 +64,7 @@ class Classify(OfSequences):
         yield framed(task, record["text"], record.get("pair"), target=task.label_id(record["label"]))
 
 
-class Scoring(Objective):
+class Scoring(RecordObjective):
     """The target is a number."""
 
     head = "sequence"

@@ -10,47 +10,46 @@ from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.data.rows import Rows
-from jaxformer.data.task import Task
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.causal_lm import next_tokens
 from jaxformer.objectives.conversations import OF_DEMONSTRATIONS
+from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
-from jaxformer.training.config import Config
 
 # What each token of a row is.
 OPENS, READ, WRITTEN = range(1, 4)
 
 
 @register("objective", "sft")
-class Sft(OverVocabulary):
+class Sft(RecordObjective, OverVocabulary):
     """Write the assistant's replies. Unless data.packing is none, a lone decoder's conversations share rows."""
 
     keys = ("opening",)
-    lookahead = 1
+    reports_accuracy = False
     chats = replays_text = True
 
     @property
     def roles(self) -> tuple[Role, ...]:
         return OF_DEMONSTRATIONS
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
-        self.require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
+    def check_config(self, config: RunSections) -> None:
+        require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, config.data.seq_len * config.model.family.has_source)
 
-    def packed_size(self, config: Config) -> int | None:
+    def packed_size(self, config: RunSections) -> int | None:
         return None if config.data.packing == "none" or config.model.family.has_source else config.data.seq_len + 1
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return {"seq_len": config.data.seq_len}  # It decides which replies are cut.
 
-    def dropped_if(self, config: Config) -> str:
+    def dropped_if(self, config: RunSections) -> str:
         return f"has no reply by the assistant within data.seq_len={config.data.seq_len} tokens"
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:

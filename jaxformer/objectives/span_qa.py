@@ -11,16 +11,16 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
 from jaxformer.objectives.framing import inputs_of, room
+from jaxformer.objectives.kinds import RecordObjective
 from jaxformer.objectives.model import Features, Model
-from jaxformer.training.config import Config
+from jaxformer.objectives.task import RunSections, Task
 
 
 @register("objective", "span_qa")
 @dataclass(frozen=True)
-class SpanQa(Categorical):
+class SpanQa(RecordObjective, Categorical):
     """Point at an answer's first and last token, or at the row's first if this window of the context has none."""
 
     head = "span"
@@ -38,7 +38,7 @@ class SpanQa(Categorical):
             Role("answers", ("answers", "answer"), "answers"),
         )
 
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:

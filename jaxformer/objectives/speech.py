@@ -14,14 +14,14 @@ from jaxformer.data import audio, media
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.modalities import SAMPLE_RATE
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
+from jaxformer.objectives.kinds import MediaObjective
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import laid_out, start_token
+from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.markup import opening
-from jaxformer.training.config import Config
 
 CLIP = (
     Role("audio", ("audio", "audio_filepath", "audio_path", "wav", "file_name", "filename", "file", "path"), "file"),
@@ -39,7 +39,7 @@ def span_of(record: Record) -> tuple[float, float]:
 
 @register("objective", "transcribe")
 @dataclass(frozen=True)
-class Transcribe(OverVocabulary):
+class Transcribe(MediaObjective, OverVocabulary):
     """Write a clip's transcript. Whisper's tokens for the language and the task are targets too."""
 
     modality = "audio"
@@ -51,26 +51,17 @@ class Transcribe(OverVocabulary):
     def roles(self) -> tuple[Role, ...]:
         return *CLIP, LANGUAGE
 
-    def lengths(self, config: Config) -> Lengths:
+    def lengths(self, config: RunSections) -> Lengths:
         return config.model.family.lengths(config.data.seq_len)
 
-    def check_config(self, config: Config) -> None:
-        super().check_config(config)
-        if config.eval.task.modality == ("audio",) and self.translate != config.decode.translate:
-            raise UserError("objective.transcribe.translate and decode.translate differ, so the scores would mislead.")
-
-    def making(self, task: Task) -> Any:
-        family: Any = task.model.family
-        return family.seconds, family.multilingual
-
-    def comparability_key(self, config: Config) -> dict[str, Any]:
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
         return super().comparability_key(config) | {"seq_len": config.data.seq_len}
 
-    def dropped_if(self, config: Config) -> str:
+    def dropped_if(self, config: RunSections) -> str:
         return f"is longer than model.speech.seconds={getattr(config.model.family, 'seconds', 0)}"
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
-        family: Any = task.model.family
+        family: Any = task.config.model.family
         language = record.get("language") or self.language
         if family.multilingual and not language:
             raise UserError("its language is not known. Set objective.transcribe.language to a code, such as en.")

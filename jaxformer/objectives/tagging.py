@@ -10,20 +10,20 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
-from jaxformer.data.task import Task
 from jaxformer.objectives.categorical import Categorical, Prediction
 from jaxformer.objectives.framing import inputs_of, room
+from jaxformer.objectives.kinds import LabelObjective, RecordObjective
 from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.task import Task
 
 
 @register("objective", "tag")
 @dataclass(frozen=True)
-class Tag(Categorical):
+class Tag(RecordObjective, LabelObjective, Categorical):
     """Tag each word, at one of its pieces. A long sentence takes several rows."""
 
     head = "token"
     keys = ("tokens",)
-    has_labels = True
     regularisers = ("piece",)
     piece: Literal["first", "last"] = setting("first", "A decoder has seen the whole word only at its last piece.")
 

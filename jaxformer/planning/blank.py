@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from jax.sharding import Mesh
 
 from jaxformer.core.errors import UserError
-from jaxformer.data.batches import blank_batch
-from jaxformer.data.task import Task
-from jaxformer.data.vocabulary import specials_of, tokenizer_of
 from jaxformer.kernels.choice import expecting_checks
+from jaxformer.objectives.datasets import blank_batch, specials_of, tokenizer_of
+from jaxformer.objectives.kinds import (
+    LabelObjective,
+    as_kind,
+    reads_labels,
+)
+from jaxformer.objectives.task import Task
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.tokenization.simple import Characters
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE, Bpe
@@ -45,9 +49,8 @@ def trace(config: Config, mesh: Mesh, opened: OpenedModels | None = None) -> Com
 def task(config: Config, opened: OpenedModels) -> Task:
     objective = config.objective.name
     known = config.model.labels or next(iter(opened.label_sets(objective.head)), ())
-    return Task(
-        config, _tokenizer(config, opened)[0], (known or ("0", "1")) if objective.has_labels else objective.labels
-    )
+    labels = (known or ("0", "1")) if reads_labels(objective) else as_kind(objective, LabelObjective).labels
+    return Task(config, _tokenizer(config, opened)[0], labels)
 
 
 def is_packed(config: Config) -> bool:

@@ -16,8 +16,8 @@ from jaxformer.checkpoints.usage import Usage
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
-from jaxformer.data.task import Task
 from jaxformer.models.config import Head
+from jaxformer.objectives.task import Task
 from jaxformer.pretrained.adapted import Adapted, base_of
 from jaxformer.pretrained.assembled import assembled
 from jaxformer.pretrained.hf import hub, peft

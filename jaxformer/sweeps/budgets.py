@@ -9,12 +9,12 @@ from typing import Any
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
-from jaxformer.data.batches import blank_batch
-from jaxformer.data.corpus import Corpus
 from jaxformer.kernels.flops import Flops, total
+from jaxformer.objectives.datasets import blank_batch
 from jaxformer.parallel.target import target
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.trials import Maker, Trial
+from jaxformer.training.corpus import Corpus
 from jaxformer.training.flops import step_flops
 from jaxformer.training.inputs import corpus_of
 from jaxformer.training.static_config import Hyperparams, StaticConfig, separate

@@ -9,6 +9,9 @@ from ml_collections import ConfigDict, FieldReference
 from jaxformer.core import record
 from jaxformer.core.registry import Option
 from jaxformer.core.validate import Flat
+from jaxformer.objectives.kinds import (
+    check_objective,
+)
 from jaxformer.training.config import Config
 
 
@@ -32,7 +35,7 @@ class Template:
         config = self._config
         for path, value in numbers.items():
             config = _replaced(config, path.split("."), value)
-        config.objective.name.check_config(config)
+        check_objective(config)
         identity = {path: x for path, x in (self._identity | dict(numbers)).items() if x != self._defaults[path]}
         return config, identity
 

@@ -1,7 +1,7 @@
 """The root config, and the fields under `optim` and `train`. docs/config.md is generated from it."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from jaxformer.adaptation.config import AdaptConfig
@@ -21,7 +21,6 @@ from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.training.schedules import Schedule
 
 if TYPE_CHECKING:
-    from jaxformer.data.records import Reading
     from jaxformer.training.callbacks import Callback
     from jaxformer.training.optimizers import Optimizer
 
@@ -111,12 +110,6 @@ class Config(InferenceSettings):
     mesh: MeshConfig = field(default_factory=MeshConfig)
     card: CardConfig = field(default_factory=CardConfig)
     settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
-    reading: "Reading | None" = derived(None)  # What is read from a source, if not what the objective needs.
-
-    def reading_as_usual(self) -> "Config":
-        """For files of another kind than the training data: without what `data` says of that one's form."""
-        kept = {name: getattr(self.data, name) for name in ("dir", "tfds_dir", "seq_len", "packing", "mask_documents")}
-        return replace(self, data=DataConfig(**kept))
 
     def evaluates_at(self, step: int) -> bool:
         return step == self.train.steps or (self.eval.every > 0 and step % self.eval.every == 0)

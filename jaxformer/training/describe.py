@@ -15,14 +15,14 @@ from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.core import record
 from jaxformer.core.errors import warn_once
 from jaxformer.core.validate import flatten
-from jaxformer.data.corpus import Corpus
-from jaxformer.data.task import Task
-from jaxformer.data.vocabulary import specials_of
+from jaxformer.objectives.datasets import specials_of
+from jaxformer.objectives.task import Task
 from jaxformer.parallel import hosts
 from jaxformer.parallel.runtime import core_count
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
+from jaxformer.training.corpus import Corpus
 from jaxformer.training.early_stopping import higher_is_better
 from jaxformer.training.precision import describe_precision
 

@@ -1,8 +1,8 @@
 """The frozen models that an objective consults, such as a teacher. They read the same features as the trained one."""
 
 from jaxformer.core.errors import UserError
-from jaxformer.data.task import Task
 from jaxformer.models.config import ModelConfig
+from jaxformer.objectives.task import Task
 from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.configured import tokenizer_of
 from jaxformer.pretrained.model import Pretrained

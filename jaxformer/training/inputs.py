@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 from jaxformer import storage
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.data.corpus import Corpus, prepare
 from jaxformer.parallel import hosts
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
+from jaxformer.training.corpus import Corpus, prepare
 from jaxformer.training.mesh import checked_mesh
 
 # Hosts may differ in these. Any other difference would have them run different programs, and hang or mislead.

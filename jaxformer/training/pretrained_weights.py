@@ -8,8 +8,12 @@ import jax
 
 from jaxformer import storage
 from jaxformer.checkpoints.stored import Arrays
-from jaxformer.data.task import Task
 from jaxformer.models.config import ModelConfig
+from jaxformer.objectives.kinds import (
+    MediaObjective,
+    as_kind,
+)
+from jaxformer.objectives.task import Task
 from jaxformer.pretrained.adapted import hash_of
 from jaxformer.pretrained.frozen import Frozen, arrays_of, keep, read_frozen
 from jaxformer.pretrained.opening import OpenedModels
@@ -23,7 +27,7 @@ class PretrainedWeights:
     def __init__(self, task: Task, opened: OpenedModels, programs: CompiledSteps) -> None:
         self._config, self._layout, self._models = task.config, programs.layout, dict(programs.structure.others)
         self._opened, config, mesh = opened, task.config, programs.mesh
-        brought = (*config.adapt.method.brings, *config.objective.name.brings)
+        brought = (*config.adapt.method.brings, *as_kind(config.objective.name, MediaObjective).brings)
         self._of_base = to_read(opened.base, task.model, self._layout.plain, mesh, brought) if opened.base else {}
         self._of_frozen_models = {
             name: to_read(model, self._models[name], programs.others[name], mesh)

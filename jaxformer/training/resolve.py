@@ -12,6 +12,12 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike, warn_of_unused
 from jaxformer.core.validate import Flat, build, flatten
 from jaxformer.models.fields import model_config
+from jaxformer.objectives.kinds import (
+    MediaObjective,
+    as_kind,
+    check_objective,
+)
+from jaxformer.objectives.speech import Transcribe
 from jaxformer.pretrained.inherited import inherited_fields
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import OpenedModels, open_model
@@ -44,9 +50,10 @@ def validate(fields: ConfigDict) -> Config:
     flat = flatten(fields)
     user_code.run_imports(flat["imports"])
     config = _build(flat)
-    if changes := config.objective.name.changes(config) | config.adapt.method.changes(config):
+    if changes := as_kind(config.objective.name, MediaObjective).changes(config) | config.adapt.method.changes(config):
         config = _build(flat | changes)
-    config.objective.name.check_config(config)
+    check_objective(config)
+    _check_transcripts(config)
     source = user_code.source_behind(config.imports, config, *config.model.layers)
     return dataclasses.replace(config, user_source=(*source, *files_named_by(config.train.callbacks).items()))
 
@@ -57,6 +64,12 @@ def open_models(config: Config, base: Pretrained | None = None) -> OpenedModels:
     base = base or (open_model(spec) if spec else None)
     named = config.objective.name.other_models(config)
     return OpenedModels(base, {name: base if base and x == spec else open_model(x) for name, x in named.items()})
+
+
+def _check_transcripts(config: Config) -> None:
+    objective, scored = config.objective.name, config.eval.task.modality == ("audio",)
+    if scored and isinstance(objective, Transcribe) and objective.translate != config.decode.translate:
+        raise UserError("objective.transcribe.translate and decode.translate differ, so the scores would mislead.")
 
 
 def _build(flat: Flat) -> Config:

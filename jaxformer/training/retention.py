@@ -11,7 +11,6 @@ from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core import record, registry
 from jaxformer.core.errors import UserError
-from jaxformer.data.task import Task
 from jaxformer.evaluation.config import EvalConfig
 from jaxformer.evaluation.folder import EvalFolder, identity
 from jaxformer.evaluation.scoring import Evaluation, Scored
@@ -20,6 +19,7 @@ from jaxformer.inference.loading import base_model
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.heads import is_head
 from jaxformer.models.weights import Tree, by_path, nested
+from jaxformer.objectives.task import Task
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
@@ -60,7 +60,8 @@ class Retention:
         lengths = {model.usual_tokens for model in (self._blank, dataclasses.replace(self._blank, config=task.model))}
         most = settings.max_tokens or (min(lengths) if len(lengths) > 1 else None)
         own = EvalConfig(task=scored, limit=settings.limit, max_tokens=most, batch_size=config.eval.batch_size)
-        usual = dataclasses.replace(config.reading_as_usual(), eval=own, prompt=PromptConfig(), decode=DecodeConfig())
+        data = config.data.for_other_files()
+        usual = dataclasses.replace(config, data=data, eval=own, prompt=PromptConfig(), decode=DecodeConfig())
         try:
             scored.check_model(self._blank, usual)
             self.evaluation = Evaluation.of(usual, settings.data)

@@ -12,11 +12,11 @@ import numpy as np
 from jaxformer.adaptation.config import AdaptConfig
 from jaxformer.adaptation.layout import Layout, freezes
 from jaxformer.core.settings import split_traced
-from jaxformer.data.task import Task
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.precision import resolved
-from jaxformer.objectives.categorical import as_trained
+from jaxformer.objectives.distillation import as_trained
 from jaxformer.objectives.objective import Objective
+from jaxformer.objectives.task import Task
 from jaxformer.parallel.target import Target
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.frozen_models import other_model

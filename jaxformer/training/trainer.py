@@ -19,10 +19,11 @@ from jaxformer.checkpoints.metrics import Metrics
 from jaxformer.checkpoints.result import RunResult
 from jaxformer.core.errors import UserError, remedy_for
 from jaxformer.core.load import ConfigLike
-from jaxformer.data.batches import TrainingBatches, blank_batch, prefetched
+from jaxformer.data.batches import TrainingBatches, prefetched
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.precision import resolved
 from jaxformer.models.weights import Tree
+from jaxformer.objectives.datasets import blank_batch
 from jaxformer.objectives.model import Features
 from jaxformer.parallel import hosts, runtime, spanning
 from jaxformer.parallel.config import Precision

@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
-from jaxformer.data.corpus import Corpus
 from jaxformer.evaluation.folder import EvalFolder, identity
 from jaxformer.evaluation.loss import derived_names, held_out_metrics
 from jaxformer.evaluation.records import Item, Records
@@ -24,6 +23,7 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.causality import check_causality, options_to_check
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
+from jaxformer.training.corpus import Corpus
 from jaxformer.training.static_config import Hyperparams
 
 logger = logging.getLogger(__name__)

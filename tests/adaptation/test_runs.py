@@ -12,9 +12,9 @@ from support import prose, typed
 import jaxformer
 from jaxformer import Experiment, UserError, grid
 from jaxformer.checkpoints.stored import Checkpoint
-from jaxformer.data.corpus import prepare
 from jaxformer.models.weights import by_path
 from jaxformer.sweeps.stages import result_of
+from jaxformer.training.corpus import prepare
 from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
 

@@ -13,12 +13,12 @@ from support import all_rows, prose, typed
 from jaxformer import UserError
 from jaxformer.data import stream, tokens
 from jaxformer.data.batches import TrainingBatches
-from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import Rows, whole_document_spans
 from jaxformer.data.split import Split
 from jaxformer.data.text import hash_of
 from jaxformer.objectives.causal_lm import CausalLm
 from jaxformer.tokenization.simple import ByteTokenizer
+from jaxformer.training.corpus import prepare
 
 
 def sources(files, **fields):

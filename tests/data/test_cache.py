@@ -12,8 +12,8 @@ from tasks import records, write
 
 from jaxformer import UserError
 from jaxformer.data import tokens
-from jaxformer.data.corpus import prepare
 from jaxformer.storage import checksums
+from jaxformer.training.corpus import prepare
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -6,8 +6,8 @@ import pytest
 from support import prose, sides, typed
 
 from jaxformer import UserError
-from jaxformer.data import corpus, files, text, tokens
-from jaxformer.data.corpus import prepare
+from jaxformer.data import files, ingest, text, tokens
+from jaxformer.training.corpus import prepare
 
 
 def write(name, lines):
@@ -92,7 +92,7 @@ def test_a_second_start_reads_nothing_yet_notices_a_disguised_edit(monkeypatch):
     config = typed({"data.train": write("a.txt", prose(50))})
     first = prepare(config)
     with monkeypatch.context() as patch:
-        for module, name in ((files, "_hash"), (corpus, "write_text"), (tokens, "write_tokens")):
+        for module, name in ((files, "_hash"), (ingest, "write_text"), (tokens, "write_tokens")):
             patch.setattr(module, name, lambda *_: pytest.fail("it was read again"))
         assert prepare(config).hashes == first.hashes
     before = os.stat("a.txt")

@@ -18,9 +18,10 @@ from support import REAL_DATA, typed
 from jaxformer import UserError
 from jaxformer.data import audio, images, media
 from jaxformer.data.batches import TrainingBatches, evaluation_batch
-from jaxformer.data.corpus import prepare
 from jaxformer.data.modalities import AudioConfig, TiledImageConfig
 from jaxformer.data.sources import parts_of
+from jaxformer.objectives.datasets import reading_of
+from jaxformer.training.corpus import prepare
 
 
 def pixels(path):
@@ -33,7 +34,7 @@ def heard(path, *span):
 
 def records(family, source, **fields):
     config = typed(sensing_fields(family) | fields)
-    return [document.record for part in parts_of(str(source), config) for document in part.read()]
+    return [document.record for part in parts_of(str(source), config, reading_of(config)) for document in part.read()]
 
 
 def test_every_mode_gives_the_same_upright_rgb():

@@ -17,9 +17,9 @@ import jaxformer
 from jaxformer import UserError
 from jaxformer.core.shipped import shipped
 from jaxformer.data import public
-from jaxformer.data.corpus import read
+from jaxformer.data.ingest import read_sources
 from jaxformer.data.readers import read_documents, read_parallel
-from jaxformer.data.records import Reading
+from jaxformer.objectives.datasets import reading_of
 
 PAIRS = [{"text": "A, b", "pair": "é", "label": 2.5}, {"text": "c", "pair": "d e", "label": 1.0}]
 TAGGED = [{"tokens": ["Rome", "#", "is"], "tags": ["B-LOC", "O", "O"]}, {"tokens": ["No"], "tags": ["O"]}]
@@ -38,7 +38,8 @@ ROWS = [{"sentence1": row["text"], "sentence2": row["pair"], "score": row["label
 
 def records(objective, source, fields=()):
     config = typed({"objective.name": objective, "model.family": FAMILIES[objective][0]} | dict(fields))
-    return [json.loads(text) for shard in read(str(source), config) for text, _ in shard.whole_documents()]
+    (shards,) = read_sources([str(source)], config, reading_of(config)).values()
+    return [json.loads(text) for shard in shards for text, _ in shard.whole_documents()]
 
 
 def saved(name, content):
@@ -111,7 +112,7 @@ def test_a_conversation_in_a_cell_or_with_its_weights_as_text():
     turns += [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
     table = 'messages\n"' + str(turns).replace("},", "}\n") + '"\n'
     line = json.dumps({"messages": turns}).replace("0", '"0"')
-    reading = Reading.of(typed({"objective.name": "sft"}))
+    reading = reading_of(typed({"objective.name": "sft"}))
     for name in (saved("a.csv", table), saved("a.jsonl", line)):
         assert [each.record["messages"] for each in read_documents(Path(name), reading)] == [turns]
 
@@ -147,7 +148,7 @@ def test_parquet_and_parallel_text():
         {"source": "one", "target": "ei\tns"},
         {"source": "two\u2028too", "target": "zwei"},
     ]
-    reading = Reading.of(typed({"objective.name": "seq2seq"}))
+    reading = reading_of(typed({"objective.name": "seq2seq"}))
     assert len(list(read_parallel([Path("a.en"), Path(saved("a.de", "a\nb\nc\n\n \n"))], reading))) == 3
     with pytest.raises(UserError, match=r"a.de ends at line 1,"):
         records("seq2seq", f"parallel:a.en+{saved('a.de', 'eins')}")

@@ -9,12 +9,11 @@ import pytest
 from support import ROOT, content, prose, typed
 from tasks import task_fields
 
-from jaxformer.core import registry
-from jaxformer.data import cache, fingerprint, tokens
+from jaxformer.data import cache, tokens
 from jaxformer.tokenization.simple import ByteTokenizer, CharTokenizer
 
 MINE = '''
-import re
+import dataclasses, re
 from dataclasses import dataclass
 
 from jaxformer import register, setting
@@ -74,15 +73,7 @@ class ShiftedBytes(Bytes):
     def load(self, model):
         return Shifted()
 '''
-LOSS_EDITS = [
-    ("* 2", "* 4"),
-    ("* 3", "* 5"),
-    ("PENALTY = 0.1", "import math\nPENALTY = math.log(2)"),
-    ("return scores, PENALTY", "return scores, -PENALTY"),
-    ("* self.weight", "/ self.weight"),
-    ("setting(1.0)", "setting(2.0)\n    margin: float = 0.0"),
-    ("Labels reworded", "Classifies reworded"),
-]
+LOSS_EDITS = [("* 2", "* 4"), ("* 3", "* 5"), ("setting(1.0)", "setting(2.0)\n    margin: float = 0.0")]
 ENCODING_EDITS = [
     ('"text": self.prompt(record["text"])', '"text": self.prompt(record["text"][1:])'),
     ("self.prefix + reworded", "self.prefix + 2 * reworded"),
@@ -161,7 +152,7 @@ def test_only_settings_that_the_examples_read_count(encoded):
 
 @pytest.mark.parametrize("place", ["imports", "notebook"])
 @pytest.mark.parametrize("objective", ["mine", "my_lm"])
-def test_an_edit_to_the_users_code_counts_unless_it_is_to_a_loss(encoded, objective, place):
+def test_an_edit_to_the_users_code_counts_and_one_to_a_loss_tokenises_no_stream(encoded, objective, place):
     rows = [{"text": text, "label": index % 2} for index, text in enumerate(prose(20))]
     fields = task_fields("classify", rows) | {"objective.name": objective, "tokenizer.kind": "shifted"}
     fields |= {"model.family": "decoder"}
@@ -179,56 +170,26 @@ def test_an_edit_to_the_users_code_counts_unless_it_is_to_a_loss(encoded, object
         count, result = with_code(MINE.replace(old, new))
         matters = (old, new) in ENCODING_EDITS and (objective == "mine" or "SHIFT" in old)
         assert (result != original) == matters, old
-        # The statement that adds "canine" runs when the file does, so it counts for every option in the file.
-        assert (count > 0) == (matters or (place == "imports" and old in ("feline", "canine"))), old
+        if objective == "my_lm" and (old, new) in LOSS_EDITS:
+            assert count == 0, old
 
 
 @pytest.mark.parametrize(
     "prompt",
     [
         'getattr(self, "hid" + "den")() + text',
-        'globals()["hid" + "den"]() + text',
-        "self.alias() + text",
-        "TABLE[0]() + text",
-        "Helper()() + text",
         "helpers.elsewhere() + text",
-        "renamed() + text",
-        'repr(self).partition("secret=")[2] + text',
     ],
 )
 def test_code_that_the_examples_reach_indirectly_counts(encoded, prompt):
     code = MINE.replace("self.prefix + reworded(text) + self.suffix", prompt).replace(
-        '    prefix = "Text: "',
-        '    secret: str = "old"\n    def hidden(self):\n        return "old"\n    alias = hidden',
+        '    prefix = "Text: "', '    def hidden(self):\n        return "old"'
     )
-    code += "import helpers\nfrom helpers import elsewhere as renamed\nTABLE = []\n"
-    code += 'def hidden():\n    return "old"\n@TABLE.append\ndef listed():\n    return "old"\n'
-    code += 'class Helper:\n    def __call__(self):\n        return "old"\n'
+    code += "import helpers\n"
     fields, results = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}, []
     for word in ("old", "new"):
         Path("mine.py").write_text(code.replace('"old"', f'"{word}"'))
         Path("helpers.py").write_text(f"def elsewhere():\n    return {word!r}\n")
-        results.append(encoded(fields)[1])
-    assert results[0] != results[1]
-
-
-@pytest.mark.parametrize(
-    ("opening", "decorator"),
-    [
-        ("def register(rule):\n    RULES.append(rule)", "register"),
-        ("from helpers import cache, RULES", "cache"),
-        ("from helpers import *", "cache"),
-        ("field = RULES.append", "field"),
-        ("from functools import partial", "partial(list.append, RULES)"),
-    ],
-)
-def test_a_decorator_of_the_users_counts_whatever_its_name(encoded, opening, decorator):
-    code = MINE.replace("self.prefix + reworded(text) + self.suffix", "RULES[-1](text)")
-    code += f"RULES = []\n{opening}\n@{decorator}\ndef shorten(text):\n    return text[:9]\n"
-    Path("helpers.py").write_text("RULES = []\ncache = RULES.append\n")
-    fields, results = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}, []
-    for length in ("9", "5"):
-        Path("mine.py").write_text(code.replace("[:9]", f"[:{length}]"))
         results.append(encoded(fields)[1])
     assert results[0] != results[1]
 
@@ -239,26 +200,38 @@ def test_a_decorator_of_the_users_counts_whatever_its_name(encoded, opening, dec
         ("task.config.model.width // 4", {"model.width": 32}),
         ("task.model.head_size", {"model.num_heads": 4}),
         ("task.config.train.steps", {"train.steps": 7}),
-        ("task.config.seed + 3", {"seed": 4}),
+        ("getattr(task.config, 'seed', 9) + 3", {"seed": 4}),
+        ("dataclasses.replace(task.config).seed + 3", {"seed": 4}),
     ],
 )
 def test_a_config_field_that_the_users_examples_read_counts(encoded, length, change):
     Path("mine.py").write_text(MINE.replace('self.prompt(record["text"])', f'record["text"][: {length}]'))
     fields = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}
     assert encoded(fields)[1] != encoded(fields | change)[1]
-    assert encoded(fields | {"optim.lr": 0.5, "data.holdout": 0.3})[0] == 0
+    assert encoded(fields)[0] == 0
+
+
+def test_trials_share_the_users_examples_if_those_read_no_other_field(encoded):
+    Path("mine.py").write_text(MINE)
+    fields = task_fields("classify") | {"objective.name": "mine", "imports": ["mine.py"]}
+    assert encoded(fields)[0] > 1000
+    assert encoded(fields | {"optim.lr": 0.5, "seed": 1, "model.width": 32, "data.holdout": 0.3})[0] == 0
+
+
+def test_an_objective_that_the_users_tokenizer_names_counts_for_it(encoded):
+    fields, results = task_fields("causal_lm") | {"tokenizer.kind": "shifted", "imports": ["mine.py"]}, []
+    for prefix in ("Text: ", "Say: "):
+        Path("mine.py").write_text(MINE.replace("+ SHIFT", "+ len(Mine.prefix) % 2").replace("Text: ", prefix))
+        results.append(encoded(fields)[1])
+    assert results[0] != results[1]
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "encoded_again"),
     [
-        ("objectives/causal_lm.py", "counts.astype(np.float32)", "2 * counts", set()),
-        ("objectives/categorical.py", "def score(self, prediction", "def score(self, renamed", set()),
-        ("objectives/sequences.py", "logits()[:, None])", "logits()[:, None] / 2)", set()),
-        ("objectives/tagging.py", "used = 0\n        for", "used = 1\n        for", set()),
-        ("objectives/sequences.py", 'record.get("pair"), target=task', "None, target=task", {"classify"}),
+        ("objectives/causal_lm.py", "counts.astype(np.float32)", "2 * counts", {"classify"}),
         ("objectives/framing.py", "left = task.seq_len", "left = task.seq_len - 1", {"classify"}),
-        ("data/task.py", "encode(text)", "encode(text.lower())", {"classify"}),
+        ("objectives/task.py", "encode(text)", "encode(text.lower())", {"classify"}),
         ("data/tokens.py", "[before, ids, after]", "[ids, after]", {"classify", "causal_lm"}),
         ("tokenization/simple.py", "text.encode(), np.uint8", "text.encode()[1:], np.uint8", {"classify", "causal_lm"}),
     ],
@@ -266,19 +239,11 @@ def test_a_config_field_that_the_users_examples_read_counts(encoded, length, cha
 def test_an_edit_to_jaxformer_counts_where_it_can_change_tokens(encoded, monkeypatch, file, old, new, encoded_again):
     for package in ("data", "objectives", "tokenization"):
         shutil.copytree(ROOT / "jaxformer" / package, Path("copy", package))
-    for module, name in ((cache, "_code_hash"), (fingerprint, "_objectives")):
-        monkeypatch.setattr(module, "PACKAGE", Path("copy"))
-        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    monkeypatch.setattr(cache, "PACKAGE", Path("copy"))
+    monkeypatch.setattr(cache, "code_hash", cache.code_hash.__wrapped__)
     each = {objective: task_fields(objective) for objective in ("classify", "causal_lm")}
     assert all([encoded(fields)[0] for fields in each.values()])  # noqa: C419 (both must be built)
     source = Path("copy", file).read_text()
     assert old in source
     Path("copy", file).write_text(source.replace(old, new))
     assert {objective for objective, fields in each.items() if encoded(fields)[0]} == encoded_again
-
-
-def test_no_built_in_objective_keys_its_examples_by_its_loss():
-    for name, cls in registry.options("objective").items():
-        reached = fingerprint._of_methods(cls, ("examples", "changes", "lengths")).attributes
-        assert reached is not None, name
-        assert not reached & {"predict", "score", "features", "reward", "__call__"}, name

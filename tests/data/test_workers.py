@@ -16,7 +16,7 @@ from tasks import task_fields
 
 from jaxformer import UserError
 from jaxformer.data import cache, examples, tokens, worker, workers
-from jaxformer.data.corpus import prepare
+from jaxformer.training.corpus import prepare
 
 MINE = """
 import json, os, sys

@@ -9,13 +9,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import typed
 
 from jaxformer.data.batches import TrainingBatches
-from jaxformer.data.corpus import prepare
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import BACKENDS
 from jaxformer.parallel.target import Target, targeting
 from jaxformer.planning.topology import devices_of
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, shapes_of
+from jaxformer.training.corpus import prepare
 from jaxformer.training.mesh import checked_mesh
 from jaxformer.training.static_config import separate
 

@@ -17,7 +17,6 @@ import jaxformer
 from jaxformer import UserError
 from jaxformer.data.examples import Batch
 from jaxformer.data.media import named, remember
-from jaxformer.data.task import Task
 from jaxformer.evaluation.tasks.images import cider
 from jaxformer.evaluation.tasks.speech import TranscribeTask
 from jaxformer.kernels.cross_entropy import Readout
@@ -26,6 +25,7 @@ from jaxformer.models import ModelOutput
 from jaxformer.models.embedders import resized
 from jaxformer.objectives import Model
 from jaxformer.objectives.images import Align
+from jaxformer.objectives.task import Task
 from jaxformer.tokenization.simple import ByteTokenizer
 
 

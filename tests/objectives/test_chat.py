@@ -16,11 +16,11 @@ from tasks import write
 import jaxformer
 from jaxformer import UserError
 from jaxformer.data.batches import evaluation_batch
-from jaxformer.data.corpus import prepare
 from jaxformer.inference.prompts import as_chat, prompt_ids
 from jaxformer.kernels.cross_entropy import Readout, log_likelihoods
 from jaxformer.tokenization.chat import exchange
 from jaxformer.tokenization.simple import ByteTokenizer
+from jaxformer.training.corpus import prepare
 
 slow = pytest.mark.slow
 CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]

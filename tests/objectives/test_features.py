@@ -8,14 +8,14 @@ from support import typed
 from tasks import FAMILIES, records, task_fields
 
 from jaxformer import UserError
-from jaxformer.data.batches import blank_batch, evaluation_batch
-from jaxformer.data.corpus import prepare
+from jaxformer.data.batches import evaluation_batch
 from jaxformer.data.examples import Batch
-from jaxformer.data.task import Task
-from jaxformer.data.vocabulary import specials_of
+from jaxformer.objectives.datasets import blank_batch, specials_of
 from jaxformer.objectives.pieces import rows_of
+from jaxformer.objectives.task import Task
 from jaxformer.reporting.inspection.data import training_features
 from jaxformer.tokenization import load_tokenizer
+from jaxformer.training.corpus import prepare
 
 END, MASK = 256, 257
 texts = st.text("ab c.é", min_size=2, max_size=14)

@@ -19,9 +19,9 @@ from jaxformer import Experiment, UserError, grid, storage
 from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import files, tokens
-from jaxformer.data.corpus import prepare
 from jaxformer.data.rows import gather
 from jaxformer.training import trainer
+from jaxformer.training.corpus import prepare
 
 TEXTS = {
     "a.txt": "\n".join(prose(100)).encode(),

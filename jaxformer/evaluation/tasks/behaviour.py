@@ -11,7 +11,6 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
-from jaxformer.data.task import label_ids
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.task import EvalJob
 from jaxformer.evaluation.tasks.generation import Generating
@@ -19,6 +18,7 @@ from jaxformer.evaluation.tasks.language import OfText
 from jaxformer.inference.loading import load, same_on_any_device
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import encode, pair_ids
+from jaxformer.objectives.task import label_ids
 from jaxformer.pretrained.configured import configured_model
 from jaxformer.training.config import Config
 

@@ -15,7 +15,6 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.media_folders import caption_of
 from jaxformer.data.records import Role
-from jaxformer.data.task import MAX_LABELS, label_ids
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
@@ -27,6 +26,7 @@ from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
 from jaxformer.objectives.images import IMAGE
 from jaxformer.objectives.sequences import LABEL
+from jaxformer.objectives.task import MAX_LABELS, label_ids
 from jaxformer.training.config import Config
 
 MAX_WORDS = 200

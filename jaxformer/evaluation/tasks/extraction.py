@@ -11,7 +11,6 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
-from jaxformer.data.task import label_ids
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
@@ -19,6 +18,7 @@ from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.texts import Window, best_span, framing_of, window_outputs
 from jaxformer.objectives import span_qa, tagging
 from jaxformer.objectives.objective import Objective
+from jaxformer.objectives.task import label_ids
 from jaxformer.training.config import Config
 
 _PREFIX = re.compile("^([BIES]-)?(.*)")

@@ -11,11 +11,10 @@ from jaxformer import storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.core.errors import UserError
-from jaxformer.data.corpus import Corpus, prepare
 from jaxformer.inference.loading import load
 from jaxformer.objectives.model import Features, Model
 from jaxformer.reporting.inspection.data import described, training_features
-from jaxformer.training.config import Config
+from jaxformer.training.corpus import Corpus, prepare
 from jaxformer.training.load import load_config
 from jaxformer.training.resolve import validate
 
@@ -43,7 +42,7 @@ def _corpus_of(run: RunFolder) -> Corpus:
     fields: dict[str, Any] = (run.config() or {}) | {"imports": run.saved_imports()}
     if manifest.data.get("label_counts"):  # A pretrained model may have decided their order, and may be gone.
         fields["model.labels"] = manifest.model["labels"]
-    fields["cache_dir"] = str(storage.absolute(Config(cache_dir=fields["cache_dir"]).cache))
+    fields["cache_dir"] = str(storage.absolute(storage.cache_folder(fields["cache_dir"])))
     started_in = Path(manifest.directory)
     config, tokenizer_model = validate(load_config(fields)), run.tokenizer_model()
     with contextlib.chdir(started_in if started_in.is_dir() else "."):
@@ -59,7 +58,7 @@ def _row_losses(corpus: Corpus, loaded: Any, features: Features) -> list[float |
     """The task's own loss, with no dropout. None if that takes another model too."""
     objective, size = corpus.task.config.objective.name, len(next(iter(features.values())))
 
-    if objective.needs_others:
+    if objective.other_models(corpus.task.config).keys() - {"teacher"}:
         return [None] * size
 
     @jax.jit

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.batches import TrainingBatches
-from jaxformer.data.corpus import Corpus
-from jaxformer.data.task import Task
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.task import Task
+from jaxformer.training.corpus import Corpus
 from jaxformer.training.inputs import corpus_of
 from jaxformer.training.resolve import resolve
 

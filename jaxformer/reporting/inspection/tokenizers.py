@@ -12,8 +12,9 @@ from jaxformer.checkpoints.checkpoints import split_at
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
-from jaxformer.data.corpus import read
+from jaxformer.data.ingest import read_sources
 from jaxformer.inference.loading import PathLike
+from jaxformer.objectives.datasets import reading_of
 from jaxformer.pretrained.configured import tokenizer_of
 from jaxformer.pretrained.hf import hub
 from jaxformer.pretrained.opening import open_model
@@ -78,7 +79,8 @@ def _named(name: str) -> Tokenizer:
 def _sample(source: str, config: Config) -> Iterator[str]:
     """Distinct documents from the start. Question sets repeat each passage."""
     seen, left = set(), SAMPLE_CHARACTERS
-    for text, key in (each for shard in read(source, config) for each in shard.whole_documents()):
+    shards = read_sources([source], config, reading_of(config))[source]
+    for text, key in (each for shard in shards for each in shard.whole_documents()):
         if left > 0 and key not in seen:
             seen.add(key)
             yield text[:left]

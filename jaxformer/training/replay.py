@@ -9,38 +9,43 @@ from jaxformer.data.records import TEXT, Reading
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import overlap
 from jaxformer.data.text import TextShard
+from jaxformer.objectives.datasets import reading_of
+from jaxformer.objectives.kinds import RecordObjective, as_kind
 from jaxformer.training.config import Config
 
 
-def reading(config: Config) -> Config:
-    usual, objective = config.reading_as_usual(), config.objective.name
-    if not objective.replays_text:
-        return usual
+def reading(config: Config) -> tuple[Config, Reading]:
+    """How replayed sources are read. They need not have the form of the training data."""
+    usual, objective = dataclasses.replace(config, data=config.data.for_other_files()), config.objective.name
+    if not as_kind(objective, RecordObjective).replays_text:
+        return usual, reading_of(usual)
     roles = (
         *(role._replace(unless=(*role.unless, *TEXT.usual)) for role in objective.roles),
         TEXT._replace(required=False),
     )
-    return dataclasses.replace(usual, reading=Reading(roles, "paragraph", keys=objective.keys, plain=True))
+    return usual, Reading(roles, "paragraph", keys=objective.keys, plain=True)
 
 
 def shares(config: Config, train: list[Dataset], old: list[Dataset]) -> Sequence[float]:
     if not old:
         return config.data.weights
-    share, own = config.retain.replay, config.data.weights or [source.count for source in train]
+    share, weights = config.retain.replay, config.data.weights or [source.count for source in train]
     total = sum(source.count for source in old)
-    return [(1 - share) * weight / sum(own) for weight in own] + [share * source.count / total for source in old]
+    return [(1 - share) * weight / sum(weights) for weight in weights] + [
+        share * source.count / total for source in old
+    ]
 
 
 def leaks(config: Config, texts: dict[str, list[list[TextShard]]], old: dict[str, list[TextShard]]) -> Iterator[str]:
     """`texts` are the sources of each part of the config's own data."""
-    if not (shards := [shard for own in old.values() for shard in own if shard.size]):
+    if not (shards := [shard for source in old.values() for shard in source if shard.size]):
         return
     for part in ("eval" if config.data.eval else "train", "test"):
-        own = [shard for source in texts[part] for shard in source]
-        if own and (count := overlap(config, own, shards)):
+        of_part = [shard for source in texts[part] for shard in source]
+        if of_part and (count := overlap(config, of_part, shards)):
             yield f"{count:,} documents of data.{part} are replayed, so the held-out loss may be of trained text."
     replayed, scored = (
-        {digest(part.key[0]) for name in names for part in parts_of(name, reading(config))}
+        {digest(part.key[0]) for name in names for part in parts_of(name, *reading(config))}
         for names in (old, config.retain.data)
     )
     if replayed & scored:

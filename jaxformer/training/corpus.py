@@ -7,27 +7,27 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
-from jaxformer.data import cache as entries
-from jaxformer.data import replay, tokens
+from jaxformer.data import tokens
 from jaxformer.data.batches import Dataset
 from jaxformer.data.cleaning import clean
-from jaxformer.data.encoding import Encoded
-from jaxformer.data.examples import count_labels, records_of
+from jaxformer.data.examples import records_of
+from jaxformer.data.ingest import read_sources
 from jaxformer.data.records import Document, Keyed, Record
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import Split, choose_split, count_among, overlap
-from jaxformer.data.task import Task, choose_labels
-from jaxformer.data.text import TextShard, hash_of, write_text
-from jaxformer.data.vocabulary import learn_tokenizer, tokenizer_of
-from jaxformer.data.workers import Job, build_all
+from jaxformer.data.text import TextShard, hash_of
+from jaxformer.data.vocabulary import learn_tokenizer
+from jaxformer.objectives.datasets import Encoded, count_labels, reading_of, tokenizer_of
+from jaxformer.objectives.kinds import LabelObjective, RecordObjective, StreamObjective, as_kind, reads_labels
+from jaxformer.objectives.task import Task, choose_labels
 from jaxformer.tokenization.tokenizer import Tokenizer
+from jaxformer.training import replay
 from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ PARTS = ("train", "eval", "test")
 
 @dataclass(frozen=True)
 class Corpus:
-    task: Task
+    task: Task[Config]
     tokenizer_model: bytes
     train: list[Dataset]  # One for each source, and then for each that is replayed.
     weights: Sequence[float]  # Their shares of the rows. Empty: by size.
@@ -68,7 +68,7 @@ class Corpus:
         A task may name fields or cut text in its own way, so its `sources` are also read as the objective reads them.
         """
         config = self.task.config
-        keys = config.objective.name.keys
+        keys, reading = config.objective.name.keys, reading_of(config)
 
         def count(documents: Iterable[Document]) -> tuple[int, int]:
             hashes = [hash_of(each.key if isinstance(each, Keyed) else "".join(each)) for each in documents]
@@ -78,7 +78,9 @@ class Corpus:
         found = count(Keyed.of(record, keys) if keys else record.get("text") or "" for record in records)
         if not found[0]:
             with contextlib.suppress(UserError):  # Then they lack the objective's fields, and could not be trained on.
-                found = count(each for name in sources for part in parts_of(name, config) for each in part.read())
+                found = count(
+                    each for name in sources for part in parts_of(name, config, reading) for each in part.read()
+                )
         return found
 
     @property
@@ -100,24 +102,25 @@ def prepare(
     data, objective = config.data, config.objective.name
     if not data.train:
         raise UserError("data.train is empty. Name a file, a folder or a glob with --config.data.train=PATH.")
-    by_name = read_all([name for part in PARTS for name in getattr(data, part)], config, workers)
+    reading = reading_of(config)
+    by_name = read_sources([name for part in PARTS for name in getattr(data, part)], config, reading, workers)
     texts = {part: [by_name[name] for name in getattr(data, part)] for part in PARTS}
     empty = sum(shard.empty for sources in texts.values() for shards in sources for shard in shards)
     texts = {part: [[shard for shard in shards if shard.size] for shards in sources] for part, sources in texts.items()}
-    texts["train"], removed = clean(config, texts["train"])
+    texts["train"], removed = clean(config, texts["train"], reading)
     content = {part: [[shard.digest for shard in shards] for shards in texts[part]] for part in PARTS}
-    split = Split() if data.eval else _split(config, texts["train"], content["train"])
+    split = Split() if data.eval else choose_split(config, texts["train"], reading)
     training = [shard for shards in texts["train"] for shard in shards]
     training_key = [content["train"], dataclasses.astuple(split)]
 
-    model = tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split)
-    seen = count_labels(config, training, split) if objective.has_labels else Counter()
-    task = Task(
-        config, tokenizer_of(config, model), choose_labels(config, seen, label_sets) if seen else objective.labels
-    )
-    replayed = read_all(config.retain.replayed, replay.reading(config), workers) if config.retain.replayed else {}
+    model = tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split, reading)
+    seen = count_labels(config, training, split, False) if reads_labels(objective) else Counter()
+    labels = choose_labels(config.model, seen, label_sets) if seen else as_kind(objective, LabelObjective).labels
+    task = Task(config, tokenizer_of(config, model), labels)
+    replayed = read_sources(config.retain.replayed, *replay.reading(config), workers) if config.retain.replayed else {}
     named = [source for part in PARTS for source in zip(getattr(data, part), texts[part], strict=True)]
-    make = Encoded(task, model, [*named, *replayed.items()], workers).side
+    all_texts = [(name, shard) for name, shards in (*named, *replayed.items()) for shard in shards]
+    make = Encoded(task, model, all_texts, workers).side
     each = [{name: shards} for name, shards in zip(data.train, texts["train"], strict=True)]
     train = [_filled(make(source, split, False), config, min(source)) for source in each]
     # Each held-out part: its sources, their split, and the side of it.
@@ -161,45 +164,14 @@ def prepare(
     )
 
 
-def read(name: str, config: Config) -> list[TextShard]:
-    return read_all([name], config)[name]
-
-
-def read_all(names: Sequence[str], config: Config, workers: int | None = None) -> dict[str, list[TextShard]]:
-    """Each source's text. All are read at once, so that many small sources keep the cores busy too."""
-    parts = [(name, part) for name in dict.fromkeys(names) for part in parts_of(name, config)]
-    jobs = [
-        Job(entries.entry_path(config.cache, "text", part.key), partial(write_text, part.read), part.size)
-        for _, part in parts
-    ]
-    sources: dict[str, list[TextShard]] = {name: [] for name in names}
-    for (name, _), job, facts in zip(parts, jobs, build_all(jobs, workers, config, "Reading"), strict=True):
-        sources[name].append(TextShard(job.folder, **facts))
-    for name, shards in sources.items():
-        if not any(shard.size for shard in shards):
-            raise UserError(f"The data source {name} is empty: it holds no text.")
-        if empty := sum(shard.empty for shard in shards):
-            warn_once(logger, f"{name}: empty files or records left out: {empty:,}.")
-    return sources
-
-
-def _split(config: Config, sources: list[list[TextShard]], content: Any) -> Split:
-    data = config.data
-    settings = data.holdout, data.holdout_max_bytes, data.split_seed, config.tokenizer.kind.reads_text
-    folder = entries.entry_path(config.cache, "splits", content, settings, config.objective.name.keys)
-    return Split(**entries.ensure(folder, lambda _: dataclasses.asdict(choose_split(sources, config))))
-
-
 def _filled(data: Dataset, config: Config, name: str) -> Dataset:
     if data.counts.get("dropped") == data.counts["documents"] > 0:
         raise UserError(
             f"{name} leaves nothing to learn from: each of its {data.counts['documents']:,} records"
-            f" {config.objective.name.dropped_if(config)}."
+            f" {as_kind(config.objective.name, RecordObjective).dropped_if(config)}."
         )
-    if not data.count or (
-        not config.objective.name.keys
-        and data.counts["tokens"] <= data.counts["documents"] * config.objective.name.lookahead
-    ):
+    stream = as_kind(config.objective.name, StreamObjective)
+    if not data.count or (not stream.keys and data.counts["tokens"] <= data.counts["documents"] * stream.lookahead):
         raise UserError(f"{name} is too small: it leaves no token to predict. Add data, or change data.holdout.")
     return data
 
@@ -225,7 +197,8 @@ def _doubts(config: Config, counts: dict[str, Any], uncovered: list[str]) -> Ite
         if truncated := counts[part].get("truncated"):
             yield f"{truncated:,} {among} are too long, and lose {counts[part]['tokens_cut']:,} tokens."
         if dropped := counts[part].get("dropped"):
-            yield f"{dropped:,} {among} are left out: each {config.objective.name.dropped_if(config)}."
+            why = as_kind(config.objective.name, RecordObjective).dropped_if(config)
+            yield f"{dropped:,} {among} are left out: each {why}."
     seen = counts.get("label_counts", {}).get("train", {})
     if (once := [label for label, count in seen.items() if count == 1]) and 2 * len(once) <= len(seen):
         yield f"These labels occur once in data.train, as a header or a slip would: {', '.join(once[:10])}."

@@ -5,21 +5,45 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from jaxformer.core.errors import UserError, suggestion
+from jaxformer.data.config import DataConfig, EncodingSections
 from jaxformer.data.tokens import checked_ids
 from jaxformer.models.config import ModelConfig
 from jaxformer.tokenization.tokenizer import Tokenizer
-from jaxformer.training.config import Config
 
 MAX_LABELS = 10_000
 
 
+class TaskSections(Protocol):
+    """What turning text into a model's rows needs of a config."""
+
+    @property
+    def data(self) -> DataConfig: ...
+    @property
+    def model(self) -> ModelConfig: ...
+    @property
+    def objective(self) -> Any: ...  # An ObjectiveConfig, whose `name` is the objective itself.
+
+
+class RunSections(TaskSections, EncodingSections, Protocol):
+    """What objectives read of a run's config. They are given the root config, which satisfies this protocol."""
+
+    @property
+    def train(self) -> Any: ...  # A TrainConfig, for `batch_size` and `microbatches`.
+
+
+Sections = TypeVar("Sections", bound=TaskSections)
+
+
 @dataclass(frozen=True)
-class Task:
-    config: Config
+class Task(Generic[Sections]):
+    """A config, with the tokenizer and the labels that its data decided."""
+
+    config: Sections
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()
 
@@ -54,21 +78,21 @@ class Task:
 
 
 def label_ids(labels: Sequence[str], listed: bool = False) -> dict[str, int]:
-    """By name, in any letter case. In a list that the user made, with no number for a name, a number is a place."""
+    """Each label's id, in any letter case. With model.labels=neg,pos (`listed`), the label "1" also means pos."""
     placed = listed and not any(map(_is_integer, labels))
     by_place = {str(id_): id_ for id_, label in enumerate(labels) if placed or label == f"LABEL_{id_}"}
     return by_place | {name: id_ for case in (str.casefold, str) for id_, name in enumerate(map(case, labels))}
 
 
-def choose_labels(config: Config, seen: Counter[str], pretrained: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+def choose_labels(model: ModelConfig, seen: Counter[str], pretrained: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     """The config's labels, or a teacher's or a pretrained head's if the data has the same, or else the data's own."""
-    if config.model.labels:
-        return config.model.labels
+    if model.labels:
+        return model.labels
     for known in pretrained:
         ids = label_ids(known)
         found = {ids.get(label, ids.get(label.casefold())) for label in seen}
         # Two classes numbered 0 and 1 are not the first two of three, but a corpus may well lack a tag.
-        by_name = config.model.head == "token" and not any(map(_is_integer, seen))
+        by_name = model.head == "token" and not any(map(_is_integer, seen))
         if None not in found and (by_name or len(found) == len(known)):
             return known
     spellings = {label.casefold(): label for label, _ in sorted(seen.items(), key=lambda item: (item[1], item[0]))}
