@@ -1,5 +1,6 @@
 """What every layer knows of the batch and of its own place, beside the hidden states."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,6 +82,12 @@ class Context:
     def last_positions(self) -> Int[Array, "batch"]:
         """Where each row's last token is. Generation always has a padding mask."""
         return jnp.sum(self.padding_mask, axis=1) - 1  # type: ignore[arg-type]
+
+    def bidirectional(self) -> "Context":
+        """For a stack whose tokens see later ones too, and so would see the padding unless it is a segment."""
+        if self.segment_ids is None and self.padding_mask is not None:
+            return dataclasses.replace(self, causal=False, segment_ids=self.padding_mask.astype(jnp.int32))
+        return dataclasses.replace(self, causal=False)
 
     def of_another_sequence(self, length: int, **fields: Any) -> "Context":
         """For an encoder's input or an image's patches, which have positions of their own and no cache."""

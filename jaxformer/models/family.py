@@ -84,7 +84,9 @@ class Family(Option):
         self, module: Any, x: "States", context: "Context", source: EncoderInput | None, dropout: "Dropout"
     ) -> "tuple[States, Scores]":
         """From embeddings to last states."""
-        return module.stack("decoder")(x, context, dropout)
+        if self.causal:
+            return module.stack("decoder")(x, context, dropout)
+        return module.stack("encoder")(x, context.bidirectional(), dropout)
 
     def layer_order(self, config: Any) -> Sequence[int]:
         """The layers in the order that they run. [0, 1, 0, 1] uses two layers' weights twice."""

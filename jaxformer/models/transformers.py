@@ -60,11 +60,6 @@ class Encoder(Family):
     causal = False
     pooling = "first"
 
-    def body(
-        self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
-    ) -> tuple[States, Scores]:
-        return _encode(module, module.config, x, context, dropout)
-
     def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
         return stack_products("encoder", config, lengths.inputs, causal=False)
 
@@ -83,17 +78,17 @@ class EncoderDecoder(Family):
         self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
         config = module.config
+        encoder = module.stack("encoder", self.encoder(config))
         if config.head != "vocabulary":
-            return _encode(module, self.encoder(config), x, context, dropout)
+            return encoder(x, context.bidirectional(), dropout)
         if context.decoding:  # Each layer has kept its keys and values, so the states only lend their width.
             states, is_token, of_encoder = x, None, Scores()
         elif source is None:
             raise UserError("An encoder-decoder needs `source`, the tokens for its encoder, or `frames` of audio.")
         else:
-            states, of_encoder = _encode(module, self.encoder(config), *source, dropout.fork(SOURCE_KEY))
-            is_token = (
-                jnp.ones(states.shape[:2], bool) if source.context.padding_mask is None else source.context.padding_mask
-            )
+            states, of_encoder = encoder(source.states, source.context.bidirectional(), dropout.fork(SOURCE_KEY))
+            is_token = source.context.padding_mask
+            is_token = jnp.ones(states.shape[:2], bool) if is_token is None else is_token
         segments = of_source(module, context, lambda: jnp.asarray(is_token, jnp.int32))
         context = dataclasses.replace(context, memory=Memory(states, segments))
         x, of_decoder = module.stack("decoder")(x, context, dropout)
@@ -115,16 +110,6 @@ class EncoderDecoder(Family):
         super().check_model(config)
         if config.layer_changes and config.encoder_layers not in (None, config.num_layers):
             raise UserError("model.layer_overrides applies to both stacks, so model.encoder_layers must be num_layers.")
-
-
-def _encode(
-    module: Network, config: ModelConfig, x: States, context: Context, dropout: Dropout
-) -> tuple[States, Scores]:
-    segments = context.segment_ids
-    if segments is None and context.padding_mask is not None:  # Padding comes last, which hides it only from a decoder.
-        segments = context.padding_mask.astype(jnp.int32)
-    context = dataclasses.replace(context, causal=False, segment_ids=segments)
-    return module.stack("encoder", config)(x, context, dropout)
 
 
 def stack_products(name: str, config: ModelConfig, length: int, causal: bool) -> dict[str, float]:
