@@ -1,15 +1,19 @@
 """Every array of a model in training, and its part: trained, borrowed from the pretrained model, or just kept."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from jaxformer.adaptation.arrays import Declared, as_stored, declared_by, levels, stored_paths
+import flax.linen as nn
+
+from jaxformer.adaptation.arrays import as_stored
 from jaxformer.adaptation.config import AdaptConfig
 from jaxformer.adaptation.methods import Full, Untrained
 from jaxformer.core.errors import UserError
-from jaxformer.models import heads
+from jaxformer.layers.projection import updated_matrix
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.params import ParamInfo, extra_head_infos, param_infos
 from jaxformer.models.weights import check_patterns, matches
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,61 +25,79 @@ def freezes(adapt: AdaptConfig) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    plain: dict[str, Declared]  # The architecture's weights.
-    added: dict[str, Declared]  # The method's.
+    plain: dict[str, ParamInfo]  # The architecture's weights.
+    added: dict[str, ParamInfo]  # The method's.
+    extra: dict[str, ParamInfo]  # The objective's. They are no part of the model.
     trained: frozenset[str]
     borrowed: frozenset[str]  # Of the plain ones. They are the pretrained model's, so no checkpoint holds them.
     model: ModelConfig
+    num_layers: int  # In all stacks.
 
     @classmethod
-    def of(cls, model: ModelConfig, adapt: AdaptConfig, supplied: Shapes | None) -> "Layout":
-        """`supplied` is what the pretrained model has, if there is one."""
-        plain = declared_by(model)
+    def of(
+        cls,
+        model: ModelConfig,
+        adapt: AdaptConfig,
+        supplied: Shapes | None,
+        extra_head: tuple[nn.Module, Sequence[Any]] | None = None,
+    ) -> "Layout":
+        """`supplied` is what the pretrained model has, and `extra_head` an objective's module with example inputs."""
+        plain = param_infos(model)
+        num_layers = max((info.layer + 1 for info in plain.values() if info.layer is not None), default=0)
         added = adapt.method.added(plain)
-        paths = dict.fromkeys(plain | added, 0)
-        check_patterns(adapt.train, paths, "adapt.train")
-        check_patterns(adapt.freeze, paths, "adapt.freeze")
-        level = levels(paths)
-        if adapt.freeze_layers > (blocks := max(level[path] for path in paths if not heads.is_head(path))):
-            raise UserError(f"adapt.freeze_layers={adapt.freeze_layers} is more than the model's {blocks} blocks.")
-        whole = {path for path, own in plain.items() if supplied and supplied.get(path) == own.shape}
+        extra = extra_head_infos(*extra_head, model, num_layers + 1) if extra_head else {}
+        infos = plain | added | extra
+        check_patterns(adapt.train, infos, "adapt.train")
+        check_patterns(adapt.freeze, infos, "adapt.freeze")
+        if adapt.freeze_layers > num_layers:
+            raise UserError(f"adapt.freeze_layers={adapt.freeze_layers} is more than the model's {num_layers} blocks.")
+        whole = {path for path, info in plain.items() if supplied and supplied.get(path) == info.shape}
 
         def learns(path: str) -> bool:
-            if matches(path, adapt.freeze) or level[path] <= (adapt.freeze_layers or -1):
+            matrix = updated_matrix(path.rpartition("/")[0] + "/", plain) if path in added else path
+            is_frozen = matches(path, adapt.freeze) or (not infos[path].in_linear and matches(matrix, adapt.freeze))
+            if is_frozen or infos[path].depth <= (adapt.freeze_layers or -1):
                 return False
-            is_new, of_task = bool(supplied) and path not in whole, model.head != "vocabulary" and heads.is_head(path)
+            is_new = path in extra or (bool(supplied) and path not in whole)
+            of_task = model.head != "vocabulary" and infos[path].part == "head"
             return is_new or of_task or matches(path, (*adapt.method.trains, *adapt.train))
 
-        trained = set() if isinstance(adapt.method, Untrained) else set(filter(learns, paths))
+        trained = set() if isinstance(adapt.method, Untrained) else set(filter(learns, infos))
         if not trained and not isinstance(adapt.method, Untrained):
             raise UserError(
                 f"adapt.method={adapt.method.option_name} leaves no weight of this model to train. Choose another,"
                 " name some in adapt.train, or freeze less."
             )
-        if packed := [path for path in sorted(trained) if stored_paths(path, model.quantization) != [path]]:
+        quantized = [path for path, info in plain.items() if model.quantization != "none" and info.is_quantizable]
+        if packed := trained.intersection(quantized):
             raise UserError(
-                f"model.quantization={model.quantization} cannot be trained, and {packed[0]} would be. Use"
+                f"model.quantization={model.quantization} cannot be trained, and {min(packed)} would be. Use"
                 " adapt.method=qlora, or quantise the finished run when you evaluate it."
             )
         brought = [path for path in plain if adapt.method.disturbs and matches(path, adapt.method.brings)]
         if stuck := [path for path in brought if path not in trained | whole]:
             raise UserError(f"{stuck[0]} would be frozen at its random start, and only disturb the model. Freeze less.")
         moving = {path.rpartition("/")[0] for path in trained & added.keys()}
-        added = {path: own for path, own in added.items() if path.rpartition("/")[0] in moving}
-        return cls(plain, added, frozenset(trained), frozenset(whole - trained), model)
+        added = {path: info for path, info in added.items() if path.rpartition("/")[0] in moving}
+        return cls(plain, added, extra, frozenset(trained), frozenset(whole - trained), model, num_layers)
 
-    def stored(self, borrowed: bool) -> dict[str, Declared]:
-        """The arrays as they lie in memory: the borrowed ones, or those that a checkpoint holds."""
-        own = {path: each for path, each in (self.plain | self.added).items() if (path in self.borrowed) == borrowed}
-        return as_stored(own, self.model.quantization)
+    @property
+    def infos(self) -> dict[str, ParamInfo]:
+        return self.plain | self.added | self.extra
+
+    def stored(self, borrowed: bool) -> dict[str, ParamInfo]:
+        """The arrays as they lie in memory: the pretrained model's, or those that a checkpoint holds."""
+        chosen = {path: info for path, info in self.infos.items() if (path in self.borrowed) == borrowed}
+        return as_stored(chosen, self.model.quantization)
 
     def count(self, trained_only: bool = False) -> int:
-        every = self.plain | self.added
-        return sum(math.prod(every[path].shape) for path in (self.trained if trained_only else every))
+        """Of the model's parameters."""
+        infos = (self.plain | self.added).items()
+        return sum(math.prod(info.shape) for path, info in infos if path in self.trained or not trained_only)
 
     def share_of_flops(self) -> float:
         """About what share of full training's work is done. Gradients stop at the lowest trained weight."""
-        level = levels(self.plain | self.added)
+        level = {path: info.depth for path, info in self.infos.items()}
         matrices = {path: math.prod(own.shape) for path, own in self.plain.items() if path.endswith("/kernel")}
         if self.model.tie_embeddings and self.model.head == "vocabulary":
             matrices["embedding"] = math.prod(self.plain["embedding"].shape)

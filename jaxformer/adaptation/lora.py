@@ -1,28 +1,31 @@
 """Low-rank updates. `Projection` says what they compute."""
 
+import dataclasses
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxformer.adaptation.arrays import Declared, Values, is_block_matrix
+from jaxformer.adaptation.arrays import Values
 from jaxformer.adaptation.methods import Method
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.layers.dropout import Dropout
-from jaxformer.layers.projection import Projection
+from jaxformer.layers.projection import Projection, update_prefix, updated_matrix
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.network import NOISE_KEY
+from jaxformer.models.params import ParamInfo
 from jaxformer.models.weights import matches
 from jaxformer.training.config import Config
 
 
 def updated(paths: Collection[str]) -> list[str]:
-    """The modules that have a low-rank update, each with its closing slash."""
+    """The prefix of each low-rank update among these paths, such as "decoder/layer_0/attention/query/"."""
     return [path.removesuffix("lora_a") for path in paths if path.endswith("/lora_a")]
 
 
@@ -45,33 +48,53 @@ class Lora(Method):
     )
     dora: bool = setting(False, "Train each output's length apart from its direction, as in DoRA.")
 
-    def added(self, weights: Mapping[str, Declared]) -> dict[str, Declared]:
-        kernels, added = [path for path in weights if path.endswith("/kernel")], {}
+    def added(self, weights: Mapping[str, ParamInfo]) -> dict[str, ParamInfo]:
+        added = {}
+        for path in self._targets(weights):
+            info = weights[path]
+            if self.dropout and not info.in_linear:
+                raise UserError(
+                    f"adapt.{self.option_name}.dropout needs a matrix's input, and only a Linear shows that. Make"
+                    f" {path} with Linear, leave it out of the targets, or set the dropout to 0."
+                )
+            (*count, inputs, outputs), (*axis, of_inputs, of_outputs) = info.shape, info.axes
+            prefix, like = (
+                update_prefix(path, info.in_linear),
+                partial(dataclasses.replace, info, role="lora", makes_logits=False),
+            )
+            added[f"{prefix}lora_a"] = like(shape=(*count, inputs, self.rank), axes=(*axis, of_inputs, None))
+            added[f"{prefix}lora_b"] = like(shape=(*count, self.rank, outputs), axes=(*axis, None, of_outputs))
+            if self.dora:
+                added[f"{prefix}lora_magnitude"] = like(
+                    shape=(*count, outputs), axes=(*axis, of_outputs), role="vector"
+                )
+        return added
+
+    def _targets(self, weights: Mapping[str, ParamInfo]) -> list[str]:
+        projections = [path for path, info in weights.items() if info.is_projection]
         for pattern in self.targets:
-            if not any(matches(path, [pattern]) for path in kernels):
-                names = dict.fromkeys(name for path in kernels for name in path.split("/")[:-1])
+            if not any(matches(path, [pattern]) for path in projections):
+                names = dict.fromkeys(name for path in projections for name in path.removesuffix("/kernel").split("/"))
                 raise UserError(
                     f"adapt.{self.option_name}.targets has {pattern!r}, which matches no projection. Their paths"
                     f" consist of: {', '.join(names)}. The embeddings, and a readout that is tied to them, are none."
                 )
-        for path in kernels:
-            if matches(path, self.targets) if self.targets else is_block_matrix(path):
-                (*count, inputs, outputs), (*axis, of_inputs, of_outputs) = weights[path][:2]
-                module = path.removesuffix("kernel")
-                added[f"{module}lora_a"] = Declared((*count, inputs, self.rank), (*axis, of_inputs, None))
-                added[f"{module}lora_b"] = Declared((*count, self.rank, outputs), (*axis, None, of_outputs))
-                if self.dora:
-                    added[f"{module}lora_magnitude"] = Declared((*count, outputs), (*axis, of_outputs))
-        return added
+        return [
+            path
+            for path in projections
+            if (matches(path, self.targets) if self.targets else weights[path].is_lora_target)
+        ]
 
-    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, ParamInfo], key: jax.Array) -> Values:
         values = {}
-        for module in updated(new):
-            shape, own = new[f"{module}lora_a"].shape, jax.random.fold_in(key, _number(module))
-            values[f"{module}lora_a"] = jax.random.uniform(own, shape, minval=-1) * shape[-2] ** -0.5  # As in PEFT.
-            values[f"{module}lora_b"] = jnp.zeros(new[f"{module}lora_b"].shape)
+        for prefix in updated(new):
+            shape, fork = new[f"{prefix}lora_a"].shape, jax.random.fold_in(key, _number(prefix))
+            values[f"{prefix}lora_a"] = jax.random.uniform(fork, shape, minval=-1) * shape[-2] ** -0.5  # As in PEFT.
+            values[f"{prefix}lora_b"] = jnp.zeros(new[f"{prefix}lora_b"].shape)
             if self.dora:
-                values[f"{module}lora_magnitude"] = Projection.of(weights, module).norms()
+                matrix = weights.get(updated_matrix(prefix, weights))  # None if it is quantised.
+                base = Projection.of(weights, prefix) if matrix is None else Projection(matrix)
+                values[f"{prefix}lora_magnitude"] = base.norms()
         return values
 
     def constants(self, paths: Collection[str]) -> Values:
@@ -81,8 +104,8 @@ class Lora(Method):
     def noise(self, paths: Collection[str], dropout: Dropout) -> Values:
         if dropout.keys is None or (isinstance(self.dropout, float) and not self.dropout):
             return {}
-        own = Dropout(dropout.fork(NOISE_KEY).keys, self.dropout)
-        return {f"{module}dropout": own.fork(_number(module)) for module in updated(paths)}
+        noise = Dropout(dropout.fork(NOISE_KEY).keys, self.dropout)
+        return {f"{module}dropout": noise.fork(_number(module)) for module in updated(paths)}
 
 
 @register("method", "qlora")

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxformer.adaptation.arrays import Declared, Values
+from jaxformer.adaptation.arrays import Values
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.registry import Option, register
 from jaxformer.core.settings import setting
 from jaxformer.layers.dropout import Dropout
 from jaxformer.models import heads
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.params import ParamInfo
 from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
@@ -30,11 +31,11 @@ class Method(Option):
         """The config fields that it sets, by dotted path."""
         return {}
 
-    def added(self, weights: Mapping[str, Declared]) -> dict[str, Declared]:
+    def added(self, weights: Mapping[str, ParamInfo]) -> dict[str, ParamInfo]:
         """Variables beyond the architecture's weights, which a layer looks for."""
         return {}
 
-    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, ParamInfo], key: jax.Array) -> Values:
         """The first values of what it has added, and of any other `new` weights that should not start at random."""
         return {}
 
@@ -77,7 +78,7 @@ class Head(Method):
     def changes(self, config: Config) -> dict[str, Any]:
         return {"model.tie_embeddings": False} if config.model.head == "vocabulary" else {}
 
-    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, ParamInfo], key: jax.Array) -> Values:
         # Under muP a tied readout's logits are divided by the widening, and an untied one's are not.
         return {"readout/kernel": weights["embedding"].T / model.width_mult} if "readout/kernel" in new else {}
 
@@ -142,7 +143,7 @@ class Prompt(Method):
             changes["data.packing"] = "none"
         return changes
 
-    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, Declared], key: jax.Array) -> Values:
+    def start(self, model: ModelConfig, weights: Values, new: Mapping[str, ParamInfo], key: jax.Array) -> Values:
         if "prompt" not in new or "embedding" not in weights:
             return {}
         return {"prompt": jax.random.choice(key, weights["embedding"], (self.tokens,))}

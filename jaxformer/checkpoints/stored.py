@@ -12,6 +12,7 @@ import jax
 from jaxformer import storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.core.errors import LESS_MEMORY, UserError, remedy_for
+from jaxformer.models.weights import EXTRA_HEAD
 
 Arrays = dict[str, jax.ShapeDtypeStruct]
 
@@ -38,7 +39,8 @@ class Checkpoint:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         with self._reading():
             stored = checkpoints.shapes(self.path)
-        return {path.removeprefix("params/"): shape for path, shape in stored.items() if path.startswith("params/")}
+        params = {path.removeprefix("params/"): shape for path, shape in stored.items() if path.startswith("params/")}
+        return {path: shape for path, shape in params.items() if not path.startswith(f"{EXTRA_HEAD}/")}
 
     def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         with self._reading():

@@ -7,12 +7,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxformer.adaptation.arrays import Values, declared_by
+from jaxformer.adaptation.arrays import Values
 from jaxformer.core.settings import all_fields
 from jaxformer.core.validate import build, flatten, typed_fields
 from jaxformer.inference.model import LoadedModel
 from jaxformer.kernels.config import Quantization
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.params import param_infos
 from jaxformer.models.weights import nested
 from jaxformer.parallel.config import MeshConfig, Precision
 from jaxformer.parallel.mesh import mesh_of
@@ -69,5 +70,5 @@ def base_model(
     model = weight_matching.model_of(base, base.head, fields | Precision.of(like).as_fields())
     if cache is None:
         return as_loaded(base, model, {}, mesh)
-    wanted = weight_matching.to_read(base, model, declared_by(model), mesh)
+    wanted = weight_matching.to_read(base, model, param_infos(model), mesh)
     return as_loaded(base, model, arrays_of(read_frozen(base.weights, wanted, kind, cache)), mesh)

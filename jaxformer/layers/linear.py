@@ -29,7 +29,7 @@ def default_axes(shape: tuple[int, ...], width: int) -> Axes:
 
 
 class Annotated(nn.Partitioned):
-    """A parameter as `init` returns it, boxed with the axes and the role that its maker gave. None leaves a default."""
+    """A parameter as `init` returns it, boxed with the axes and the role that its maker gave. Either may be empty."""
 
     role: ParamRole | None = struct.field(pytree_node=False, default=None)
 
@@ -54,7 +54,7 @@ def weight(
 
     def draw(key: jax.Array) -> Annotated:
         value = mean + std * jax.random.normal(key, shape, jnp.float32) if std else jnp.full(shape, mean, jnp.float32)
-        return Annotated(value, axes or (None,) * len(shape), role=role)
+        return Annotated(value, axes or (), role=role)
 
     return nn.unbox(module.param(name, draw))
 

@@ -1,6 +1,6 @@
 """The variables of one `Linear`, and the matrix that they stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxformer.kernels.quantization import Quantized, dequantize
 
 Matrix = Float[Array, "*experts inputs outputs"]
+_BESIDE = "_lora/"
 
 
 class Projection(NamedTuple):
@@ -44,3 +45,25 @@ class Projection(NamedTuple):
         if self.lora_a is None:
             return kernel
         return kernel + self.lora_scale * jnp.matmul(self.lora_a, self.lora_b, precision="highest")
+
+
+def update_prefix(path: str, in_linear: bool) -> str:
+    """Where a matrix's low-rank update is kept: in its `Linear`, or else beside it under a name of its own."""
+    return path.removesuffix("kernel") if in_linear else path + _BESIDE
+
+
+def updated_matrix(prefix: str, paths: Container[str]) -> str:
+    """The inverse of `update_prefix`."""
+    bare = prefix.removesuffix(_BESIDE)
+    return bare if bare in paths else prefix + "kernel"
+
+
+def merge_bare_updates(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a `Linear` applies an update itself. Any other matrix gets its update added before the model reads it."""
+    merged = dict(values)
+    for path in values:
+        if (prefix := path + _BESIDE) + "lora_a" in values:
+            merged[path] = Projection(
+                values[path], *(merged.pop(prefix + n, None) for n in Projection._fields[1:])
+            ).merged()
+    return merged

@@ -181,7 +181,8 @@ class DualEncoder(BesideText):
         return Decoder() if self.causal_text else Encoder()
 
     def dummy_inputs(self) -> list[dict[str, Any]]:
-        return [*super().dummy_inputs(), {"pixels": self.dummy_image()}]
+        text, image = super().dummy_inputs(), [{"pixels": self.dummy_image()}]
+        return image + text if self.causal_text else text + image  # An encoder's layers count before a decoder's.
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, images=1)

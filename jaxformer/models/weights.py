@@ -1,4 +1,4 @@
-"""Trees of arrays by path. Paths are one vocabulary for decay, optimizers, sharding and checkpoints."""
+"""Trees of arrays by path. Paths name weights in checkpoints, and in the patterns of a config."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.parallel.spanning import whole
 
 Tree = Any
+EXTRA_HEAD = "extra_head"  # Under this name a run keeps the weights that its objective owns, beside the model's.
 
 
 def path_name(path: Any) -> str:

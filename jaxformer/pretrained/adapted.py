@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from jaxformer.checkpoints.stored import Arrays, Weights
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
 from jaxformer.kernels.config import Quantization
-from jaxformer.layers.projection import Projection
+from jaxformer.layers.projection import Projection, merge_bare_updates, updated_matrix
 from jaxformer.parallel import spanning
 from jaxformer.parallel.mesh import one_device, sharding
 from jaxformer.pretrained.frozen import Frozen, arrays_of, by_layer, read_frozen, stored, stored_like
@@ -66,12 +66,12 @@ class Adapted:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        theirs = self._weights.shapes if self.borrowed else {}
-        if lacking := self.borrowed - theirs.keys():
+        of_base = self._weights.shapes if self.borrowed else {}
+        if lacking := self.borrowed - of_base.keys():
             raise UserError(
                 f"{self.name} is an adapter for another base: {self.base.spec} has no {min(lacking)}. {REMEDY}"
             )
-        shapes = {path: theirs[path] for path in self.borrowed}
+        shapes = {path: of_base[path] for path in self.borrowed}
         for path, shape in self.own.shapes.items():
             module, _, name = path.rpartition("/")
             if name == "codes":
@@ -79,7 +79,7 @@ class Adapted:
             elif name != "scales" and not name.startswith("lora_"):
                 shapes[path] = shape
         for path, (*_, inputs, rank) in ((p, x) for p, x in self.own.shapes.items() if p.endswith("/lora_a")):
-            kernel, b = shapes.get(path.replace("lora_a", "kernel"), ()), self.own.shapes.get(path[:-1] + "b", ())
+            kernel, b = shapes.get(_matrix_of(path, shapes), ()), self.own.shapes.get(path[:-1] + "b", ())
             if not kernel or (kernel[-2], *b[-2:]) != (inputs, rank, kernel[-1]):
                 raise UserError(f"{self.name} is damaged or for another base: {path} does not fit its matrix. {REMEDY}")
         return shapes
@@ -103,9 +103,9 @@ class Adapted:
         for group in by_layer(wanted):
             values = self._unchecked(group, self.quantization, None)
             for path, like in group.items():
-                own = Projection.of(values, path.removesuffix("kernel")) if path.endswith("/kernel") else None
-                plain = own is None or (own.lora_a is None and path in values)
-                merged[path] = values[path] if plain else _merger(like.sharding)(own)
+                parts = Projection.of(values, path.removesuffix("kernel")) if path.endswith("/kernel") else None
+                plain = parts is None or (parts.lora_a is None and path in values)
+                merged[path] = values[path] if plain else _merger(like.sharding)(parts)
         self._check()
         return merged
 
@@ -115,19 +115,18 @@ class Adapted:
         return self.base.weights
 
     def _unchecked(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
-        everywhere, own = sharding(next(iter(wanted.values())).sharding.mesh), Arrays()
-        modules = {path.removesuffix("/kernel") for path in wanted}
+        everywhere, saved = sharding(next(iter(wanted.values())).sharding.mesh), Arrays()
         for path, like in wanted.items():
-            own |= {} if path in self.borrowed else stored_like(path, like, self.quantization)
+            saved |= {} if path in self.borrowed else stored_like(path, like, self.quantization)
         for path, shape in self.own.shapes.items():
-            if path.rpartition("/lora_")[0] in modules:
-                own[path] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere)
-        values = {
-            name: x for path, array in self.own.read(own).items() for name, x in stored(path, array, kind).items()
-        }
-        constants = {path: np.float32(x) for path, x in self.constants.items() if path.rpartition("/")[0] in modules}
-        borrowed = self._borrow({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
-        return values | spanning.from_each_host(constants, everywhere) | borrowed
+            if path.rpartition("/")[2].startswith("lora_") and _matrix_of(path, wanted) in wanted:
+                saved[path] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere)
+        values: Values = {}
+        for path, array in self.own.read(saved).items():
+            values |= stored(path, array, saved[path], kind)
+        constants = {path: np.float32(x) for path, x in self.constants.items() if _matrix_of(path, wanted) in wanted}
+        of_base = self._borrow({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
+        return merge_bare_updates(values | spanning.from_each_host(constants, everywhere) | of_base)
 
     def _borrow(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
         frozen = read_frozen(self._weights, wanted, kind, cache) if wanted else {}
@@ -145,6 +144,11 @@ class Adapted:
                 f"{self.name} is an adapter for another base: the weights of {self.base.spec} are not those that it"
                 f" was trained on. {REMEDY}"
             )
+
+
+def _matrix_of(path: str, paths: Container[str]) -> str:
+    """The matrix that a part of a low-rank update belongs to."""
+    return updated_matrix(path.rpartition("/")[0] + "/", paths)
 
 
 @lru_cache(16)

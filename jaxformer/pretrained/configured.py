@@ -7,7 +7,6 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxformer import storage
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints.checkpoints import split_at
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.stored import Arrays
@@ -17,6 +16,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.settings import all_fields
 from jaxformer.core.validate import build, flatten, typed_fields
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.params import param_infos
 from jaxformer.models.precision import resolved
 from jaxformer.parallel.mesh import one_device
 from jaxformer.parallel.target import target_of
@@ -46,7 +46,7 @@ def configured_model(
     changes = typed_fields(fields, dict(all_fields(ModelConfig, "model.")))
     mesh = mesh or one_device()
     config = resolved(weight_matching.model_of(base, base.head, {"model.dtype": base.dtype} | changes), target_of(mesh))
-    return base, config, weight_matching.to_read(base, config, declared_by(config), mesh)
+    return base, config, weight_matching.to_read(base, config, param_infos(config), mesh)
 
 
 def run_saved_imports(model: PathLike) -> None:

@@ -66,6 +66,8 @@ def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out
     notes: dict[str, Any] = {"sha256": weights.sha256, "quantization": weights.quantization, "labels": config.labels}
     notes |= {"usage": source.usage._asdict(), "jaxformer_format": FORMAT}
     values, base = jax.device_get(weights.variables(arrays, weights.quantization)), weights.base
+    if bare := weights.constants.keys() - values.keys():
+        raise UserError(f"PEFT's format updates only a Linear, and has no place for {min(bare)}. Leave out --adapter.")
     assert base.weights
     if not isinstance(base.weights, Imported):
         logger.warning(

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxformer.adaptation.arrays import Values, quantized_shapes, stored_paths
+from jaxformer.adaptation.arrays import Quantizable, Values, quantized_paths, quantized_shapes
 from jaxformer.checkpoints.stored import Arrays, Weights
 from jaxformer.core.record import digest
 from jaxformer.kernels.config import Quantization
@@ -36,14 +36,14 @@ _kept: list[list[Frozen]] = []
 def read_frozen(weights: Weights, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> dict[str, Frozen]:
     """Given the `cache` that identifies the weights, arrays are shared with other readers, so none may be donated."""
     identity = digest(weights.identity(cache)) if cache else object()
-    keys = {path: (identity, path, path in stored_paths(path, kind) or kind, x.sharding) for path, x in wanted.items()}
+    keys = {path: (identity, path, _kind_for(x, kind), x.sharding) for path, x in wanted.items()}
     found = {path: known for path, key in keys.items() if (known := _in_use.get(key))}
     if cache:  # Hosts collect garbage at different times, and all must read and hash the same arrays.
         common = set.intersection(*map(set, hosts.gather(sorted(found), "sharing frozen weights")))
         found = {path: known for path, known in found.items() if path in common}
     for group in by_layer({path: x for path, x in wanted.items() if path not in found}):
         for path, array in weights.read(group).items():
-            found[path] = _in_use[keys[path]] = Frozen(stored(path, array, kind), sha256(array))
+            found[path] = _in_use[keys[path]] = Frozen(stored(path, array, wanted[path], kind), sha256(array))
     return found
 
 
@@ -57,19 +57,23 @@ def by_layer(wanted: Arrays) -> Iterator[Arrays]:
 
 
 def stored_like(path: str, like: Any, kind: Quantization) -> Arrays:
-    """The shapes and shardings of what stands for a weight."""
-    if (names := stored_paths(path, kind)) == [path]:
+    """The shapes and shardings of what stands for a wanted weight."""
+    if _kind_for(like, kind) == "none":
         return {path: like}
     return {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=fitted(like.sharding, x.shape))
-        for name, x in zip(names, quantized_shapes(like.shape, kind), strict=True)
+        for name, x in zip(quantized_paths(path), quantized_shapes(like.shape, kind), strict=True)
     }
 
 
-def stored(path: str, array: jax.Array, kind: Quantization) -> Values:
-    if path in (parts := stored_like(path, array, kind)):
-        return parts
+def stored(path: str, array: jax.Array, like: Any, kind: Quantization) -> Values:
+    if path in (parts := stored_like(path, like, kind)):
+        return {path: array}
     return dict(zip(parts, _quantizer(kind, *(x.sharding for x in parts.values()))(array), strict=True))
+
+
+def _kind_for(like: Any, kind: Quantization) -> Quantization:
+    return kind if isinstance(like, Quantizable) else "none"
 
 
 @lru_cache(64)

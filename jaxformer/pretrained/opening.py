@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import check_format
 from jaxformer.checkpoints.stored import Checkpoint, Weights
@@ -17,6 +16,7 @@ from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import Head
+from jaxformer.models.params import param_infos
 from jaxformer.objectives.task import Task
 from jaxformer.pretrained.adapted import Adapted, base_of
 from jaxformer.pretrained.assembled import assembled
@@ -128,7 +128,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
     offered = base.offers(file.head, file.labels).keys()
-    borrowed = frozenset(offered & declared_by(file.model).keys() - file.shapes.keys())
+    borrowed = frozenset(offered & param_infos(file.model).keys() - file.shapes.keys())
     return dataclasses.replace(
         base,
         spec=spec,

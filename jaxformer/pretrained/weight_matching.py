@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxformer.adaptation.arrays import Declared
+from jaxformer.adaptation.arrays import Quantizable
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.validate import Flat
 from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.fields import model_config, model_fields
+from jaxformer.models.params import ParamInfo
 from jaxformer.models.weights import matches
 from jaxformer.pretrained.inherited import NOT_ARCHITECTURE
 from jaxformer.pretrained.model import Pretrained
@@ -31,7 +32,7 @@ def model_of(base: Pretrained, head: Head, overrides: Flat) -> ModelConfig:
 
 
 def to_read(
-    base: Pretrained, model: ModelConfig, declared: dict[str, Declared], mesh: Mesh, new: Sequence[str] | None = None
+    base: Pretrained, model: ModelConfig, infos: dict[str, ParamInfo], mesh: Mesh, new: Sequence[str] | None = None
 ) -> Arrays:
     """The stored arrays that `model` takes, with the shardings of its own.
 
@@ -41,7 +42,7 @@ def to_read(
         return {}
     stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
     anew = () if new is None else (*new, *base.lacks)
-    wanted = {path: own.shape for path, own in declared.items() if path in offered or not matches(path, anew)}
+    wanted = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, anew)}
     same_head = base.has_head(model.head, model.labels)
     problems, fresh = [], []
     for path, shape in wanted.items():
@@ -70,7 +71,12 @@ def to_read(
         warn_once(logger, f"{base.spec} {why}, so these start at random: {_some(fresh)}.")
     if unused := [found[0] for path in stored if path not in wanted and (found := re.match(r"\w+/layer_\d+", path))]:
         warn_once(logger, f"Not used from {base.spec}: {_some(unused)}.")
-    return {path: declared[path]._replace(shape=offered[path]).on(mesh) for path in wanted if path in offered}
+    return {path: _as_wanted(infos[path], offered[path], mesh) for path in wanted if path in offered}
+
+
+def _as_wanted(info: ParamInfo, shape: tuple[int, ...], mesh: Mesh) -> jax.ShapeDtypeStruct:
+    array = dataclasses.replace(info, shape=shape).on(mesh)
+    return Quantizable(shape, array.dtype, sharding=array.sharding) if info.is_quantizable else array
 
 
 def grown(path: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

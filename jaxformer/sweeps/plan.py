@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints.folder import read_versioned
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import warn_of_unused
 from jaxformer.core.validate import Flat, flatten
 from jaxformer.evaluation.scoring import draws
+from jaxformer.models.params import param_infos
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import AUTO, Precision
 from jaxformer.sweeps import halving
@@ -153,4 +153,4 @@ def _ignores_seed(trial: Trial, experiment: Experiment) -> bool:
         return False
     task = corpus_of(config, trial.opened).task
     offered = base.offers(task.model.head, task.labels)
-    return all(offered.get(path) == own.shape for path, own in declared_by(task.model).items())
+    return all(offered.get(path) == own.shape for path, own in param_infos(task.model).items())

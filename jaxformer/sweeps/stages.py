@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.core import record
 from jaxformer.models.config import ModelConfig
+from jaxformer.models.params import param_infos
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import OpenedModels, of_run, open_model
 from jaxformer.training.config import Config
@@ -28,7 +28,7 @@ class Promised:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {path: own.shape for path, own in declared_by(self.model).items()}
+        return {path: info.shape for path, info in param_infos(self.model).items()}
 
     def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         return self._kept.read(wanted)

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxformer.adaptation.arrays import Declared, as_stored, declared_by
+from jaxformer.adaptation.arrays import as_stored
 from jaxformer.adaptation.layout import Layout
 from jaxformer.kernels.choice import Choice
 from jaxformer.kernels.dispatch import recording_choices, recording_requests
 from jaxformer.layers.scores import Term
+from jaxformer.models.params import ParamInfo, param_infos
 from jaxformer.models.weights import Tree, by_path, check_patterns, map_by_path, nested
 from jaxformer.objectives.model import Features
 from jaxformer.parallel.mesh import sharding
@@ -53,9 +54,9 @@ class CompiledSteps:
         self._initialisers: dict[Shapes, Callable[..., TrainState]] = {}
         self.layout = layout = structure.layout
         trained = dict.fromkeys(layout.trained, 0)
-        check_patterns(structure.no_decay, dict.fromkeys(layout.plain | layout.added, 0), "optim.no_decay")
+        check_patterns(structure.no_decay, dict.fromkeys(layout.infos, 0), "optim.no_decay")
         check_patterns(structure.lr_patterns if trained else (), trained, "optim.lr_scales", "trained weight")
-        self.others = {name: declared_by(model) for name, model in structure.others}
+        self.others = {name: param_infos(model) for name, model in structure.others}
         frozen = {"base": _placed(layout.stored(True), mesh), "frozen": self.other_weights(mesh)}
         self._number_shardings = dict.fromkeys(self._numbers, self.replicated) | jax.tree.map(
             lambda x: x.sharding, frozen
@@ -160,7 +161,7 @@ def bytes_of(step: Any) -> int:
     return held + used.temp_size_in_bytes
 
 
-def _placed(arrays: dict[str, Declared], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+def _placed(arrays: dict[str, ParamInfo], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     return {path: own.on(mesh) for path, own in arrays.items()}
 
 

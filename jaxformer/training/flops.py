@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from jaxformer.adaptation.arrays import Declared, as_stored, declared_by
+from jaxformer.adaptation.arrays import as_stored
 from jaxformer.kernels.flops import Flops, count_flops
+from jaxformer.models.params import ParamInfo, param_infos
 from jaxformer.models.weights import nested
 from jaxformer.objectives.model import Features
 from jaxformer.parallel.target import target
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.static_config import Hyperparams, StaticConfig
-from jaxformer.training.step import _training_scores
+from jaxformer.training.step import training_scores
 
 
 def step_flops(structure: StaticConfig, features: Features, numbers: Hyperparams) -> tuple[Flops, ...]:
@@ -35,15 +36,15 @@ def _traced(structure: StaticConfig, tree: Any, shapes: tuple[jax.ShapeDtypeStru
         structure = dataclasses.replace(structure, model=dataclasses.replace(structure.model, scan_layers=False))
     kept = _shapes(layout.stored(False))
     trained = {path: kept.pop(path) for path in sorted(layout.trained)}
-    others = {name: _shapes(as_stored(declared_by(model), model.quantization)) for name, model in structure.others}
+    others = {name: _shapes(as_stored(param_infos(model), model.quantization)) for name, model in structure.others}
     numbers |= {"base": _shapes(layout.stored(True)), "frozen": others}
 
     def losses(trained: dict[str, Any], kept: dict[str, Any], features: Features, numbers: Hyperparams) -> Any:
         keys = jax.random.split(jax.random.key(0), len(jax.tree.leaves(features)[0]))
-        return _training_scores(structure, nested(trained | kept), numbers, (features, keys)).losses
+        return training_scores(structure, nested(trained | kept), numbers, (features, keys)).losses
 
     return tuple(count_flops(losses, trained, kept, features, numbers))
 
 
-def _shapes(arrays: dict[str, Declared]) -> dict[str, jax.ShapeDtypeStruct]:
+def _shapes(arrays: dict[str, ParamInfo]) -> dict[str, jax.ShapeDtypeStruct]:
     return {path: jax.ShapeDtypeStruct(array.shape, array.dtype) for path, array in arrays.items()}

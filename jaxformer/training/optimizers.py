@@ -1,14 +1,19 @@
-"""Update rules. Clipping and weight decay belong to the step, so they mean the same under each."""
+"""Update rules. Clipping and weight decay are applied around them, so they mean the same under each."""
 
+import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import reduce
+from operator import getitem
+from typing import Self
 
 import jax
 import optax
 
+from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option, register
 from jaxformer.core.settings import derived, setting
-from jaxformer.models.weights import Tree, map_by_path, matches
+from jaxformer.models.params import ParamInfo
+from jaxformer.models.weights import Tree
 from jaxformer.parallel.precision import computing_in
 
 
@@ -18,8 +23,41 @@ class Optimizer(Option):
         raise NotImplementedError
 
     def width_power(self, path: str) -> float:
-        """Under muP, a weight's rate is multiplied by the widening to this power. These suit Adam and its like."""
-        return -1.0 if path.endswith("/kernel") else 0.0
+        """Under muP, a weight's rate is multiplied by width / base_width to this power. The default suits Adam."""
+        return -1.0 if self.info(path).is_projection else 0.0
+
+    def eval_params(self, params: Tree, previous: Tree, state: Tree, step: jax.Array) -> Tree:
+        """The weights to evaluate, save and load after `step` updates, such as an average of `params`.
+
+        `previous` is what this returned a step ago, or the first weights. `state` is that of `build`'s transformation.
+        """
+        return params
+
+    def gradient_params(self, params: Tree, averaged: Tree) -> Tree:
+        """Where the gradient and the weight decay are taken, given the last `eval_params`."""
+        return params
+
+    @property
+    def averages(self) -> bool:
+        return type(self).eval_params is not Optimizer.eval_params
+
+    @property
+    def param_infos(self) -> Tree:
+        """A `ParamInfo` for each trained weight, in a tree like the gradients."""
+        if "_param_infos" not in vars(self):
+            raise UserError(
+                f"{type(self).__name__} has not been told its weights. Call .for_params(param_infos) on it."
+            )
+        return vars(self)["_param_infos"]
+
+    def info(self, path: str) -> ParamInfo:
+        return reduce(getitem, path.split("/"), self.param_infos)
+
+    def for_params(self, param_infos: Tree) -> Self:
+        """A copy that knows which weights it updates."""
+        bound = copy.copy(self)
+        vars(bound)["_param_infos"] = param_infos
+        return bound
 
     def for_dtype(self, dtype: str) -> "Optimizer":
         """The optimizer of a model that computes in this type."""
@@ -54,12 +92,9 @@ class Muon(AdamW):
 
     def width_power(self, path: str) -> float:
         # An orthogonal update with entries of a fixed size stretches its input by the root of the width.
-        return -0.5 if _is_orthogonalised(path) else super().width_power(path)
+        return -0.5 if self.info(path).is_block_matrix else super().width_power(path)
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:
-        def label(path: str, _: jax.Array) -> str:
-            return "muon" if _is_orthogonalised(path) else "adam"
-
         def matrices(params: Tree) -> Tree:
             # Left to itself, Optax would quietly give the experts' stacked matrices to Adam.
             return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params)
@@ -73,15 +108,8 @@ class Muon(AdamW):
         )
         # Muon's authors iterate in bfloat16, so beside a bfloat16 model true float32 would only cost time.
         muon = optax.GradientTransformation(muon.init, computing_in(self.model_dtype, muon.update))
-        return optax.partition({"muon": muon, "adam": super().build(lr)}, partial(map_by_path, label))
-
-
-def _is_orthogonalised(path: str) -> bool:
-    return matches(path, ["layer_*/*/kernel"]) and not matches(path, ["router"])
-
-
-def _makes_logits(path: str) -> bool:
-    return matches(path, ["readout/kernel", "classifier/kernel", "router/kernel"])
+        labels = jax.tree.map(lambda info: "muon" if info.is_block_matrix else "adam", self.param_infos)
+        return optax.partition({"muon": muon, "adam": super().build(lr)}, labels)
 
 
 @register("optimizer", "adafactor")
@@ -95,7 +123,7 @@ class Adafactor(Optimizer):
 
     def width_power(self, path: str) -> float:
         if self.relative:  # The weights' own size has shrunk, by all that is needed or by its root.
-            return 0.0 if _makes_logits(path) else super().width_power(path) / 2
+            return 0.0 if self.info(path).makes_logits else super().width_power(path) / 2
         return super().width_power(path)
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:
@@ -112,9 +140,10 @@ class Sgd(Optimizer):
 
     def width_power(self, path: str) -> float:
         # Gradients shrink with the width, but for the readout's and for what has no side that grows.
-        if matches(path, ["readout_bias", "classifier/bias"]):
-            return 0.0
-        return -1.0 if _makes_logits(path) else 0.0 if path.endswith("/kernel") else 1.0
+        info = self.info(path)
+        if info.makes_logits:
+            return 0.0 if info.role == "vector" else -1.0
+        return 0.0 if info.is_projection else 1.0
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:
         return optax.sgd(lr, self.momentum, self.nesterov)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.checkpoints.stored import Arrays
 from jaxformer.core import record, registry
@@ -18,6 +17,7 @@ from jaxformer.inference.config import DecodeConfig, PromptConfig
 from jaxformer.inference.loading import base_model
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.heads import is_head
+from jaxformer.models.params import param_infos
 from jaxformer.models.weights import Tree, by_path, nested
 from jaxformer.objectives.task import Task
 from jaxformer.parallel import hosts
@@ -126,7 +126,7 @@ class Retention:
             model = dataclasses.replace(model, head=its.head, labels=its.labels)
             values = {path: x for path, x in values.items() if not is_head(path)}
             stacks = {path.partition("/")[0] for path in values}
-            wanted: Arrays = to_read(base, its, declared_by(its), self._mesh)
+            wanted: Arrays = to_read(base, its, param_infos(its), self._mesh)
             lacking = {path: like for path, like in wanted.items() if path.partition("/")[0] not in stacks}
             values |= arrays_of(read_frozen(base.weights, lacking, model.quantization, self.config.cache))
         after = dataclasses.replace(self._blank, config=model, params=nested(values), name="this model", _derived={})

@@ -5,26 +5,31 @@ import dataclasses
 import flax.linen as nn
 import jax
 
-from jaxformer.adaptation.arrays import Values, stored_paths
+from jaxformer.adaptation.arrays import Values, quantized_paths
 from jaxformer.kernels.quantization import quantize
 from jaxformer.models.network import random_params
-from jaxformer.models.weights import Tree, by_path, nested
+from jaxformer.models.weights import EXTRA_HEAD, Tree, by_path, nested
 from jaxformer.pretrained.weight_matching import grown
-from jaxformer.training.static_config import Hyperparams, StaticConfig
-from jaxformer.training.step import ADDED, INIT, key_of
+from jaxformer.training.static_config import Hyperparams, StaticConfig, Stream, key_of
 
 
-def initial_params(structure: StaticConfig, numbers: Hyperparams, pretrained: Values) -> Tree:
+def initial_params(static: StaticConfig, hyperparams: Hyperparams, pretrained: Values) -> Tree:
     """What a checkpoint holds. The compiler drops the random values that are not used."""
-    layout, model = structure.layout, structure.model
+    layout, model = static.layout, static.model
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # No mesh divides this one token.
         plain = dataclasses.replace(model, attention_backend="reference")
-        random = by_path(nn.unbox(random_params(plain, key_of(numbers, INIT))))
-    own: Values = {}
+        random = by_path(nn.unbox(random_params(plain, key_of(hyperparams, Stream.INIT))))
+        params: Values = {}
+        if layout.extra:
+            module, inputs = static.objective.extra_head(plain), static.objective.extra_head_inputs(plain)
+            made = module.init(key_of(hyperparams, Stream.EXTRA_HEAD), *inputs)  # type: ignore[union-attr]
+            params = by_path({EXTRA_HEAD: nn.unbox(made["params"])})
     for path in sorted(random.keys() - layout.borrowed):
         value = grown(path, pretrained[path], random[path].shape) if path in pretrained else random[path]
-        names = stored_paths(path, model.quantization)
-        own.update(zip(names, [value] if names == [path] else quantize(value, model.quantization), strict=True))
-    new = {path: each for path, each in layout.plain.items() if path not in pretrained and path not in layout.borrowed}
-    added = structure.adapt.method.start(model, own | numbers["base"], new | layout.added, key_of(numbers, ADDED))
-    return nested(own | added)
+        if model.quantization != "none" and layout.plain[path].is_quantizable:
+            params.update(zip(quantized_paths(path), quantize(value, model.quantization), strict=True))
+        else:
+            params[path] = value
+    new = {path: info for path, info in layout.plain.items() if path not in pretrained and path not in layout.borrowed}
+    weights, key = params | hyperparams["base"], key_of(hyperparams, Stream.ADAPTATION)
+    return nested(params | static.adapt.method.start(model, weights, new | layout.added, key))

@@ -1,6 +1,7 @@
-"""A config in two halves: the structure that is compiled in, and the numbers that the compiled step takes."""
+"""A config in two halves: the static part that is compiled in, and the hyperparameters that the compiled step takes."""
 
 import dataclasses
+import enum
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,17 +23,27 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.frozen_models import other_model
 from jaxformer.training.optimizers import Optimizer
 
-Hyperparams = dict[str, Any]
+Hyperparams = dict[str, Any]  # The numbers, and under "base" and "frozen" the weights that no step changes.
+
+
+class Stream(enum.IntEnum):
+    """The independent random streams of a run's seed."""
+
+    INIT, DROPOUT, ADAPTATION, EXTRA_HEAD = range(4)
+
+
+def key_of(hyperparams: Hyperparams, stream: Stream) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(hyperparams["seed"]), int(stream))
 
 
 @dataclass(frozen=True)
 class StaticConfig:
-    """Trials with equal structures share their executables."""
+    """Trials in which this is equal share their executables."""
 
     model: ModelConfig
     adapt: AdaptConfig
     supplied: frozenset[tuple[str, tuple[int, ...]]]  # The pretrained model's shapes, if any weight is frozen.
-    others: tuple[tuple[str, ModelConfig], ...]  # Their weights travel with the numbers, under "frozen".
+    others: tuple[tuple[str, ModelConfig], ...]  # Those that the objective consults, such as a teacher.
     objective: Objective
     optimizer: Optimizer
     microbatches: int
@@ -47,14 +58,17 @@ class StaticConfig:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout.of(self.model, self.adapt, dict(self.supplied))
+        module = self.objective.extra_head(model := resolved(self.model))
+        extra_head = None if module is None else (module, self.objective.extra_head_inputs(model))
+        return Layout.of(self.model, self.adapt, dict(self.supplied), extra_head)
 
     def on(self, device: Target) -> "StaticConfig":
         """With the precision that "auto" means there."""
         model = resolved(self.model, device)
-        others = tuple((name, resolved(other, device)) for name, other in self.others)
-        own = dataclasses.replace(self, model=model, others=others, optimizer=self.optimizer.for_dtype(model.dtype))
-        return self if own == self else own  # Its layout takes a trace to work out.
+        frozen = tuple((name, resolved(other, device)) for name, other in self.others)
+        optimizer = self.optimizer.for_dtype(model.dtype)
+        settled = dataclasses.replace(self, model=model, others=frozen, optimizer=optimizer)
+        return self if settled == self else settled  # Its layout takes a trace to work out.
 
 
 def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
@@ -66,9 +80,9 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
     )
     objective, objective_numbers = split_traced(as_trained(config))
     optimizer, optimizer_numbers = split_traced(config.optim.name)
-    # Of the dropout rate, only whether it is zero is structure.
+    # Of the dropout rate, only whether it is zero is static.
     model = dataclasses.replace(task.model, pretrained=None, dropout=float(config.model.dropout > 0))
-    structure = StaticConfig(
+    static = StaticConfig(
         model,
         dataclasses.replace(config.adapt, method=method),
         frozenset(supplied.items()),
@@ -96,4 +110,4 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
         "clip_norm": config.optim.clip_norm or math.inf,
         "max_loss": config.train.max_loss or math.inf,
     }
-    return structure, jax.tree.map(np.float32, numbers) | {"seed": np.uint32(config.seed)}
+    return static, jax.tree.map(np.float32, numbers) | {"seed": np.uint32(config.seed)}
