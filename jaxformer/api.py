@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
-from jaxformer.core import record
 from jaxformer.core.errors import UserError, from_extra
 from jaxformer.core.load import ConfigLike
 from jaxformer.core.validate import flatten
@@ -26,12 +25,11 @@ from jaxformer.reporting.output import page_path
 from jaxformer.sweeps import stacking
 from jaxformer.sweeps.comparison import compare
 from jaxformer.sweeps.experiment import Experiment, load_experiment
+from jaxformer.sweeps.folder import plan_in_folder
 from jaxformer.sweeps.listing import list_trials
 from jaxformer.sweeps.local import Local
 from jaxformer.sweeps.outcomes import Results
 from jaxformer.sweeps.paired import compare_evaluations
-from jaxformer.sweeps.plan import make_plan
-from jaxformer.sweeps.precision import stored_precision
 from jaxformer.sweeps.results import read_results
 from jaxformer.sweeps.runner import Executor, Launch
 from jaxformer.sweeps.slurm import Slurm
@@ -41,7 +39,7 @@ from jaxformer.training.load import typed_overrides
 from jaxformer.training.resolve import resolve
 from jaxformer.training.resume import OnChange
 from jaxformer.training.trainer import Trainer
-from jaxformer.training.workdir import default_folder, name_of
+from jaxformer.training.workdir import name_of
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
@@ -95,17 +93,9 @@ def sweep(
         experiment = dataclasses.replace(experiment, seeds=seeds)
     if metric not in (None, experiment.metric):
         experiment = dataclasses.replace(experiment, metric=metric, higher_is_better=None)
-    plan = make_plan(experiment, flatten(overrides or {}))
-    axes = sorted({path for arm in plan.arms for path in arm})
-    name = name or "-".join([name_of(experiment.config, "sweep"), *(path.rpartition(".")[2] for path in axes[:3])])
-    # With stages, each seed has a base of its own, and added seeds must find the same folder.
-    configs = [
-        (each.config, each.opened)
-        for each in plan.kinds.values()
-        if not each.stage and each.config.seed == plan.trials[0].config.seed
-    ]
-    fixed = {path: value for path, value in record.identity(plan.base).items() if path not in axes}
-    folder = default_folder(name, [fixed, axes], configs, _dtype_of_sweep) if workdir is None else storage.path(workdir)
+    plan, folder = plan_in_folder(
+        experiment, flatten(overrides or {}), None if workdir is None else storage.path(workdir), name
+    )
     launch = Launch(plan, folder, on_change, runs)
     if dry_run:
         return list_trials(launch, runs.is_here)
@@ -263,8 +253,3 @@ def prepare_data(config: ConfigLike, *, overrides: Overrides = None, workers: in
         | {"downloaded": downloaded}
         | {"warnings": corpus.warnings, "hashes": corpus.hashes, "cache": str(typed.cache)}
     )
-
-
-def _dtype_of_sweep(folder: Path) -> str | None:
-    precision = stored_precision(folder)
-    return precision and precision.dtype

@@ -13,6 +13,7 @@ from jaxformer.core.validate import Flat
 
 # Old and new change places, so an option of the user's called "recurrent" hashes unlike "transformer_xl".
 _SWAPPED = RENAMED | {new: old for old, new in RENAMED.items()}
+_ADDED = {"block": "standard", "mlp": "standard", "output_head": "auto"}
 # Before it may come a stage's name. A setting of the user's own option, such as model.mine.hidden_dim, does not match.
 _OF_MODEL = re.compile(r"((?:\w+\.)?model\.(?:\w+\.encoder\.)?)(.+)")
 _IN_COMMAND = re.compile(
@@ -23,8 +24,13 @@ _OF_STORED_CONFIG = {"model.hidden_dim", "model.router_z_loss", "data.split_seed
 
 
 def as_hashed(fields: Mapping[str, Any]) -> Flat:
-    """Fields by path under their names in format 1."""
-    return _translated(fields, _SWAPPED)
+    """Fields by path under their names in format 1, without those that it lacked if they have their defaults."""
+
+    def is_unused(path: str, value: Any) -> bool:
+        found = _OF_MODEL.fullmatch(path)
+        return found is not None and (found[2], value) in _ADDED.items()
+
+    return _translated({path: x for path, x in fields.items() if not is_unused(path, x)}, _SWAPPED)
 
 
 def upgraded_fields(fields: Flat) -> Flat:

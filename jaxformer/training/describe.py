@@ -15,6 +15,7 @@ from jaxformer.checkpoints.manifest import Manifest
 from jaxformer.core import record
 from jaxformer.core.errors import warn_once
 from jaxformer.core.validate import flatten
+from jaxformer.kernels.flops import total
 from jaxformer.objectives.datasets import specials_of
 from jaxformer.objectives.task import Task
 from jaxformer.parallel import hosts
@@ -24,6 +25,7 @@ from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
 from jaxformer.training.corpus import Corpus
 from jaxformer.training.early_stopping import higher_is_better
+from jaxformer.training.flops import flops_of
 from jaxformer.training.precision import describe_precision
 
 logger = logging.getLogger(__name__)
@@ -65,8 +67,7 @@ def assert_same_inputs(described: Manifest) -> None:
 
 
 def with_traced_step(described: Manifest, config: Config, programs: CompiledSteps) -> Manifest:
-    layout, lengths, model = programs.layout, config.objective.name.lengths(config), programs.structure.model
-    flops_per_row = model.family.flops(model, lengths) * layout.share_of_flops()
+    layout, lengths = programs.layout, config.objective.name.lengths(config)
     return dataclasses.replace(
         described,
         attention_backends=programs.attention_backends,
@@ -74,7 +75,7 @@ def with_traced_step(described: Manifest, config: Config, programs: CompiledStep
         parameters=layout.count(),
         trainable_parameters=layout.count(trained_only=True),
         tokens_per_step=config.train.batch_size * lengths.tokens,
-        flops_per_step=config.train.batch_size * flops_per_row,
+        flops_per_step=total(flops_of(programs)),
     )
 
 

@@ -10,7 +10,6 @@ from jaxformer import UserError
 from jaxformer.core import registry
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.stack import repeating_period
-from jaxformer.models import Lengths
 from jaxformer.models.ngrams import hashes
 from jaxformer.models.weights import by_path, count
 
@@ -110,11 +109,10 @@ def test_ngrams_share_buckets_no_more_than_random_draws_would(vocab, length, buc
     assert used > 0.97 * buckets * (1 - (1 - 1 / buckets) ** len(ngrams))
 
 
-def test_parameter_and_flop_counts_have_their_closed_forms():
-    module, variables = model({})
+def test_the_parameter_count_has_its_closed_form():
+    _, variables = model({})
     matrices = 2 * 12 * 16**2 + 23 * 16
     assert count(variables) == matrices + 5 * 16
-    assert module.config.family.flops(module.config, Lengths(12)) == 12 * 6 * (matrices + 2 * 2 * 16 * 6.5)
 
 
 def test_full_layers_alternate_with_local_ones_unless_overridden():

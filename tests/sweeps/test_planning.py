@@ -2,7 +2,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import typed
 
 import jaxformer
 from jaxformer import Experiment, Range, UserError, grid, leave_one_out, named, one_at_a_time, product, search, zipped
@@ -78,8 +77,8 @@ def test_matched_arms_spend_what_the_baseline_does(tiny):
     assert not Path("sweep").exists()
 
     wide = make_plan(Experiment(fields, [{}, {"model.width": 32}], [0], match="flops"), {})
-    own = [typed(fields | arm | {"model.vocab_size": 257}) for arm in wide.arms]
-    flops = [c.train.steps * c.model.family.flops(c.model, c.objective.name.lengths(c)) for c in own]
+    steps = [trial.config.train.steps for trial in wide.trials]
+    flops = [count * (12 * width**2 + 17 * width + 257 * width) for count, width in zip(steps, (16, 32), strict=True)]
     assert abs(flops[1] / flops[0] - 1) == pytest.approx(wide.matched["gaps"]["flops"])
     assert wide.matched["gaps"]["flops"] < 0.02
     for arm, message in (({"model.width": 64}, "within 5%"), ({"model.mlp_dim": 8}, "only the baseline")):
