@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jaxformer.core.lazy import exports
 from jaxformer.core.shipped import VERSION
+from jaxformer.parallel.config import NVIDIA_DEVICE_FILES
 
 if TYPE_CHECKING:
     from jaxformer import kernels, rag
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from jaxformer.training.trainer import Trainer
 
 # `plan` needs JAX's CUDA plugin on machines with no GPU. There its check of the driver would log a long traceback.
-if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+if not any(map(os.path.exists, NVIDIA_DEVICE_FILES)):
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 __version__ = VERSION

@@ -18,9 +18,9 @@ from jaxformer.checkup.checks import Failed, Figures
 from jaxformer.checkup.recipes import RECIPES, Machine
 from jaxformer.core.errors import UserError, in_brief
 from jaxformer.core.shipped import VERSION
-from jaxformer.kernel_bench import bench_attention
+from jaxformer.kernel_bench.bench import bench_attention, start_jax
 from jaxformer.kernel_bench.first_use import SECONDS_EACH, SECONDS_TO_START
-from jaxformer.kernel_bench.worker import Lost, Worker
+from jaxformer.parallel.worker import Lost, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +44,7 @@ def bench_machine(
         raise UserError(f"{file} exists, and this command did not write it. Choose another --output.")
     storage.make_folder(file.parent, "Choose another --output.")
     with contextlib.closing(Worker()) as worker:
-        try:
-            device, count, version = worker.call(SECONDS_TO_START, checks.devices)
-        except Lost as error:
-            raise UserError(f"JAX did not start: {error}. See that no other process holds the device.") from None
+        device, count, version = start_jax(worker, SECONDS_TO_START, checks.devices)
     if device.platform == "cpu" and not tiny:
         raise UserError(
             'JAX sees no accelerator. NVIDIA GPUs need pip install ".[cuda]", a driver with which nvidia-smi lists'

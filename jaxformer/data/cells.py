@@ -12,7 +12,7 @@ _ITEM_END = re.compile(
 )
 
 
-class Cell(str):
+class TableCell(str):
     """Text from a table, which has no other way to hold a list than to spell it."""
 
 
@@ -23,5 +23,5 @@ def spelt(value: Any) -> Any:
     """
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
-    parsed = literal(_ITEM_END.sub(lambda found: (found[1] or "") + "," * bool(found[2]), value.strip()))
+    parsed = literal(_ITEM_END.sub(lambda found: (found[1] or "") + ("," if found[2] else ""), value.strip()))
     return parsed if isinstance(parsed, list | dict) else value

@@ -13,9 +13,9 @@ from jaxformer.data import cache, examples, tokens
 from jaxformer.data.config import EncodingSections
 from jaxformer.data.examples import ExampleMaker, ExampleShard
 from jaxformer.data.split import Split
-from jaxformer.data.stream import Stream, TokenShard, write_index
+from jaxformer.data.stream import TokenShard, TokenStream, write_index
 from jaxformer.data.text import TextShard
-from jaxformer.data.workers import Job, build_all
+from jaxformer.data.workers import BuildJob, build_all
 from jaxformer.tokenization.config import TokenizerKind, load_tokenizer
 
 NamedText = tuple[str, TextShard]  # With the name of its source.
@@ -31,7 +31,7 @@ def encode_tokens(
         for windows in tokens.windows_of(text):
             folder = cache.entry_path(config.cache, "tokens", key, text.digest, repr(windows))
             build = partial(tokens.write_tokens, text, windows, kind, model, name)
-            jobs.append(Job(folder, build, windows.stop - windows.start))
+            jobs.append(BuildJob(folder, build, windows.stop - windows.start))
             shards[name, text].append(TokenShard(folder, name, text, windows.start))
     build_all(jobs, workers, config, "Tokenising")
     return shards
@@ -46,7 +46,7 @@ def encode_examples(
         for records in examples.records_in(text):
             folder = cache.entry_path(config.cache, "examples", key, text.digest, repr(records))
             build = partial(examples.write_examples, maker, text, records, name)
-            jobs.append(Job(folder, build, text.size * len(records) // text.documents))
+            jobs.append(BuildJob(folder, build, text.size * len(records) // text.documents))
             shards[name, text].append(ExampleShard(folder, name, text, records))
     build_all(jobs, workers, config, "Tokenising")
     return shards
@@ -54,12 +54,12 @@ def encode_examples(
 
 def stream_of(
     config: EncodingSections, model: bytes, shards: Sequence[TokenShard], split: Split, held_out: bool
-) -> Stream:
+) -> TokenStream:
     """The tokens on one side of a split."""
     folders, tokenizer = [shard.folder for shard in shards], load_tokenizer(config.tokenizer.kind, model)
     key = [folder.name for folder in folders], dataclasses.astuple(split), held_out
     folder = cache.entry_path(config.cache, "streams", *key)
-    return Stream(folder, folders, cache.ensure(folder, partial(write_index, shards, split, held_out, tokenizer)))
+    return TokenStream(folder, folders, cache.ensure(folder, partial(write_index, shards, split, held_out, tokenizer)))
 
 
 def tokenizer_key(kind: TokenizerKind, model: bytes) -> str:

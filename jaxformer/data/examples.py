@@ -15,7 +15,7 @@ from jaxformer import storage
 from jaxformer.core.errors import UserError
 from jaxformer.data import cache
 from jaxformer.data.config import DataSections
-from jaxformer.data.maps import Maps
+from jaxformer.data.maps import MemoryMaps
 from jaxformer.data.records import Record
 from jaxformer.data.rows import TRAINING, share_rows
 from jaxformer.data.split import Split
@@ -120,10 +120,10 @@ class Examples:
         return Counter({int(length): count for length, count in self._lengths.items()})
 
     def batch(self, picks: Sequence[tuple[Any, int]], batch_size: int, isolated: bool) -> Batch:
-        maps = Maps()
+        maps = MemoryMaps()
         return Batch([source.example(row, maps) for source, row in picks] + [{}] * (batch_size - len(picks)))
 
-    def example(self, row: int, maps: Maps) -> dict[str, np.ndarray]:
+    def example(self, row: int, maps: MemoryMaps) -> dict[str, np.ndarray]:
         def read(name: str, dtype: str) -> np.ndarray:
             start, stop = maps.array(self._folder / f"{name}.ends", "<i8")[row : row + 2]
             return maps.array(self._folder / f"{name}.values", dtype)[start:stop].copy()

@@ -35,7 +35,7 @@ def expand(pattern: str) -> dict[Path, storage.Stamp]:
         raise UserError(f"The data source {pattern!r} cannot be listed: {error.strerror or error}.") from None
     if found is None:
         problem = "matches no file" if glob.has_magic(pattern) else "does not exist"
-        start = f" Relative paths start from {Path.cwd()}." * (not storage.in_bucket(path))
+        start = "" if storage.in_bucket(path) else f" Relative paths start from {Path.cwd()}."
         raise UserError(f"The data source {pattern!r} {problem}.{start}")
     if not found:
         raise UserError(f"The data source {pattern} is an empty folder.")

@@ -84,8 +84,8 @@ def pixels_of(image: Image.Image, settings: ImageConfig) -> UInt8[np.ndarray, "h
     if settings.centre is None:
         return np.asarray(_resized(image, settings.shape, settings))
     # The side that limits the crop gets its size, and the other follows.
-    side, own = max((height, image.height), (width, image.width), key=lambda pair: pair[0] / pair[1])
-    rows, columns = (round(side / settings.centre) * each // own for each in (image.height, image.width))
+    side, actual = max((height, image.height), (width, image.width), key=lambda pair: pair[0] / pair[1])
+    rows, columns = (round(side / settings.centre) * each // actual for each in (image.height, image.width))
     top, left = (rows - height) // 2, (columns - width) // 2
     return np.asarray(_resized(image, (rows, columns), settings).crop((left, top, left + width, top + height)))
 

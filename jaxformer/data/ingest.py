@@ -10,7 +10,7 @@ from jaxformer.data.config import EncodingSections
 from jaxformer.data.records import Reading
 from jaxformer.data.sources import parts_of
 from jaxformer.data.text import TextShard, write_text
-from jaxformer.data.workers import Job, build_all
+from jaxformer.data.workers import BuildJob, build_all
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def read_sources(
     """Each source's text. All are read at once, so that many small sources keep the cores busy too."""
     parts = [(name, part) for name in dict.fromkeys(names) for part in parts_of(name, config, reading)]
     jobs = [
-        Job(cache.entry_path(config.cache, "text", part.key), partial(write_text, part.read), part.size)
+        BuildJob(cache.entry_path(config.cache, "text", part.key), partial(write_text, part.read), part.size)
         for _, part in parts
     ]
     sources: dict[str, list[TextShard]] = {name: [] for name in names}

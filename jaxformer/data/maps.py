@@ -9,7 +9,7 @@ import numpy as np
 from jaxformer import storage
 
 
-class Maps:
+class MemoryMaps:
     """The files mapped for one batch. They are unmapped with it, so the pages that it touched do not stay resident."""
 
     MOST = 128  # Each holds a file descriptor.

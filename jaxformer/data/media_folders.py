@@ -69,11 +69,11 @@ def folder_records(source: Path, paths: Iterable[Path], reading: Reading) -> lis
 
 def _classes(source: Path, paths: Iterable[Path]) -> dict[Path, str]:
     folders = {p: p.relative_to(source).parts[:-1] if p.is_relative_to(source) else (p.parent.name,) for p in paths}
-    inner = Counter(second for _, second in {own[:2] for own in folders.values() if len(own) > 1})
+    inner = Counter(second for _, second in {names[:2] for names in folders.values() if len(names) > 1})
     if sum(count > 1 for count in inner.values()) > 1:
-        first = min(own[0] for own in folders.values() if own)
+        first = min(names[0] for names in folders.values() if names)
         raise UserError(f"The folders in {source} each hold the classes. Name one of them, such as {source / first}.")
-    return {path: own[0] for path, own in folders.items() if own}
+    return {path: names[0] for path, names in folders.items() if names}
 
 
 def _texts(paths: Collection[Path], files: set[Path], reading: Reading) -> dict[Path, str]:

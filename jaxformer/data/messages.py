@@ -18,7 +18,7 @@ def messages_of(value: Any) -> list[Message]:
         raise ValueError(f'must hold a list such as [{{"role": "user", "content": "Hello"}}], not {str(value)[:40]!r}.')
     messages = []
     for number, each in enumerate(value, 1):
-        fields = {name.casefold(): own for name, own in each.items()}
+        fields = {name.casefold(): value for name, value in each.items()}
         role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
         if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
             content = "".join(str(part["text"]) for part in content)
@@ -55,7 +55,7 @@ def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
     messages = whole or [
         *_history(record.get("history")),
         *([each | UNLEARNT for each in prompt] if isinstance(prompt, list) else []),
-        *[{"role": "user", "content": asked}] * bool(asked),
+        *([{"role": "user", "content": asked}] if asked else []),
     ]
     replies = {}
     if "chosen" in record:
@@ -84,8 +84,8 @@ def _with(before: list[Message], reply: str | list[Message]) -> list[Message]:
     """A reply that is a conversation goes on from the prompt, or else repeats it."""
     if isinstance(reply, str):
         return [*before, {"role": "assistant", "content": reply}]
-    said, own = ([each["content"] for each in turns if each["role"] != "system"] for turns in (before, reply))
-    repeats = reply[0]["role"] != "assistant" and (len(said) < 2 or own[: len(said)] == said)
+    said, replied = ([each["content"] for each in turns if each["role"] != "system"] for turns in (before, reply))
+    repeats = reply[0]["role"] != "assistant" and (len(said) < 2 or replied[: len(said)] == said)
     return reply if repeats else before + reply
 
 

@@ -41,11 +41,11 @@ def conversations(records: Sequence[dict[str, Any]], instruction: str, count: in
 
     for record in records:
         context, answers = record["context"], record["answers"]
-        others = [each for each in rng.sample(contexts, min(count + 1, len(contexts))) if each != context][:count]
-        shown, reply = [excerpt(each, rng.randrange(len(each))) for each in others], DECLINED
+        distractors = [each for each in rng.sample(contexts, min(count + 1, len(contexts))) if each != context][:count]
+        shown, reply = [excerpt(each, rng.randrange(len(each))) for each in distractors], DECLINED
         if rng.random() >= 0.2 or not shown:
-            own = excerpt(context, answers[0][0] if answers else rng.randrange(len(context)))
+            answering = excerpt(context, answers[0][0] if answers else rng.randrange(len(context)))
             shown = shown[: count - 1]
-            shown.insert(place := rng.randint(0, len(shown)), own)
-            reply = CITATION.sub(r"(\1)", own) + f" [{place + 1}]" if answers else DECLINED
+            shown.insert(place := rng.randint(0, len(shown)), answering)
+            reply = CITATION.sub(r"(\1)", answering) + f" [{place + 1}]" if answers else DECLINED
         yield {"prompt": prompt_of(instruction, record["question"], shown), "response": reply}

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxformer.data import cache
 from jaxformer.data.config import DataSections
-from jaxformer.data.maps import Maps
-from jaxformer.data.stream import Stream
+from jaxformer.data.maps import MemoryMaps
+from jaxformer.data.stream import TokenStream
 
 TRAINING, EVALUATION = range(2)  # Independent streams of the rows' randomness.
 
@@ -44,7 +44,9 @@ class Rows(NamedTuple):
 class Packed:
     """A stream cut into rows. Those that cut a document overlap by the lookahead, so each token is a target once."""
 
-    def __init__(self, config: DataSections, stream: Stream, row_tokens: int, lookahead: int, in_bytes: bool) -> None:
+    def __init__(
+        self, config: DataSections, stream: TokenStream, row_tokens: int, lookahead: int, in_bytes: bool
+    ) -> None:
         """`in_bytes` says that the loss on these rows converts to bits per byte of the text."""
         self.stream, self.seed, self.stride, packing = stream, config.data.split_seed, row_tokens, config.data.packing
         self.size = self.stride + lookahead
@@ -76,7 +78,7 @@ class Packed:
         """Each row's start and stop in the stream."""
         if self.index is None:
             return np.stack([rows * self.stride, np.minimum(rows * self.stride + self.size, self.stream.tokens)], 1)
-        return Maps().array(self.index, "<i8").reshape(-1, 2)[rows]
+        return MemoryMaps().array(self.index, "<i8").reshape(-1, 2)[rows]
 
     def _write_index(self, share_rows: bool, folder: Path) -> cache.Facts:
         count = 0

@@ -13,7 +13,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data import cache
 from jaxformer.data.config import DataConfig, DataSections
 from jaxformer.data.records import Reading
-from jaxformer.data.text import TextShard, Window
+from jaxformer.data.text import TextShard, TextWindow
 
 BUCKETS = 2**16
 
@@ -58,7 +58,7 @@ class Split:
             touched |= is_cut & (offsets <= cut) & (cut <= offsets + sizes)
         return held, touched
 
-    def pieces(self, window: Window) -> Iterator[Piece]:
+    def pieces(self, window: TextWindow) -> Iterator[Piece]:
         held = self._is_held[bucket_of(window.hashes, self.seed)].tolist()
         cuts = dict(self.cuts)
         stop = window.start + len(window.text)

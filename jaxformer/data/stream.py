@@ -81,7 +81,7 @@ def _starts(sizes: np.ndarray) -> np.ndarray:
     return sizes.cumsum(dtype=np.int64) - sizes
 
 
-class Stream:
+class TokenStream:
     """Documents end to end. `facts` are what `write_index` returned for the folder."""
 
     def __init__(self, folder: Path, shards: Sequence[Path], facts: Facts) -> None:

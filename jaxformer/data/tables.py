@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from jaxformer.core.errors import UserError
-from jaxformer.data.cells import Cell
+from jaxformer.data.cells import TableCell
 from jaxformer.data.records import Reading, Role, find, missing, plain_name
 from jaxformer.data.textfile import MAX_RECORD, Placed, format_of, lines_of, open_text
 
@@ -57,7 +57,9 @@ def read_table(path: Path, reading: Reading) -> Placed:
                 if "".join(row).strip() and not _is_header(row, header, bool(reading.columns)):
                     if len(row) < named or "".join(row[len(header) :]).strip():
                         raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
-                    cells = {name: Cell(row[place]) if reading.scored else row[place] for name, place in places.items()}
+                    cells = {
+                        name: TableCell(row[place]) if reading.scored else row[place] for name, place in places.items()
+                    }
                     for cell in cells.values() if guessed else ():
                         if cell.startswith('"') and (_QUOTED.fullmatch(cell) or len(header) == 1):
                             raise csv.Error("a cell is in quotes, which may or may not be part of its text")
@@ -103,7 +105,7 @@ def _find_header(top: list[str], path: Path, role: Role) -> tuple[int, str, list
             before = next(csv.reader(top[index - 1 : index], delimiter=separator), []) if index else []
             if len(before) == len(cells) > 1 and all(map(str.strip, before[1:])):
                 # A column of kinds, say, may hold the word "text". Taking that row for the header would train on it.
-                first = next(row for _, own, row in readings if own == separator and len(row) == len(cells))
+                first = next(row for _, tried, row in readings if tried == separator and len(row) == len(cells))
                 raise NoHeader(
                     f"{path} {missing(role, first, 'column')} If line {index + 1} is the header, delete those above it."
                 )

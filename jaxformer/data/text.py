@@ -30,11 +30,11 @@ def write_text(read: Callable[[], Iterator[Document]], folder: Path, prefix: str
             key = None
             if isinstance(document, Keyed):
                 key, document = hashlib.sha256(document.key.encode()), document.json
-            size, blank, own = 0, True, hashlib.sha256()
+            size, blank, document_hash = 0, True, hashlib.sha256()
             for chunk in (document,) if isinstance(document, str) else document:
                 encoded = chunk.encode()
                 size += text.write(encoded)
-                own.update(encoded)
+                document_hash.update(encoded)
                 blank = blank and not chunk.strip()
             if blank:
                 text.seek(end)
@@ -42,8 +42,8 @@ def write_text(read: Callable[[], Iterator[Document]], folder: Path, prefix: str
                 continue
             end += size
             documents += 1
-            content.update(own.digest())
-            table.write(struct.pack("<q8s", end, (key or own).digest()))
+            content.update(document_hash.digest())
+            table.write(struct.pack("<q8s", end, (key or document_hash).digest()))
         text.truncate(end)
     return {"size": end, "documents": documents, "empty": empty, "digest": content.hexdigest(), "prefix": prefix}
 
@@ -53,7 +53,7 @@ def hash_of(key: str) -> int:
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
 
 
-class Window(NamedTuple):
+class TextWindow(NamedTuple):
     """A stretch of a shard's text, and the documents that reach into it. Offsets count from the shard's start."""
 
     start: int
@@ -101,17 +101,17 @@ class TextShard:
         found = _BOUNDARIES[0].search(ahead) or (end > offset + _SEARCH_BYTES and _BOUNDARIES[1].search(ahead))
         return offset - 1 + found.start() if found else end
 
-    def window(self, start: int, stop: int) -> Window:
+    def window(self, start: int, stop: int) -> TextWindow:
         """The text between the boundaries at `start` and at `stop`. Windows that meet tile the text exactly."""
         return self.between(self.boundary(start), self.boundary(stop))
 
-    def between(self, start: int, stop: int) -> Window:
+    def between(self, start: int, stop: int) -> TextWindow:
         """Exactly these bytes of the text."""
         table = self._documents()
         first = _bisect(table["end"], start)
         chosen = np.array(table[first : _bisect(table["end"], stop - 1) + 1 if stop > start else first])
         starts = np.append(table["end"][first - 1] if first else 0, chosen["end"])[:-1]
-        return Window(start, self._read(start, stop), starts, chosen["end"], chosen["hash"])
+        return TextWindow(start, self._read(start, stop), starts, chosen["end"], chosen["hash"])
 
     def character_boundary(self, offset: int) -> int:
         found = _BOUNDARIES[1].search(self._read(offset - 1, offset + 4))

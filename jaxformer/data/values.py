@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from jaxformer.data.cells import Cell, spelt
+from jaxformer.data.cells import TableCell, spelt
 from jaxformer.data.messages import messages_of, turns_of
 
 Record = dict[str, Any]
@@ -76,7 +76,7 @@ def _squad_answers(value: Any) -> Any:
 
 def _texts(value: Any) -> list[str]:
     """One text or several, also as SQuAD lists its answers."""
-    if isinstance(value, Cell):
+    if isinstance(value, TableCell):
         value = spelt(value) if re.match(r"""\s*\[\s*['"]""", value) else _squad_answers(value)
     value = value.get("text", value) if isinstance(value, Mapping) else value
     texts = [
@@ -99,7 +99,7 @@ def listed_texts(value: Any) -> list[str]:
 
 def _parted(value: Any) -> list[str]:
     """The same. A table's cell has semicolons between its texts, and any other text is one."""
-    if isinstance(value, Cell) and not value.startswith(("[", "{")):
+    if isinstance(value, TableCell) and not value.startswith(("[", "{")):
         value = [each.strip() for each in value.split(";") if each.strip()]
     return listed_texts(value)
 
@@ -172,7 +172,7 @@ def _answers(value: Any, context: str, start: int | None) -> list[list[int]]:
         if start is None:  # The first place where it is no part of a longer word.
             whole = re.search(rf"(?<!\w){re.escape(value)}(?!\w)", context)
             start = whole.start() if whole else context.find(value)
-        pairs = [(value, start)] * bool(value.strip())
+        pairs = [(value, start)] if value.strip() else []
     else:
         try:
             if isinstance(value, Mapping):
@@ -183,7 +183,7 @@ def _answers(value: Any, context: str, start: int | None) -> list[list[int]]:
             raise _wrong(value, 'a list such as [{"text": "...", "answer_start": 0}]') from None
     for text, at in pairs:
         if not (isinstance(text, str) and text.strip() and at >= 0 and context.startswith(text, at)):
-            where = f" at character {at}" * (at != -1)
+            where = f" at character {at}" if at != -1 else ""
             raise ValueError(f"has the answer {text!r}, which the context does not have{where}.")
     return [[at + len(text) - len(text.lstrip()), at + len(text.rstrip())] for text, at in pairs]
 

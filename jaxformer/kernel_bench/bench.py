@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +15,25 @@ from jaxformer.core.errors import UserError, suggestion
 from jaxformer.kernel_bench.cases import FEATURES, MIN_LENGTH, Case
 from jaxformer.kernel_bench.measure import Record, measure, measure_in, result_of
 from jaxformer.kernel_bench.reference import TOLERANCE
-from jaxformer.kernel_bench.worker import Lost, Worker
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import BACKENDS, kind_of, ranking
 from jaxformer.kernels.results import Result
 from jaxformer.parallel.target import Target, target
+from jaxformer.parallel.worker import Lost, Worker
 
 logger = logging.getLogger(__name__)
 
 MASKS = ("causal", "causal+window", "causal+packed", "causal+window+packed")
 ON_CPU = {"lengths": (256,), "dtype": "float32", "heads": 4, "kv_heads": 2, "window": 64}
 ON_ACCELERATOR = {"lengths": (4096, 8192, 16384), "dtype": "bfloat16", "heads": 16, "kv_heads": 4, "window": 1024}
+
+
+def start_jax(worker: Worker, seconds: float, describe_devices: Callable[[], Any]) -> Any:
+    """A worker's first use of the device. Returns what the function says of it."""
+    try:
+        return worker.call(seconds, describe_devices)
+    except Lost as error:
+        raise UserError(f"JAX did not start: {error}. See that no other process holds the device.") from None
 
 
 def bench_attention(
@@ -54,10 +62,7 @@ def bench_attention(
     if not (budget > 0 and (timeout is None or timeout > 0)):
         raise UserError("budget and timeout are numbers of seconds above 0.")
     with contextlib.closing(Worker()) as worker:
-        try:
-            device: Target = target() if timeout is None else worker.call(300, target)
-        except Lost as error:
-            raise UserError(f"JAX did not start: {error}. See that no other process holds the device.") from None
+        device: Target = target() if timeout is None else start_jax(worker, 300, target)
         given = {"lengths": lengths, "dtype": dtype, "heads": heads, "kv_heads": kv_heads, "window": window}
         settings: dict[str, Any] = dict(ON_CPU if device.platform == "cpu" else ON_ACCELERATOR)
         settings |= {name: value for name, value in given.items() if value is not None}

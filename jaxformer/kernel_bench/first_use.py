@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.kernel_bench.cases import Case
 from jaxformer.kernel_bench.measure import VERDICTS, Record, measure, measure_in, result_of
-from jaxformer.kernel_bench.worker import Lost, Worker, beside
 from jaxformer.kernels import results
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.choice import BACKENDS, FALLBACK, kind_of, ranking
-from jaxformer.kernels.dispatch import Request
+from jaxformer.kernels.dispatch import AttentionRequest
 from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel.target import Target, target
+from jaxformer.parallel.worker import Lost, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ SECONDS_IN_ALL = 90  # No kind of call is begun later. The next run goes on with
 Rankings = dict[str, list[Choice]]  # By kind of call, best first.
 
 
-def rankings(requests: Mapping[str, Request], device: Any) -> Rankings:
+def rankings(requests: Mapping[str, AttentionRequest], device: Any) -> Rankings:
     """For each kind of call on a device of this host. Where the choice is `auto`'s, untried kernels are tried first."""
     calls = {kind: request.call for kind, request in requests.items() if request.backend == "auto"}
     kind_of_device = Target.of(device)
@@ -66,6 +67,16 @@ def _kernels(call: AttentionCall, device: Target) -> list[str]:
     with results.fixed(device.kind, {kind_of(call): Result(tuple(map(Choice, names)))}):
         considered = {choice.backend for choice in ranking(call, device)}
     return [name for name in names if name in considered]
+
+
+def beside(device: Any) -> dict[str, str]:
+    """The environment of a worker that shares one GPU with this process, which has taken most of its memory."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")  # If it is set, as by Slurm, GPUs are numbered within it.
+    number = device.local_hardware_id or 0
+    return {
+        "CUDA_VISIBLE_DEVICES": listed.split(",")[number].strip() if listed else str(number),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
 
 
 def _race(cases: Mapping[str, Case], device: Any) -> Iterator[tuple[str, Result]]:

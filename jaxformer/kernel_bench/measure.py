@@ -15,12 +15,12 @@ import numpy as np
 
 from jaxformer.kernel_bench import reference
 from jaxformer.kernel_bench.cases import Case
-from jaxformer.kernel_bench.worker import Killed, Lost, Worker
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.choice import BACKENDS
 from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.parallel.target import target
+from jaxformer.parallel.worker import Killed, Lost, Worker
 
 Blocks = tuple[int, int] | None
 Record = dict[str, Any]

@@ -133,8 +133,8 @@ def divergence(
 def _divergence(logits: Array, per_token: Any, constants: Any) -> tuple[Array, None]:
     (hidden, weights), (readout, temperature) = per_token, constants
     taught = _logits(readout, hidden)
-    ours, theirs = jax.nn.log_softmax(logits / temperature), jax.nn.log_softmax(taught / temperature)
-    return (weights * (jnp.exp(theirs) * (theirs - ours)).sum(-1)).sum(), None
+    student, teacher = jax.nn.log_softmax(logits / temperature), jax.nn.log_softmax(taught / temperature)
+    return (weights * (jnp.exp(teacher) * (teacher - student)).sum(-1)).sum(), None
 
 
 def sum_over_logits(

@@ -22,7 +22,7 @@ Choices = dict[str, Choice]  # By kind of call.
 PAIRS = "query_key_pairs"  # The scope of attention's own work in a count of FLOPs.
 
 
-class Request(NamedTuple):
+class AttentionRequest(NamedTuple):
     """What a choice of backend was made from."""
 
     call: AttentionCall  # With shapes in place of its arrays.
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     ring: bool
 
 
-_requests: ContextVar[dict[str, Request] | None] = ContextVar("requests", default=None)
+_requests: ContextVar[dict[str, AttentionRequest] | None] = ContextVar("requests", default=None)
 _recording: ContextVar[tuple[Mapping[str, Choice], Choices] | None] = ContextVar("recording", default=None)
 _skipped: ContextVar[list[AttentionCall] | None] = ContextVar("skipped", default=None)
 
@@ -98,7 +98,7 @@ def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads 
     choice = chosen[kind] = choose(call, backend, target(), sharded.wants_ring(call), earlier.get(kind))
     if (requests := _requests.get()) is not None:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
-        requests[kind] = Request(shapes, backend, sharded.wants_ring(call))
+        requests[kind] = AttentionRequest(shapes, backend, sharded.wants_ring(call))
     if (calls := _skipped.get()) is not None:
         calls.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call))
         return jnp.zeros((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
@@ -129,9 +129,9 @@ def recording_choices(earlier: Mapping[str, Choice] | None = None) -> Iterator[C
 
 
 @contextlib.contextmanager
-def recording_requests() -> Iterator[dict[str, Request]]:
+def recording_requests() -> Iterator[dict[str, AttentionRequest]]:
     """Collects a call of each kind that is traced in this context."""
-    requests: dict[str, Request] = {}
+    requests: dict[str, AttentionRequest] = {}
     token = _requests.set(requests)
     try:
         yield requests

@@ -62,8 +62,8 @@ class OfImages(MediaObjective):
             image = images.read_image(media.file_of(batch.examples[row]["file"]))
             if rng := batch.training_rng(row):
                 image = images.augmented(image, task.config.data.augment, rng)
-            own = self.fitted(image, batch.examples[row], family)
-            pixels[row, : len(own)] = own
+            fitted = self.fitted(image, batch.examples[row], family)
+            pixels[row, : len(fitted)] = fitted
 
         media.each(fill, np.flatnonzero(batch.real).tolist())
         return {"pixels": pixels, "files": batch.padded("file", media.HASH_WORDS)[0]}
@@ -133,7 +133,9 @@ class Align(OfImages, Categorical):
         logits = seen.readout((seen.hidden @ read.hidden.T)[..., None])[..., 0]
         hashes, real = list(features["hashes"].swapaxes(0, 1)), features["weights"][:, 0] > 0
         sides = ((logits, hashes), (logits.T, hashes[::-1]))
-        return Prediction(jnp.stack([jnp.where(rivals_of(own, real), x, IMPOSSIBLE) for x, own in sides], axis=1))
+        return Prediction(
+            jnp.stack([jnp.where(rivals_of(ordered, real), x, IMPOSSIBLE) for x, ordered in sides], axis=1)
+        )
 
     def score(self, prediction: Prediction, features: Features) -> Scores:
         scores = super().score(prediction, features | own_places(features))

@@ -61,14 +61,18 @@ class Pairwise(RecordObjective):
         length = first.length + second.length
         if all(np.array_equal(x, second.arrays[name]) for name, x in first.arrays.items()):
             return [Example({}, length, length)]
-        arrays = {f"{side}.{name}": x for side, own in zip(SIDES, sides, strict=True) for name, x in own.arrays.items()}
+        arrays = {
+            f"{side}.{name}": x
+            for side, example in zip(SIDES, sides, strict=True)
+            for name, x in example.arrays.items()
+        }
         return [Example(arrays, length, first.cut + second.cut)]
 
     def features(self, batch: Batch, task: Task) -> Features:
         features = {"weights": batch.real.astype(np.float32)}
         for side in SIDES:
-            own = self.side_features(Batch([_of(side, each) for each in batch.examples]), task)
-            features |= {f"{side}.{name}": x for name, x in own.items()}
+            of_side = self.side_features(Batch([_of(side, each) for each in batch.examples]), task)
+            features |= {f"{side}.{name}": x for name, x in of_side.items()}
         return features
 
     def __call__(self, model: Model, features: Features) -> Scores:
@@ -147,8 +151,8 @@ class Reward(Pairwise):
 
     def side(self, record: Record, name: str, task: Task) -> Example:
         earlier = record["messages"]
-        named = [f"{each['role'].capitalize()}: " * bool(earlier[1:]) + each["content"] for each in earlier]
-        return framed(task, "\n\n".join(named), record[name])
+        turns = [f"{each['role'].capitalize()}: {each['content']}" for each in earlier]
+        return framed(task, earlier[0]["content"] if len(earlier) == 1 else "\n\n".join(turns), record[name])
 
     def side_features(self, batch: Batch, task: Task) -> Features:
         return inputs_of(batch, task)

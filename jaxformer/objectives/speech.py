@@ -66,7 +66,7 @@ class Transcribe(MediaObjective, OverVocabulary):
         if family.multilingual and not language:
             raise UserError("its language is not known. Set objective.transcribe.language to a code, such as en.")
         steps = opening(task.tokenizer, family.multilingual, language if family.multilingual else None, self.translate)
-        text = " " * bool(steps) + record["text"].strip()  # Whisper has learnt to start with a space.
+        text = (" " if steps else "") + record["text"].strip()  # Whisper has learnt to start with a space.
         target = [*(only for (only,) in steps), *task.encode(text), *present(task.tokenizer.eos)]
         span = np.array(span_of(record), np.float32)
         # Cutting the clip would teach the model to write what it cannot hear.
@@ -80,8 +80,10 @@ class Transcribe(MediaObjective, OverVocabulary):
         frames = np.zeros((len(batch.examples), 2 * family.tokens, family.mel_bins), np.float32)
 
         def fill(row: int) -> None:
-            own = batch.examples[row]
-            frames[row] = audio.log_mel(audio.read_audio(media.file_of(own["file"]), *own["span"].tolist()), family)
+            example = batch.examples[row]
+            frames[row] = audio.log_mel(
+                audio.read_audio(media.file_of(example["file"]), *example["span"].tolist()), family
+            )
 
         media.each(fill, np.flatnonzero(batch.real).tolist())
         pairs = [((), each.get("target", ())) for each in batch.examples]

@@ -74,8 +74,8 @@ def _pieces(words: list[str], task: Task) -> Iterator[tuple[np.ndarray, int]]:
     text, sizes = " ".join(words), np.array([len(word) for word in words])
     ids, spans, ends = task.encode(text), task.tokenizer.offsets(text), np.cumsum(sizes + 1) - 1
     owners = np.searchsorted(ends, spans[:, 0], "right").clip(max=len(words) - 1)
-    for index, own in enumerate(np.split(np.arange(len(ids)), np.searchsorted(owners, np.arange(1, len(words))))):
-        if len(own):
-            yield ids[own], int((spans[own, 1] > ends[index] - sizes[index]).argmax())
+    for index, places in enumerate(np.split(np.arange(len(ids)), np.searchsorted(owners, np.arange(1, len(words))))):
+        if len(places):
+            yield ids[places], int((spans[places, 1] > ends[index] - sizes[index]).argmax())
         else:  # The tokenizer drops this word, as BERT's does a lone accent. It still has a tag to get right.
             yield np.array([task.tokenizer.unknown or 0]), 0

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from jaxformer.core.settings import setting
 
+NVIDIA_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is for WSL.
+
 
 @dataclass(frozen=True)
 class MeshConfig:

@@ -104,8 +104,8 @@ def run_on_main(function: Callable[..., T], *arguments: Any) -> T:
 
 def assert_same_on_hosts(facts: Mapping[str, Any]) -> None:
     """Refuses hosts that differ from the first in any of these."""
-    first, *others = gather(dict(facts), f"comparing {next(iter(facts))}")
-    for index, other in enumerate(others, 1):
+    first, *rest = gather(dict(facts), f"comparing {next(iter(facts))}")
+    for index, other in enumerate(rest, 1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:
             lines = "".join(f"\n  {name}: {first.get(name)!r} and {other.get(name)!r}" for name in names)
             raise UserError(f"Hosts 0 and {index} differ in:{lines}\nGive all the same command, files and libraries.")
@@ -147,7 +147,7 @@ class _Group:
         self.client.key_value_set("jaxformer/alarm/latest", alarm, allow_overwrite=True)
         self.exchange({"kind": kind, "text": text}, error)
 
-    def exchange(self, message: dict[str, Any], own: BaseException | None = None) -> list[Any]:
+    def exchange(self, message: dict[str, Any], local_error: BaseException | None = None) -> list[Any]:
         encoded = json.dumps(message)
         self._begun += 1
         self.client.key_value_set(f"jaxformer/{self._begun}/{self.index}", encoded)
@@ -156,9 +156,9 @@ class _Group:
         self.client.key_value_delete(f"jaxformer/{self._begun - 2}/{self.index}")  # All have read it by now.
         if failures := [(each["kind"], index) for index, each in enumerate(messages) if "kind" in each]:
             kind, index = min(failures)
-            if own and message == messages[index]:
-                self.shared = own
-                raise own
+            if local_error and message == messages[index]:
+                self.shared = local_error
+                raise local_error
             self.shared = _KINDS[kind](f"On host {index}: {messages[index]['text']}")
             raise self.shared
         if len(topics := dict.fromkeys(each["topic"] for each in messages)) > 1:

@@ -65,7 +65,7 @@ def axis_sizes(settings: MeshConfig, count: int, kind: str) -> dict[str, int]:
     fixed = math.prod(size for size in sizes.values() if size > 0)
     if fixed > count or (free and count % fixed):
         raise UserError(
-            f"{asked} needs {'a multiple of ' * bool(free)}{fixed} devices, but JAX sees {count}"
+            f"{asked} needs {'a multiple of ' if free else ''}{fixed} devices, but JAX sees {count}"
             f" ({kind}). Change the mesh, or simulate devices with JAX_NUM_CPU_DEVICES={fixed}."
         )
     return sizes | dict.fromkeys(free, count // fixed)

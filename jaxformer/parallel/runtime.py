@@ -16,9 +16,10 @@ import jax.numpy as jnp
 
 from jaxformer import storage
 from jaxformer.parallel import hosts
+from jaxformer.parallel.config import NVIDIA_DEVICE_FILES
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_ACCELERATOR_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
+_ACCELERATOR_FILES = (*NVIDIA_DEVICE_FILES, "/dev/kfd", "/dev/accel*", "/dev/vfio/[0-9]*")
 
 GIB = 2**30
 

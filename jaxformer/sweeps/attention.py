@@ -8,12 +8,12 @@ from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.kernel_bench import first_use
 from jaxformer.kernel_bench.first_use import Rankings
-from jaxformer.kernels.dispatch import Request
+from jaxformer.kernels.dispatch import AttentionRequest
 
 FILE = "attention.json"
 
 
-def rankings(workdir: Path, requests: Mapping[str, Request], device: Any) -> Rankings:
+def rankings(workdir: Path, requests: Mapping[str, AttentionRequest], device: Any) -> Rankings:
     """The first trial to make a kind of call on a kind of device decides for all."""
     path, device_kind = workdir / FILE, device.device_kind
     keys = {kind: _key(kind, request.backend) for kind, request in requests.items()}

@@ -21,7 +21,7 @@ def plain_template(tokenizer: Tokenizer, closes_prompt: bool) -> str:
     opening, end = tokenizer.show(tokenizer.template(False).before), "\n\n"
     if tokenizer.eos is not None:
         end = tokenizer.show([tokenizer.eos])
-    opening, closing, end = (f"{{{{ {json.dumps(x)} }}}}" * bool(x) for x in (opening, end * closes_prompt, end))
+    opening, closing, end = (f"{{{{ {json.dumps(x)} }}}}" if x else "" for x in (opening, end * closes_prompt, end))
     return (
         opening + "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
         '{% if message.role == "assistant" %}' + end + '{% else %}{{ "\\n\\n" }}{% endif %}{% endfor %}'
@@ -67,7 +67,7 @@ def exchange(tokenizer: Tokenizer, messages: Messages) -> tuple[list[int], list[
         text = tokenizer.unmarked(messages[-1]["content"]) + shell.partition(_STAND_IN)[2]
         reply = tokenizer.encode_marked(text).tolist()
     if end_token(tokenizer) is None:
-        return prompt, reply + [tokenizer.eos] * (tokenizer.eos is not None)  # type: ignore[operator]
+        return prompt, reply if tokenizer.eos is None else [*reply, tokenizer.eos]
     return prompt, reply[: np.flatnonzero(tokenizer.is_special(np.array(reply))).max(initial=-1) + 1] or reply
 
 

@@ -14,7 +14,7 @@ from jaxformer.core.settings import setting
 from jaxformer.tokenization.config import TokenizerKind
 from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
 from jaxformer.tokenization.subword import SentencePieceTokenizer
-from jaxformer.tokenization.tokenizer import Template, Tokenizer
+from jaxformer.tokenization.tokenizer import Tokenizer, TokenTemplate
 
 _KEPT = (*USUAL, "cls_token", "sep_token", "chat_template", "model_max_length", "padding_side")
 
@@ -122,7 +122,7 @@ def _from_vocabulary(folder: Path, kind: str, settings: dict[str, Any]) -> token
         )
         if kind.startswith("roberta"):
             start, end = ids_of(inner, "<s>"), ids_of(inner, "</s>")
-            set_template(inner, Template(start, end), Template(start, end, end * 2))
+            set_template(inner, TokenTemplate(start, end), TokenTemplate(start, end, end * 2))
         return inner
     models = sorted(present & {"spiece.model", "tokenizer.model"})
     if models and kind.startswith(("t5", "llama", "mistral", "mixtral")):
@@ -132,7 +132,7 @@ def _from_vocabulary(folder: Path, kind: str, settings: dict[str, Any]) -> token
         inner.add_special_tokens([*pieces.specials, *sentinels])
         start = ids_of(inner, "<s>") * (not t5 and settings.get("add_bos_token", True))
         end = ids_of(inner, "</s>") * (t5 or settings.get("add_eos_token", False))
-        set_template(inner, Template(start, end), Template(start, end, end + start))
+        set_template(inner, TokenTemplate(start, end), TokenTemplate(start, end, end + start))
         return inner
     if found := present & {"vocab.txt", "vocab.json", "sentencepiece.bpe.model", *models}:
         raise UserError(

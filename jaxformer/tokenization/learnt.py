@@ -12,7 +12,7 @@ from jaxformer.core.settings import setting
 from jaxformer.tokenization.config import TokenizerConfig, TrainingText
 from jaxformer.tokenization.portable import PortableKind, ids_of, set_template, stored
 from jaxformer.tokenization.subword import DEFAULT_VOCAB_SIZE
-from jaxformer.tokenization.tokenizer import MASK, Template
+from jaxformer.tokenization.tokenizer import MASK, TokenTemplate
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
@@ -81,5 +81,5 @@ def _finished(inner: tokenizers.Tokenizer, size: int, specials: Iterable[str], b
             f"tokenizer.vocab_size={size} is too small: characters and special tokens take {inner.get_vocab_size()}."
         )
     start, end = ids_of(inner, bos), ids_of(inner, eos)
-    set_template(inner, Template(start, end), Template(start, end, end))
+    set_template(inner, TokenTemplate(start, end), TokenTemplate(start, end, end))
     return stored(inner)

@@ -38,7 +38,7 @@ def image_prompt(
         "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{spelt * tile_tokens}" for column in range(grid[1])) + "\n"
         for row in range(grid[0])
     ]
-    tiles = "".join(rows) + "\n" * bool(rows) + f"{_FENCE}<global-img>{spelt * tile_tokens}{_FENCE}"
+    tiles = "".join(rows) + ("\n" if rows else "") + f"{_FENCE}<global-img>{spelt * tile_tokens}{_FENCE}"
     return [IMAGE if id_ == marker else id_ for id_ in tokenizer.encode_marked(text.replace(spelt, tiles)).tolist()]
 
 

@@ -11,7 +11,7 @@ from tokenizers import processors
 
 from jaxformer.core.errors import UserError
 from jaxformer.tokenization.config import TokenizerKind
-from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Template, Tokenizer
+from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Tokenizer, TokenTemplate
 
 # What each role is usually spelt as, for a tokenizer.json that comes with no tokenizer_config.json.
 USUAL = {
@@ -65,8 +65,8 @@ class PortableTokenizer(Tokenizer):
         inner.add_special_tokens(
             [name for name in self.roles.values() if len(inner.encode(name, None, False, False)) > 1]
         )
-        ours = sorted((id_, name) for name, id_ in self.specials.items() if self._inner.id_to_token(id_) is None)
-        inner.add_special_tokens([name for _, name in ours])
+        added = sorted((id_, name) for name, id_ in self.specials.items() if self._inner.id_to_token(id_) is None)
+        inner.add_special_tokens([name for _, name in added])
         return inner
 
     def offsets(self, text: str) -> np.ndarray:
@@ -75,7 +75,7 @@ class PortableTokenizer(Tokenizer):
     def decode(self, ids: Ids) -> str:
         return self._inner.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
-    def template(self, pair: bool) -> Template:
+    def template(self, pair: bool) -> TokenTemplate:
         return self._templates[pair]
 
     def portable(self) -> tokenizers.Tokenizer:
@@ -92,8 +92,8 @@ class PortableTokenizer(Tokenizer):
             raise UserError(f"The tokenizer cannot encode {text[:40]!r}: {error}.") from None
 
     @cached_property
-    def _templates(self) -> tuple[Template, Template]:
-        def around(*texts: str) -> Template:
+    def _templates(self) -> tuple[TokenTemplate, TokenTemplate]:
+        def around(*texts: str) -> TokenTemplate:
             encoding = self._inner.encode(texts[0], texts[1] if texts[1:] else None)
             parts: list[list[int]] = [[], [], []]
             part = 0
@@ -104,7 +104,7 @@ class PortableTokenizer(Tokenizer):
                     parts[part].append(id_)
                 else:
                     part = 1 if (sequence or 0) == len(texts) - 1 else 2
-            return Template(*map(tuple, parts))
+            return TokenTemplate(*map(tuple, parts))
 
         return around("a"), around("a", "a")
 
@@ -118,7 +118,7 @@ def ids_of(inner: tokenizers.Tokenizer, *names: str) -> tuple[int, ...]:
     return tuple(id_ for name in names if (id_ := inner.token_to_id(name)) is not None)
 
 
-def set_template(inner: tokenizers.Tokenizer, single: Template, pair: Template) -> None:
+def set_template(inner: tokenizers.Tokenizer, single: TokenTemplate, pair: TokenTemplate) -> None:
     def spelt(ids: tuple[int, ...], type_: int = 0) -> list[str]:
         return [f"{inner.id_to_token(id_)}:{type_}" for id_ in ids]
 

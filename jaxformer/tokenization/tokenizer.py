@@ -18,7 +18,7 @@ IMAGE = -1  # In place of an id: a token that comes from an image.
 PROBE = "Two  Cafés,\n\t東京 🙂 don't ."  # Few tokenizers that lose anything keep all of this.
 
 
-class Template(NamedTuple):
+class TokenTemplate(NamedTuple):
     """The special tokens around one text or a pair."""
 
     before: tuple[int, ...]
@@ -70,13 +70,13 @@ class Tokenizer:
                 self.specials[name] = self.vocab_size
                 self.vocab_size += 1
 
-    def template(self, pair: bool) -> Template:
+    def template(self, pair: bool) -> TokenTemplate:
         return self.separators(pair)
 
-    def separators(self, pair: bool) -> Template:
+    def separators(self, pair: bool) -> TokenTemplate:
         """The template of documents and sources, whatever a tokenizer's file says of other texts."""
         bos, eos = (() if token is None else (token,) for token in (self.bos, self.eos))
-        return Template(bos, eos, eos * pair)
+        return TokenTemplate(bos, eos, eos * pair)
 
     def frame(self, first: Ids, second: Ids | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The ids with their template, and for each a 1 if it belongs to the second text."""
@@ -97,7 +97,9 @@ class Tokenizer:
         """The text, with the special tokens spelt out."""
         names = {id_: name for name, id_ in reversed(self.specials.items())} | {IMAGE: "\N{WHITE SMALL SQUARE}"}
         runs = itertools.groupby(map(int, ids), lambda id_: id_ in names)
-        return "".join("".join(map(names.__getitem__, run)) if own else self.decode(list(run)) for own, run in runs)
+        return "".join(
+            "".join(map(names.__getitem__, run)) if is_special else self.decode(list(run)) for is_special, run in runs
+        )
 
     def show_after(self, ids: Ids) -> str:
         """The same as it reads after other text. Alone, many a piece loses its leading space."""

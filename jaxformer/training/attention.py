@@ -12,7 +12,7 @@ from jaxformer.kernel_bench import first_use
 from jaxformer.kernel_bench.first_use import Rankings
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import choose
-from jaxformer.kernels.dispatch import Request
+from jaxformer.kernels.dispatch import AttentionRequest
 from jaxformer.kernels.results import Choice, Result
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import Target
@@ -21,7 +21,7 @@ from jaxformer.training.compiled import CompiledSteps
 logger = logging.getLogger(__name__)
 
 # Ranks the backends for calls, by kind, on a device. Only the first host is asked.
-Ranker = Callable[[Mapping[str, Request], Any], Rankings]
+Ranker = Callable[[Mapping[str, AttentionRequest], Any], Rankings]
 
 
 def settled_programs(

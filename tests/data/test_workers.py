@@ -15,7 +15,8 @@ from support import content, prose, typed
 from tasks import task_fields
 
 from jaxformer import UserError
-from jaxformer.data import cache, examples, tokens, worker, workers
+from jaxformer.data import cache, examples, tokens, worker_jobs, workers
+from jaxformer.parallel.worker import Worker
 from jaxformer.training.corpus import prepare
 
 MINE = """
@@ -47,23 +48,25 @@ SMALL = "from jaxformer.data import tokens, workers\ntokens.SHARD_BYTES = tokens
 @pytest.fixture
 def shared(monkeypatch):
     """Small shards, and a parent that waits until its worker has had a job or has given up. Gives the worker's jobs."""
-    built, started, build, start, take = [], [], worker.Worker.build, worker.Worker.__enter__, cache.ensure_unless_busy
+    built, children, has_built = [], {}, set()
+    build, start, take = worker_jobs.build_in, Worker.start, cache.ensure_unless_busy
 
-    def counted(process, folder, *rest):
-        facts = build(process, folder, *rest)
-        built.extend([folder.parent.name] if folder else [])
-        process.has_built = bool(folder)
+    def counted(worker, imports, folder, job):
+        facts = build(worker, imports, folder, job)
+        if folder:
+            built.append(folder.parent.name)
+            has_built.add(worker)
         return facts
 
     def patient(*job):
         deadline = time.monotonic() + 120
-        while any(each._process.poll() is None and not getattr(each, "has_built", False) for each in started):
+        while any(child.poll() is None and worker not in has_built for worker, (child, _) in children.items()):
             assert time.monotonic() < deadline
             time.sleep(0.01)
         return take(*job)
 
-    monkeypatch.setattr(worker.Worker, "build", counted)
-    monkeypatch.setattr(worker.Worker, "__enter__", lambda process: started.append(process) or start(process))
+    monkeypatch.setattr(worker_jobs, "build_in", counted)
+    monkeypatch.setattr(Worker, "start", lambda worker: children.setdefault(worker, start(worker)))
     monkeypatch.setattr(cache, "ensure_unless_busy", patient)
     monkeypatch.setattr(workers, "BYTES_A_WORKER", 1)
     monkeypatch.setattr(tokens, "SHARD_BYTES", 1024)
@@ -71,7 +74,7 @@ def shared(monkeypatch):
     monkeypatch.setattr(examples, "SHARD_RECORDS", 16)
     monkeypatch.setenv("PARENT", str(os.getpid()))
     yield built
-    assert all(each._process.poll() is not None for each in started)
+    assert all(child.poll() is not None for child, _ in children.values())
 
 
 def assert_same_with_a_worker(fields):
@@ -165,7 +168,7 @@ def test_workers_are_started_for_the_cores_in_reach_and_never_for_little(monkeyp
     monkeypatch.setattr(workers, "CPU_QUOTA", Path("cpu.max"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
     monkeypatch.setattr(workers, "_run", lambda jobs, count, imports: asked.append(count) or run(jobs, 0, imports))
-    jobs = [workers.Job(Path("cache", str(index)), lambda _: {}, size) for index, size in enumerate(sizes)]
+    jobs = [workers.BuildJob(Path("cache", str(index)), lambda _: {}, size) for index, size in enumerate(sizes)]
     workers.build_all(jobs, None, typed({}), "Testing")
     assert asked == [others]
 
@@ -181,6 +184,6 @@ def test_an_entry_that_another_host_is_building_is_left_until_last():
         return {"index": index}
 
     lock.acquire()
-    jobs = [workers.Job(Path("cache", str(index)), partial(build, index), 1) for index in range(3)]
+    jobs = [workers.BuildJob(Path("cache", str(index)), partial(build, index), 1) for index in range(3)]
     assert workers.build_all(jobs, 1, typed({}), "Testing") == [{"index": index} for index in range(3)]
     assert order == [1, 2, 0]

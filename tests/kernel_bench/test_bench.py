@@ -12,13 +12,13 @@ from jaxformer.cli import bench as command
 from jaxformer.kernel_bench import bench, measure
 from jaxformer.kernel_bench.cases import Case
 from jaxformer.kernel_bench.reference import visible
-from jaxformer.kernel_bench.worker import Lost, Worker
 from jaxformer.kernels import attention, blockwise, choice, results
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.choice import BACKENDS, Choice, ranking
 from jaxformer.kernels.dispatch import recording_choices
 from jaxformer.kernels.results import Result
 from jaxformer.parallel.target import Target
+from jaxformer.parallel.worker import Lost, Worker
 
 TINY = {"masks": ["causal"], "head_sizes": [8], "lengths": [32], "heads": 2, "kv_heads": 1}
 KIND = "bfloat16 dim=64 causal"

@@ -20,7 +20,7 @@ from jaxformer import Experiment, grid, storage
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.kernel_bench import first_use
 from jaxformer.kernel_bench.cases import Case
-from jaxformer.kernel_bench.worker import beside
+from jaxformer.kernel_bench.first_use import beside
 from jaxformer.kernels import dispatch, results
 from jaxformer.kernels.choice import kind_of
 from jaxformer.kernels.results import Choice, Result
@@ -46,7 +46,7 @@ def _own_programs():
 def ranked():
     return [
         choice.backend
-        for choice in first_use.rankings({KIND: dispatch.Request(CALL, "auto", False)}, jax.devices()[0])[KIND]
+        for choice in first_use.rankings({KIND: dispatch.AttentionRequest(CALL, "auto", False)}, jax.devices()[0])[KIND]
     ]
 
 

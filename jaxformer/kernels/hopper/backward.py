@@ -15,7 +15,7 @@ from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall
 from jaxformer.kernels.flash import Output, PerQuery
 from jaxformer.kernels.hopper.logits import LOG2_E, logits, mask_operands
-from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, Tile, sweep
+from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, WorkerTile, sweep
 from jaxformer.kernels.hopper.registers import accumulate, finished, load_along, zeros
 from jaxformer.kernels.hopper.visits import plan_visits
 
@@ -32,7 +32,7 @@ def backward(
     (dq,) = run(
         partial(_query_gradient, call),
         name="flash_dq",
-        own=of_queries,
+        resident=of_queries,
         streams=[{"v": call.v}, {"k": call.k} | of_keys],
         visits=plan_visits(*block_table(call, TILE, blocks[1])),
         block=blocks[1],
@@ -42,7 +42,7 @@ def backward(
     dk, dv = run(
         partial(_key_gradients, call),
         name="flash_dkv",
-        own={"k": call.k, "v": call.v} | of_keys,
+        resident={"k": call.k, "v": call.v} | of_keys,
         streams=[of_queries],
         visits=plan_visits(*(table.swapaxes(1, 2) for table in block_table(call, blocks[0], TILE))),
         block=blocks[0],
@@ -52,19 +52,19 @@ def backward(
     return dq, dk, dv
 
 
-def _query_gradient(call: AttentionCall, tile: Tile) -> Operands:
-    q, (values, keys) = tile.own["q"], tile.streams
+def _query_gradient(call: AttentionCall, tile: WorkerTile) -> Operands:
+    q, (values, keys) = tile.resident["q"], tile.streams
     shape = ROWS, tile.block
-    log_sum, delta = (load_along(tile.own[name], shape, 0) for name in ("log_sum", "delta"))
+    log_sum, delta = (load_along(tile.resident[name], shape, 0) for name in ("log_sum", "delta"))
 
     def add_block(masked: bool, step: Array, dq: Array) -> Array:
         def products(scores: Any, d_weights: Any, dq: Any) -> None:
-            own, k, v = tile.own_at(step), keys.at(step)["k"], values.at(step)["v"]
+            resident, k, v = tile.resident_at(step), keys.at(step)["k"], values.at(step)["v"]
             keys.wait(step)
             values.wait(step)
             tile.take_turn()
-            plgpu.wgmma(scores, own["q"], k.transpose((1, 0)))
-            plgpu.wgmma(d_weights, own["d_out"], v.transpose((1, 0)))
+            plgpu.wgmma(scores, resident["q"], k.transpose((1, 0)))
+            plgpu.wgmma(d_weights, resident["d_out"], v.transpose((1, 0)))
             tile.pass_turn()
             scores, factor, cap_slope = logits(call, tile, step, finished(scores, 1), masked=masked, query_axis=0)
             weights = _times(jnp.exp2(scores * factor - log_sum), cap_slope)
@@ -79,18 +79,18 @@ def _query_gradient(call: AttentionCall, tile: Tile) -> Operands:
     return {"q": tile.loop(add_block, zeros(*q.shape)) * call.scale}
 
 
-def _key_gradients(call: AttentionCall, tile: Tile) -> Operands:
+def _key_gradients(call: AttentionCall, tile: WorkerTile) -> Operands:
     """Blocks are transposed, keys by queries, so the weights are already in the registers that a product reads."""
-    k, v, (stream,) = tile.own["k"], tile.own["v"], tile.streams
+    k, v, (stream,) = tile.resident["k"], tile.resident["v"], tile.streams
     shape = ROWS, tile.block
 
     def add_block(masked: bool, step: Array, sums: list[Array]) -> list[Array]:
         def products(scores: Any, d_weights: Any, dk: Any, dv: Any) -> None:
-            own, block = tile.own_at(step), stream.at(step)
+            resident, block = tile.resident_at(step), stream.at(step)
             stream.wait(step)
             tile.take_turn()
-            plgpu.wgmma(scores, own["k"], block["q"].transpose((1, 0)))
-            plgpu.wgmma(d_weights, own["v"], block["d_out"].transpose((1, 0)))
+            plgpu.wgmma(scores, resident["k"], block["q"].transpose((1, 0)))
+            plgpu.wgmma(d_weights, resident["v"], block["d_out"].transpose((1, 0)))
             tile.pass_turn()
             scores, factor, cap_slope = logits(call, tile, step, finished(scores, 1), masked=masked, query_axis=1)
             weights = jnp.exp2(scores * factor - load_along(block["log_sum"], shape, 1))

@@ -14,7 +14,7 @@ from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall
 from jaxformer.kernels.flash import Output, PerQuery
 from jaxformer.kernels.hopper.logits import LOG2_E, logits, mask_operands
-from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, Tile, sweep
+from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, WorkerTile, sweep
 from jaxformer.kernels.hopper.registers import accumulate, along, finished, per_row, zeros
 from jaxformer.kernels.hopper.visits import plan_visits
 
@@ -26,7 +26,7 @@ def forward(call: AttentionCall, *, blocks: tuple[int, int], interpret: bool) ->
         partial(_attend, call),
         name="flash_forward",
         # The zeros only reserve room for the result.
-        own={"q": call.q, "log_sum": jnp.zeros((batch, heads, queries), jnp.float32)} | of_queries,
+        resident={"q": call.q, "log_sum": jnp.zeros((batch, heads, queries), jnp.float32)} | of_queries,
         streams=[{"k": call.k} | of_keys, {"v": call.v}],
         slopes=call.slopes,
         visits=plan_visits(*block_table(call, TILE, blocks[1])),
@@ -39,16 +39,16 @@ def forward(call: AttentionCall, *, blocks: tuple[int, int], interpret: bool) ->
     return out, log_sum
 
 
-def _attend(call: AttentionCall, tile: Tile) -> Operands:
+def _attend(call: AttentionCall, tile: WorkerTile) -> Operands:
     """Exponentials take about as long as the products, so the two overlap, as in FlashAttention-3.
 
     A step starts its own q k^T and the previous step's weights x v, and takes the softmax while the latter runs.
     """
-    q, (keys, values) = tile.own["q"], tile.streams
+    q, (keys, values) = tile.resident["q"], tile.streams
 
     def start_scores(step: Array, scores: Any) -> None:
         tile.take_turn()
-        plgpu.wgmma(scores, tile.own_at(step)["q"], keys.at(step)["k"].transpose((1, 0)))
+        plgpu.wgmma(scores, tile.resident_at(step)["q"], keys.at(step)["k"].transpose((1, 0)))
 
     def start_values(step: Array, out: Any, weights: Array) -> None:
         values.wait(step)
@@ -88,7 +88,7 @@ def _attend(call: AttentionCall, tile: Tile) -> Operands:
                 result[...] = value
 
         blank = zeros(ROWS, tile.block)
-        _, out, weights, decay, peak, total = accumulate(products, blank, out, others=(blank, peak, peak, total))
+        _, out, weights, decay, peak, total = accumulate(products, blank, out, carried=(blank, peak, peak, total))
         values.release(step - 1, loaded=False)
         return out * along(decay, out.shape, 0), weights.astype(q.dtype), peak, total
 

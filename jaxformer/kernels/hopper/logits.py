@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxformer.kernels.call import AttentionCall
-from jaxformer.kernels.hopper.pipeline import ROWS, Operands, Refs, Tile
+from jaxformer.kernels.hopper.pipeline import ROWS, Operands, Refs, WorkerTile
 from jaxformer.kernels.hopper.registers import indices, load_along
 
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
@@ -35,7 +35,9 @@ def mask_operands(call: AttentionCall) -> tuple[Operands, Operands]:
     return of_queries, of_keys
 
 
-def logits(call: AttentionCall, tile: Tile, step: Array, scores: Array, *, masked: bool, query_axis: int) -> Logits:
+def logits(
+    call: AttentionCall, tile: WorkerTile, step: Array, scores: Array, *, masked: bool, query_axis: int
+) -> Logits:
     """Hidden keys get minus infinity. Only the call's shapes and settings are used: its arrays come from the tile."""
     places = _Places.of(call, tile, step, query_axis)
     factor, cap_slope = call.scale * LOG2_E, None
@@ -48,7 +50,7 @@ def logits(call: AttentionCall, tile: Tile, step: Array, scores: Array, *, maske
         distance = abs(places.lead.astype(jnp.float32) - places.column.astype(jnp.float32))
         scores -= distance * (tile.slopes[tile.head(step)] * LOG2_E)
     if masked:
-        vectors = tile.own | {name: ref for stream in tile.streams for name, ref in stream.at(step).items()}
+        vectors = tile.resident | {name: ref for stream in tile.streams for name, ref in stream.at(step).items()}
         if conditions := _conditions(call, vectors, places):
             scores = jnp.where(reduce(jnp.logical_and, conditions), scores, -jnp.inf)
     return Logits(scores, factor, cap_slope)
@@ -67,7 +69,7 @@ class _Places(NamedTuple):
     query_axis: int
 
     @classmethod
-    def of(cls, call: AttentionCall, tile: Tile, step: Array, query_axis: int) -> "_Places":
+    def of(cls, call: AttentionCall, tile: WorkerTile, step: Array, query_axis: int) -> "_Places":
         row, column = (indices((ROWS, tile.block), axis) for axis in (0, 1))
         start, shift = (column & 6) + tile.block_start(step), -call.shift if query_axis else call.shift
         return cls(row + (tile.start + shift) - start, column & ~6, start, query_axis)

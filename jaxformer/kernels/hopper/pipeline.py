@@ -67,7 +67,7 @@ class Stream(NamedTuple):
 
 
 @dataclasses.dataclass
-class Tile:
+class WorkerTile:
     """One warpgroup's view of its work. A step is one block of one of the `group` heads that stream past."""
 
     worker: Array
@@ -82,11 +82,11 @@ class Tile:
     group: int
 
     @property
-    def own(self) -> Refs:
+    def resident(self) -> Refs:
         return {name: buffer.at[self.worker] for name, buffer in self.buffers.items()}
 
-    def own_at(self, step: Array) -> Refs:
-        """`own`, for a product in a loop, at an address that seems to change with the step.
+    def resident_at(self, step: Array) -> Refs:
+        """`resident`, for a product in a loop, at an address that seems to change with the step.
 
         A product takes a 64-bit descriptor for each 16 columns. The compiler would work them all out before the loop,
         and hold them in up to 32 registers.
@@ -118,10 +118,10 @@ class Tile:
 
 
 def sweep(
-    compute: Callable[[Tile], Operands],
+    compute: Callable[[WorkerTile], Operands],
     *,
     name: str,
-    own: Operands,
+    resident: Operands,
     streams: list[Operands],
     slopes: Array | None,
     visits: Array,
@@ -131,11 +131,11 @@ def sweep(
     interpret: bool,
     lag: int = 0,
 ) -> list[Array]:
-    """Runs `compute` on every tile of `own`. Its results have the shapes of the operands of `own` that they name.
+    """Runs `compute` on every tile of `resident`. Each result has the shape of the resident operand that it names.
 
     The last stream is used `lag` steps after the others.
     """
-    batch, length, heads, _ = own[results[0]].shape
+    batch, length, heads, _ = resident[results[0]].shape
     streamed = {key: x for stream in streams for key, x in stream.items()}
     streamed_heads = max(x.shape[2] for x in streamed.values() if x.ndim == 4)
     group, tiles = max(streamed_heads // heads, 1), pl.cdiv(length, TILE)
@@ -153,16 +153,16 @@ def sweep(
         worker = lax.axis_index("warpgroup")
         start = index * TILE + worker * ROWS
 
-        def tile() -> Tile:
+        def tile() -> WorkerTile:
             plan = Visits(*(inputs["visits"][row, index, field] for field in range(len(Visits._fields))))
-            return Tile(worker, start, head, buffers, rings, turns, inputs.get("slopes"), plan, block, group)
+            return WorkerTile(worker, start, head, buffers, rings, turns, inputs.get("slopes"), plan, block, group)
 
         @pl.when(worker < WORKERS)
         def work() -> None:
             plgpu.set_max_registers(WORKER_REGISTERS, action="increase")
             mine = {key: buffer.at[worker] for key, buffer in buffers.items()}
             for key, buffer in mine.items():
-                source = _window(inputs["own"][key], row, head, heads, pl.ds(start, ROWS))
+                source = _window(inputs["resident"][key], row, head, heads, pl.ds(start, ROWS))
                 plgpu.copy_gmem_to_smem(source, buffer, arrived.at[worker])
             view = tile()
             pl.when(worker == 1)(view.pass_turn)
@@ -189,16 +189,16 @@ def sweep(
                     pl.when(step < view.steps)(partial(fill, ring, step))
                 pl.when(step >= lag)(partial(fill, rings[-1], step - lag))
 
-    padded = {key: _pad(x, TILE) for key, x in own.items()}
+    padded = {key: _pad(x, TILE) for key, x in resident.items()}
     inputs = {
-        "own": padded,
+        "resident": padded,
         "streamed": {key: _pad(x, block) for key, x in streamed.items()},
         "visits": jnp.broadcast_to(visits, (batch, *visits.shape[1:])),
     } | ({} if slopes is None else {"slopes": slopes})
     outputs = plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct(padded[key].shape, padded[key].dtype) for key in results],
-        scratch_types=_scratch(own, streams, block),
+        scratch_types=_scratch(resident, streams, block),
         grid=(batch * heads // together, tiles, together),  # The last axis varies fastest.
         grid_names=("section", "tile", "head"),
         num_threads=WORKERS + 1,
@@ -214,7 +214,7 @@ def sweep(
     return [lax.slice_in_dim(x, 0, length, axis=_length_axis(x)) for x in outputs]
 
 
-def _scratch(own: Operands, streams: list[Operands], block: int) -> list[Any]:
+def _scratch(resident: Operands, streams: list[Operands], block: int) -> list[Any]:
     def size(operands: Operands, rows: int) -> int:
         sizes = (rows * math.prod(x.shape[3:]) * x.dtype.itemsize for x in operands.values())
         return sum(pl.cdiv(size, ALIGNMENT) * ALIGNMENT for size in sizes)
@@ -230,7 +230,9 @@ def _scratch(own: Operands, streams: list[Operands], block: int) -> list[Any]:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
     def fits(slots: list[int]) -> bool:
-        return size(own, TILE) + sum(size(x, n * block) for x, n in zip(streams, slots, strict=True)) <= SHARED_BYTES
+        return (
+            size(resident, TILE) + sum(size(x, n * block) for x, n in zip(streams, slots, strict=True)) <= SHARED_BYTES
+        )
 
     # The streams take slots in turn, from the last, which is held the longest.
     shares = (
@@ -241,7 +243,7 @@ def _scratch(own: Operands, streams: list[Operands], block: int) -> list[Any]:
         Stream(buffers(x, n, block), barriers(n, len(x)), barriers(n, WORKERS))
         for x, n in zip(streams, slots, strict=True)
     ]
-    return [buffers(own, WORKERS, ROWS), barriers(WORKERS, len(own)), rings, barriers(WORKERS, 1)]
+    return [buffers(resident, WORKERS, ROWS), barriers(WORKERS, len(resident)), rings, barriers(WORKERS, 1)]
 
 
 def _opaque_zero(step: Array) -> Array:

@@ -32,9 +32,9 @@ def load_along(ref: Any, shape: tuple[int, ...], axis: int) -> Array:
     return along(plgpu.layout_cast(ref[...], plgpu.Layout.WGMMA.reduce(1 - axis)), shape, axis)
 
 
-def accumulate(products: Callable[..., None], *sums: Array, others: tuple[Array, ...] = ()) -> list[Array]:
+def accumulate(products: Callable[..., None], *sums: Array, carried: tuple[Array, ...] = ()) -> list[Array]:
     """Calls `products` with an accumulator for each sum and a reference to each other, and waits for their values."""
-    return pl.run_state(lambda refs: products(*refs))([*map(plgpu.ACC.init, sums), *others])
+    return pl.run_state(lambda refs: products(*refs))([*map(plgpu.ACC.init, sums), *carried])
 
 
 def finished(accumulator: Any, still_running: int = 0) -> Array:

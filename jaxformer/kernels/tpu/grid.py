@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float
 
 from jaxformer.kernels.call import MASKED, AttentionCall
-from jaxformer.kernels.tpu.schedule import Step, block_sizes, schedule
+from jaxformer.kernels.tpu.schedule import GridStep, block_sizes, schedule
 from jaxformer.parallel.target import target
 
 Refs = dict[str, Any]
@@ -46,10 +46,10 @@ def run(kernel: Kernel, call: AttentionCall, of_queries: Refs, of_keys: Refs, na
     steps, count = schedule(call, kernel.by_keys)
     stride = steps.shape[1] if len(steps) > 1 else 0
 
-    def locate(row: Array, kv_head: Array, third: Array, fourth: Array, listed: Any) -> tuple[Step, Array]:
+    def locate(row: Array, kv_head: Array, third: Array, fourth: Array, listed: Any) -> tuple[GridStep, Array]:
         """The step, and the query head's place in its group. A key's gradient sums over the group, so that is last."""
         index, member = (third, fourth) if kernel.by_keys else (fourth, third)
-        return Step.unpack(listed[row * stride + index]), member
+        return GridStep.unpack(listed[row * stride + index]), member
 
     def spec(x: Any, is_key: bool) -> pl.BlockSpec:
         def block(row: Array, kv_head: Array, third: Array, fourth: Array, listed: Any, _: Any) -> tuple[Any, ...]:
@@ -104,7 +104,7 @@ def run(kernel: Kernel, call: AttentionCall, of_queries: Refs, of_keys: Refs, na
 
 
 def _logits(
-    call: AttentionCall, inputs: Refs, step: Step, slope: Array | None, masked: bool
+    call: AttentionCall, inputs: Refs, step: GridStep, slope: Array | None, masked: bool
 ) -> tuple[Tile, Tile | float]:
     logits = call.scale * matmul(inputs["k"][...], inputs["q"][...], (0, 0))
     derivative: Tile | float = call.scale

@@ -17,7 +17,7 @@ INDEX_BITS = 8
 MAX_LENGTH = 1024 << INDEX_BITS
 
 
-class Step(NamedTuple):
+class GridStep(NamedTuple):
     """One tile. Steps that add to the same block of the result follow each other, from a `first` to a `last`."""
 
     query_block: Array
@@ -34,7 +34,7 @@ class Step(NamedTuple):
         return packed
 
     @classmethod
-    def unpack(cls, packed: Array) -> "Step":
+    def unpack(cls, packed: Array) -> "GridStep":
         blocks = ((packed >> place) & (2**INDEX_BITS - 1) for place in (0, INDEX_BITS))
         return cls(*blocks, *(packed & (1 << (2 * INDEX_BITS + place)) != 0 for place in range(4)))
 
@@ -67,7 +67,7 @@ def schedule(call: AttentionCall, by_keys: bool) -> tuple[Int[Array, "#batch ste
     visited = needed | (~needed.any(-1, keepdims=True) & (inner == 0))
     rank = visited.cumsum(-1)
     blocks = (inner, outer) if by_keys else (outer, inner)
-    steps = Step(*blocks, needed & whole, needed & ~whole, rank == 1, rank == rank[..., -1:]).pack()
+    steps = GridStep(*blocks, needed & whole, needed & ~whole, rank == 1, rank == rank[..., -1:]).pack()
     size = most_steps(call)
 
     def compact(steps: Array, visited: Array) -> Array:

@@ -1,4 +1,8 @@
-"""A process that holds the device. A kernel that hangs, or takes the driver down, then costs only its own result."""
+"""A child process that runs functions for this one: to tokenise on another core, or to try a kernel that may hang.
+
+It is a new interpreter. A fork would inherit JAX's locks and devices, and `multiprocessing` would run the user's script
+again.
+"""
 
 import contextlib
 import multiprocessing
@@ -21,7 +25,7 @@ class Lost(Exception):
 
 
 class Killed(Lost):
-    """By a signal that says nothing about the work."""
+    """The worker was ended by a signal from outside, which says nothing about its work."""
 
 
 class Worker:
@@ -30,8 +34,9 @@ class Worker:
         self._environment = dict(environment or {})
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
-        process, connection = self._running = self._running or self._start()
+    def call(self, seconds: float | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        """function(*arguments) in the child. Raises Lost if that dies, or takes more than `seconds`."""
+        process, connection = self.start()
         try:
             connection.send((function, arguments))
             if connection.poll(seconds):
@@ -43,8 +48,13 @@ class Worker:
         self.close()
         raise error
 
+    def kill(self) -> None:
+        """Ends the child at once. Unlike the other methods, this may run while another thread waits in `call`."""
+        if running := self._running:
+            running[0].kill()
+
     def close(self) -> None:
-        """Frees the device."""
+        """Ends the child and waits for that, so that its device is free."""
         if self._running is not None:
             (process, connection), self._running = self._running, None
             connection.close()
@@ -52,30 +62,23 @@ class Worker:
             process.kill()
             _wait(process, 30)  # One that is stuck in the driver may never end.
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        # Not by multiprocessing: a fork inherits JAX's locks, and a spawn runs the user's script again.
-        ours, theirs = multiprocessing.Pipe()
-        with theirs:
-            code = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
+    def start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        """Starts the child, unless it is running. `call` does so too."""
+        if self._running:
+            return self._running
+        parent_end, child_end = multiprocessing.Pipe()
+        with child_end:
+            code = f"from {__name__} import serve; serve({child_end.fileno()}, {os.getpid()})"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a library prints must not end up inside the command's JSON.
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
-        return process, ours
-
-
-def beside(device: Any) -> dict[str, str]:
-    """The environment of a worker that shares one GPU with this process, which has taken most of its memory."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")  # If it is set, as by Slurm, GPUs are numbered within it.
-    number = device.local_hardware_id or 0
-    return {
-        "CUDA_VISIBLE_DEVICES": listed.split(",")[number].strip() if listed else str(number),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+        self._running = process, parent_end
+        return self._running
 
 
 def serve(descriptor: int, parent: int) -> None:
