@@ -94,15 +94,3 @@ class Layout:
         """Of the model's parameters."""
         infos = (self.plain | self.added).items()
         return sum(math.prod(info.shape) for path, info in infos if path in self.trained or not trained_only)
-
-    def share_of_flops(self) -> float:
-        """About what share of full training's work is done. Gradients stop at the lowest trained weight."""
-        level = {path: info.depth for path, info in self.infos.items()}
-        matrices = {path: math.prod(own.shape) for path, own in self.plain.items() if path.endswith("/kernel")}
-        if self.model.tie_embeddings and self.model.head == "vocabulary":
-            matrices["embedding"] = math.prod(self.plain["embedding"].shape)
-        lowest = min((level[path] for path in self.trained), default=math.inf)
-        passes = {
-            path: 1 + (level[path] >= lowest or path == "embedding") + (path in self.trained) for path in matrices
-        }
-        return sum(passes[path] * size for path, size in matrices.items()) / (3 * sum(matrices.values()) or 1) or 1.0

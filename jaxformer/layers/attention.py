@@ -102,16 +102,6 @@ class AttentionKind(Mixer):
     def recall(self, module: Any, q: Heads, past: KVCache, inputs: Inputs) -> tuple[Heads, Scores]:
         return attend_to_cache(module, q, past, inputs.context)
 
-    def products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        """Multiplications for each token of a row, with the projections'."""
-        weights = 2 * config.width * (config.num_heads + config.kv_heads) * config.head_size
-        return weights + self.mixing_products(config, length, causal)
-
-    def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        reach = min(config.window + config.global_tokens if config.window else length, length)
-        earlier = reach - reach * (reach - 1) / (2 * length)
-        return 2 * config.num_heads * config.head_size * (earlier if causal else 2 * earlier - 1)
-
 
 @register("attention", "softmax")
 class Softmax(AttentionKind):

@@ -40,9 +40,6 @@ class Mixer(Option):
         """Whether `Context.bias` may be a `DistanceBias`. Otherwise it is the whole matrix."""
         return self.goes_by_mask
 
-    def products(self, config: Any, length: int, causal: bool = True) -> float:
-        return 0.0
-
 
 class Mlp(Option):
     """Transforms each token on its own. `model.mlp` picks one."""

@@ -120,16 +120,3 @@ class Family(Option):
         field = {"sequence": "pooling", "embedding": "embedding_pooling"}.get(config.head)
         if field and getattr(config, field) == "first" and self.causal and not (self.has_source or self.has_prefix):
             raise UserError(f"A {self.option_name}'s first state has seen one token. Set model.{field}=last or mean.")
-
-    def products(self, config: Any, lengths: Lengths) -> dict[str, float]:
-        return {}
-
-    def flops_by_part(self, config: Any, lengths: Lengths) -> dict[str, float]:
-        from importlib import import_module
-
-        heads = import_module("jaxformer.models.heads")
-        parts = self.products(config, lengths) | {"head": heads.products(config, lengths.inputs, lengths.predicted)}
-        return {part: 6.0 * lengths.passes * products for part, products in parts.items()}
-
-    def flops(self, config: Any, lengths: Lengths) -> float:
-        return sum(self.flops_by_part(config, lengths).values())

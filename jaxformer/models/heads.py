@@ -148,13 +148,3 @@ def pool(
 
 def unit(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return x * jnp.maximum((x * x).sum(-1, keepdims=True), 1e-24) ** -0.5
-
-
-def products(config: ModelConfig, length: int, predicted: int | None) -> float:
-    """Multiplications for a row."""
-    if config.head == "vocabulary":
-        transform = config.readout_transform * length * config.width**2
-        return transform + (length if predicted is None else predicted) * config.width * (config.vocab_size or 0)
-    if config.head == "sequence":
-        return config.width * (outputs_of(config) + config.width * (config.pooler != "none"))
-    return (config.head != "embedding") * length * config.width * outputs_of(config)

@@ -15,7 +15,7 @@ from jaxformer.layers.precast import precast
 from jaxformer.layers.recurrence import scan_tokens
 from jaxformer.layers.scores import Scores
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import EncoderInput, Family, Lengths
+from jaxformer.models.family import EncoderInput, Family
 from jaxformer.models.network import Network
 from jaxformer.parallel.mesh import constrain
 
@@ -88,9 +88,6 @@ class Lstm(Family):
         self, module: Network, x: States, context: Context, source: EncoderInput | None, dropout: Dropout
     ) -> tuple[States, Scores]:
         return Cells(module.config, name="lstm")(x, context, dropout), Scores()
-
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        return {"lstm": lengths.inputs * config.num_layers * 8 * config.width**2}
 
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)

@@ -41,10 +41,6 @@ class Speech(AudioConfig, EncoderDecoder):
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, self.tokens)
 
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        convolutions = 3 * lengths.source * config.width * (2 * self.mel_bins + config.width)
-        return {"frames": convolutions} | super().products(config, lengths)
-
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)
         if config.head != "vocabulary":

@@ -11,16 +11,13 @@ from jaxformer.layers.context import Context, Memory, States
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import EncoderInput, Family, Lengths
+from jaxformer.models.family import EncoderInput, Family
 from jaxformer.models.network import SOURCE_KEY, Network
 
 
 @register("model", "decoder")
 class Decoder(Family):
     """Each token sees those before it, as in GPT-2 and Llama."""
-
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        return stack_products("decoder", config, lengths.inputs, causal=True)
 
     def shares_prompt(self, config: ModelConfig) -> bool:
         # A window or a position bias goes by places in the row, and would put later documents far from the prompt.
@@ -60,9 +57,6 @@ class Encoder(Family):
     causal = False
     pooling = "first"
 
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        return stack_products("encoder", config, lengths.inputs, causal=False)
-
 
 @register("model", "encoder_decoder")
 class EncoderDecoder(Family):
@@ -94,29 +88,7 @@ class EncoderDecoder(Family):
         x, of_decoder = module.stack("decoder")(x, context, dropout)
         return x, pooled([of_encoder.of_stack("encoder"), of_decoder])
 
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        if config.head != "vocabulary":
-            return stack_products("encoder", self.encoder(config), lengths.inputs, causal=False)
-        crossing = sum(
-            2 * layer.width * layer.head_size * (layer.num_heads * lengths.inputs + layer.kv_heads * lengths.source)
-            + 2 * layer.num_heads * layer.head_size * lengths.inputs * lengths.source
-            for layer in config.layers
-        )
-        encoder = stack_products("encoder", self.encoder(config), lengths.source, causal=False)
-        decoder = stack_products("decoder", config, lengths.inputs, causal=True)
-        return encoder | decoder | {"decoder/cross_attention": crossing}
-
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)
         if config.layer_changes and config.encoder_layers not in (None, config.num_layers):
             raise UserError("model.layer_overrides applies to both stacks, so model.encoder_layers must be num_layers.")
-
-
-def stack_products(name: str, config: ModelConfig, length: int, causal: bool) -> dict[str, float]:
-    attention = feed_forward = 0.0
-    for layer in config.layers:
-        attention += layer.attention.products(layer, length, causal)
-        networks = layer.experts_per_token + layer.shared_experts if layer.num_experts > 1 else 1
-        feed_forward += networks * (2 + layer.activation.gated) * layer.width * layer.mlp_size
-        feed_forward += layer.width * layer.num_experts * (layer.num_experts > 1)
-    return {f"{name}/attention": length * attention, f"{name}/feed_forward": length * feed_forward}

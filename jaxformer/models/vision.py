@@ -28,7 +28,7 @@ from jaxformer.models.embedders import Patches, behind_signal, resized, squares
 from jaxformer.models.encoder_config import EncoderConfig
 from jaxformer.models.family import EncoderInput, Family, Lengths, Pooling
 from jaxformer.models.network import SOURCE_KEY, Network
-from jaxformer.models.transformers import Decoder, Encoder, stack_products
+from jaxformer.models.transformers import Decoder, Encoder
 from jaxformer.tokenization.tokenizer import IMAGE
 
 
@@ -60,11 +60,6 @@ class ImageFamily(ImageConfig, Family):
 
     def dummy_image(self) -> Array:
         return jnp.zeros((1, *self.shape, 3), jnp.uint8)
-
-    def image_products(self, config: ModelConfig, images: int) -> dict[str, float]:
-        tower = self.tower(config)
-        one = {"patches": math.prod(self.shape) * 3 * tower.width} | stack_products("vision", tower, self.tokens, False)
-        return {part: images * products for part, products in one.items()}
 
     def explicit(self, config: ModelConfig) -> Self:
         square = self.shape[0] == self.shape[1]
@@ -100,9 +95,6 @@ class Vit(ImageFamily):
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(self.tokens, images=1)
-
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        return self.image_products(config, 1)
 
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)
@@ -187,10 +179,6 @@ class DualEncoder(BesideText):
     def lengths(self, text: int) -> Lengths:
         return Lengths(text, images=1)
 
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        of_text = self._of_text.products(config, lengths) if lengths.inputs else {}
-        return self.image_products(config, lengths.images) | of_text
-
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)
         if config.head != "embedding":
@@ -245,11 +233,6 @@ class VisionLanguage(TiledImageConfig, BesideText, Decoder):
 
     def lengths(self, text: int) -> Lengths:
         return Lengths(text + self.most_tiles * self.tile_tokens, images=self.most_tiles)
-
-    def products(self, config: ModelConfig, lengths: Lengths) -> dict[str, float]:
-        inputs = self.tower(config).width * self.merge**2 + config.width * (self.projector == "mlp")
-        projecting = {"projector": lengths.images * self.tile_tokens * inputs * config.width}
-        return self.image_products(config, lengths.images) | projecting | super().products(config, lengths)
 
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)

@@ -108,9 +108,3 @@ class Latent(AttentionKind):
         if "bias" in weights["value"]:
             mixed += cast("value_bias", weights["value"]["bias"]).reshape(config.kv_heads, 1, -1)
         return mixed.reshape(q.shape), scores
-
-    def products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        rank, shared = self._sizes(config)
-        weights = config.width * (2 * config.num_heads * config.head_size + rank + shared)
-        weights += rank * config.kv_heads * (2 * config.head_size - shared)
-        return weights + self.mixing_products(config, length, causal)

@@ -62,9 +62,6 @@ class Kernelised(WithoutLogits):
         denominator = attend("denominator", q, k, jnp.ones_like(v[..., :1]))
         return (numerator / (denominator + 1e-6)).astype(v.dtype), Scores()
 
-    def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        return 2 * config.num_heads * config.head_size * (config.head_size + 1)
-
 
 @register("attention", "low_rank")
 @dataclass(frozen=True)
@@ -91,6 +88,3 @@ class LowRank(WithoutLogits):
         attend = partial(_summed_attention, inputs)
         weights = jax.nn.softmax(attend("keys", q, k, slots) * dim**-0.5)
         return attend("values", weights, slots, v).astype(v.dtype), Scores()
-
-    def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        return 4 * config.num_heads * config.head_size * self.rank

@@ -93,10 +93,3 @@ class TransformerXL(AttentionKind):
         with counted_as(pairs / mask.count_visible(size, reach + size, reach)):
             mixed, scores = attend(module, q, k, v, mask, context)
         return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :length], scores
-
-    def mixing_products(self, config: StackConfig, length: int, causal: bool = True) -> float:
-        places = np.arange(length)
-        seen = (np.minimum(places % self.segment + self._reach, places) + 1).clip(max=config.window or length)
-        if not causal:
-            seen += np.minimum(~places % self.segment, length - 1 - places).clip(max=(config.window or length) - 1)
-        return 2 * config.num_heads * config.head_size * float(seen.mean())
