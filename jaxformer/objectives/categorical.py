@@ -1,9 +1,9 @@
 """Objectives whose loss is a cross-entropy. Any of them can learn from a teacher too."""
 
-import itertools
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxformer.kernels.cross_entropy import Readout, cross_entropy
@@ -58,12 +58,9 @@ class OverVocabulary(Categorical):
         return Prediction(jnp.take_along_axis(output.hidden, features["places"][..., None], axis=1), output.readout)
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
-        places = row.get("places", range(len(row["targets"])))
-        counted = [
-            (int(place), id_)
-            for place, id_, weight in zip(places, row["targets"], row["weights"], strict=True)
-            if weight
-        ]
-        runs = itertools.groupby(enumerate(counted), lambda item: item[1][0] - item[0])
-        texts = [task.tokenizer.show([id_ for _, (_, id_) in run]) for _, run in runs]
-        return super().describe(row, task) | {"targets": " ".join(f"[[{text}]]" for text in texts)}
+        """Adds the targets that count, with each run of neighbours in [[brackets]]."""
+        counted = row["weights"] != 0
+        places = row["places"][counted] if "places" in row else np.flatnonzero(counted)
+        runs = np.split(row["targets"][counted], np.flatnonzero(np.diff(places) != 1) + 1)
+        targets = " ".join(f"[[{task.tokenizer.show(run)}]]" for run in runs if len(run))
+        return super().describe(row, task) | {"targets": targets}

@@ -1,7 +1,5 @@
 """Next-token prediction, in order or with the middle moved to the end."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from jaxformer.core.registry import register
@@ -28,7 +26,6 @@ def next_tokens(rows: Rows) -> Features:
 
 
 @register("objective", "causal_lm")
-@dataclass(frozen=True)
 class CausalLm(StreamObjective, OverVocabulary):
     """Predict each token from those before it."""
 
@@ -47,7 +44,6 @@ class CausalLm(StreamObjective, OverVocabulary):
 
 
 @register("objective", "fim")
-@dataclass(frozen=True)
 class FillInTheMiddle(CausalLm):
     """Next-token prediction, where some rows give a text's beginning and end before its middle."""
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -56,16 +55,12 @@ class Embedding(RecordObjective):
 
 
 @register("objective", "similarity")
-@dataclass(frozen=True)
 class Similarity(Embedding):
     """Bring the cosine of two texts' embeddings to their score. The loss is the squared error."""
 
     keys = ("text", "pair")
     max_score: float = setting(1.0, "The score that stands for a cosine of 1.", above=0)
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return FIRST, SECOND, SCORE
+    roles = FIRST, SECOND, SCORE
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         yield self.texts(
@@ -84,7 +79,6 @@ class Similarity(Embedding):
 
 
 @register("objective", "contrastive")
-@dataclass(frozen=True)
 class Contrastive(Embedding, Categorical):
     """Find each text's partner among those of the whole batch, on every device."""
 

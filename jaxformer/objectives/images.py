@@ -1,7 +1,6 @@
 """Learning from images: their classes, which texts go with them, and what to say of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -24,7 +23,7 @@ from jaxformer.objectives.framing import framed, inputs_of, one_target
 from jaxformer.objectives.kinds import MediaObjective, require_family
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.seq2seq import NOTHING, laid_out
+from jaxformer.objectives.seq2seq import pair_features, pairs_of
 from jaxformer.objectives.sequences import LABEL, Classify
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
@@ -76,9 +75,7 @@ class OfImages(MediaObjective):
 class ClassifyImage(OfImages, Classify):
     """Give an image its label."""
 
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return IMAGE, LABEL
+    roles = IMAGE, LABEL
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         yield Example({"file": self.checked(record), "target": task.label_id(record["label"])}, 0)
@@ -88,7 +85,6 @@ class ClassifyImage(OfImages, Classify):
 
 
 @register("objective", "align")
-@dataclass(frozen=True)
 class Align(OfImages, Categorical):
     """Match images with their captions, among those of the whole batch on every device."""
 
@@ -97,10 +93,7 @@ class Align(OfImages, Categorical):
     scales = ("loss",)
     brings = ("logit_bias",)
     loss: Literal["softmax", "sigmoid"] = setting("softmax", "CLIP's, both ways, or SigLIP's, for each pair alone.")
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return IMAGE, CAPTIONS
+    roles = IMAGE, CAPTIONS
 
     def changes(self, config: RunSections) -> dict[str, Any]:
         unbiased = self.loss == "sigmoid" and getattr(config.model.family, "logit_bias", 0) is None
@@ -150,9 +143,7 @@ class Align(OfImages, Categorical):
 class Caption(OfImages, OverVocabulary):
     """Write an image's caption or, if the record has a question, its answer. data.seq_len counts the text alone."""
 
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return IMAGE, CAPTIONS, QUESTION
+    roles = IMAGE, CAPTIONS, QUESTION
 
     def check_config(self, config: RunSections) -> None:
         suits = isinstance(config.model.family, TiledImageConfig)
@@ -189,6 +180,5 @@ class Caption(OfImages, OverVocabulary):
         return images.tiles_of(image, family, tuple(example["grid"].tolist()))
 
     def features(self, batch: Batch, task: Task) -> Features:
-        pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
         lengths = self.lengths(task.config)
-        return self.seen(batch, task, lengths.images) | laid_out(pairs, task.model.family, 0, lengths)
+        return self.seen(batch, task, lengths.images) | pair_features(pairs_of(batch), task, lengths)

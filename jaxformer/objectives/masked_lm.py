@@ -1,7 +1,6 @@
 """BERT's masked language modelling."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from jaxformer.tokenization.tokenizer import MASK, Tokenizer
 
 
 @register("objective", "masked_lm")
-@dataclass(frozen=True)
 class MaskedLm(StreamObjective, OverVocabulary):
     """Predict hidden tokens from those on both sides."""
 

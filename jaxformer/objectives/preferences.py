@@ -1,7 +1,6 @@
 """Learning from which of two replies is better: directly, as in DPO, or as a score for each."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
-from jaxformer.data.records import Record, Role
+from jaxformer.data.records import Record
 from jaxformer.kernels.cross_entropy import log_likelihoods
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.family import Lengths
@@ -22,7 +21,7 @@ from jaxformer.objectives.framing import framed, inputs_of
 from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.objective import Objective
-from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.objectives.seq2seq import pair_features, pairs_of
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
 
@@ -36,10 +35,7 @@ class Pairwise(RecordObjective):
     # Noise on each side would pass for a difference between them, and between a policy and its reference.
     drops = False
     per_token = False
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return OF_PREFERENCES
+    roles = OF_PREFERENCES
 
     def side(self, record: Record, name: str, task: Task) -> Example:
         raise NotImplementedError
@@ -94,7 +90,6 @@ def _of(side: str, arrays: Features) -> Features:
 
 
 @register("objective", "dpo")
-@dataclass(frozen=True)
 class Dpo(Pairwise):
     """Direct preference optimisation. A reply's reward is beta x log(its probability / that under the reference)."""
 
@@ -125,10 +120,7 @@ class Dpo(Pairwise):
         return Example(arrays, length, length - sum(map(len, arrays.values())))
 
     def side_features(self, batch: Batch, task: Task) -> Features:
-        pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
-        features = laid_out(
-            pairs, task.model.family, start_token(task.model, task.tokenizer), self.lengths(task.config)
-        )
+        features = pair_features(pairs_of(batch), task, self.lengths(task.config))
         return {name: x for name, x in features.items() if name != "prefix"}  # A chat is read in order, as in sft.
 
     def reward(self, model: Model, features: Features) -> Float[Array, "batch"]:

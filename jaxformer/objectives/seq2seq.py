@@ -1,7 +1,6 @@
 """Reading a source and writing a target, with two stacks or in one row."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,22 +44,26 @@ class Seq2SeqObjective(OverVocabulary):
         return Lengths(target, source) if config.model.family.has_source else Lengths(source + target, predicted=target)
 
     def features(self, batch: Any, task: Task) -> Features:
-        return laid_out(
-            self.pairs(batch, task),
-            task.model.family,
-            start_token(task.model, task.tokenizer),
-            self.lengths(task.config),
-        )
+        return pair_features(self.pairs(batch, task), task, self.lengths(task.config))
 
     def check_config(self, config: RunSections) -> None:
         require_family(config, config.model.family.causal, "a model that writes", "model.family=encoder_decoder")
+
+
+def pairs_of(batch: Batch) -> list[Pair]:
+    return [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
 
 
 def start_token(model: Any, tokenizer: Tokenizer) -> int:
     return next(id_ for id_ in (model.start_token, tokenizer.bos, tokenizer.eos, 0) if id_ is not None)
 
 
+def pair_features(pairs: Sequence[Pair], task: Task, lengths: Lengths) -> Features:
+    return laid_out(pairs, task.model.family, start_token(task.model, task.tokenizer), lengths)
+
+
 def laid_out(pairs: Sequence[Pair], family: Any, start: int, lengths: Lengths) -> Features:
+    """An encoder-decoder reads the sources apart. A lone decoder has each source and its target in one row."""
     targets, counts = padded([target for _, target in pairs], lengths.predicted or lengths.inputs)
     features = {"targets": targets, "weights": counts.astype(np.float32)}
     if family.has_source:
@@ -86,7 +89,6 @@ def framed_source(ids: Ids, tokenizer: Tokenizer) -> list[int]:
 
 
 @register("objective", "seq2seq")
-@dataclass(frozen=True)
 class Seq2Seq(Seq2SeqObjective, RecordObjective):
     """Write a record's target from its source, as in translating or summarising."""
 
@@ -95,10 +97,7 @@ class Seq2Seq(Seq2SeqObjective, RecordObjective):
     label_smoothing: float = setting(
         0.0, "Share of the target spread over all tokens.", minimum=0, below=1, traced=True
     )
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return SOURCE, TARGET
+    roles = SOURCE, TARGET
 
     def target_tokens(self, config: RunSections) -> int:
         return self.target_len or config.data.seq_len
@@ -120,7 +119,7 @@ class Seq2Seq(Seq2SeqObjective, RecordObjective):
         yield Example(arrays, length, length - sum(map(len, arrays.values())))
 
     def pairs(self, batch: Batch, task: Task) -> Sequence[Pair]:
-        return [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
+        return pairs_of(batch)
 
 
 @register("objective", "prefix_lm")

@@ -1,7 +1,6 @@
 """One answer for a text or a pair: a class, a number, or how well the two go together."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -47,7 +46,6 @@ class OfSequences(LabelObjective, Categorical):
 
 
 @register("objective", "classify")
-@dataclass(frozen=True)
 class Classify(RecordObjective, OfSequences):
     """Give a text or a pair of texts its label."""
 
@@ -55,10 +53,7 @@ class Classify(RecordObjective, OfSequences):
     label_smoothing: float = setting(
         0.0, "Share of the target spread over all labels.", minimum=0, below=1, traced=True
     )
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return FIRST, OPTIONAL_SECOND, LABEL
+    roles: ClassVar[tuple[Role, ...]] = FIRST, OPTIONAL_SECOND, LABEL
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         yield framed(task, record["text"], record.get("pair"), target=task.label_id(record["label"]))
@@ -81,9 +76,7 @@ class Scoring(RecordObjective):
 class Regress(Scoring):
     """Give a text or a pair of texts its score. The loss is the squared error."""
 
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return FIRST, OPTIONAL_SECOND, SCORE
+    roles = FIRST, OPTIONAL_SECOND, SCORE
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         yield framed(task, record["text"], record.get("pair"), target=record["label"])
@@ -99,15 +92,11 @@ def errors(predicted: jnp.ndarray, features: Features) -> Scores:
 
 
 @register("objective", "cross_encoder")
-@dataclass(frozen=True)
 class CrossEncoder(Scoring, Categorical):
     """Score how well a pair goes together, from graded pairs or from a query with a good and a bad passage."""
 
     max_score: float = setting(1.0, "The best pair's score. The loss is the cross-entropy with score / this.", above=0)
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return FIRST, SECOND, SCORE._replace(required=False), NEGATIVE._replace(required=False)
+    roles = FIRST, SECOND, SCORE._replace(required=False), NEGATIVE._replace(required=False)
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
         if "label" not in record and "negative" not in record:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch, Example
-from jaxformer.data.records import Record, Role
+from jaxformer.data.records import Record
 from jaxformer.data.rows import Rows
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
@@ -17,7 +17,7 @@ from jaxformer.objectives.conversations import OF_DEMONSTRATIONS
 from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.seq2seq import NOTHING, laid_out, start_token
+from jaxformer.objectives.seq2seq import pair_features, pairs_of
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
 
@@ -32,10 +32,7 @@ class Sft(RecordObjective, OverVocabulary):
     keys = ("opening",)
     reports_accuracy = False
     chats = replays_text = True
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return OF_DEMONSTRATIONS
+    roles = OF_DEMONSTRATIONS
 
     def check_config(self, config: RunSections) -> None:
         require_family(config, config.model.family.causal, "a model that writes", "model.family=decoder")
@@ -81,10 +78,7 @@ class Sft(RecordObjective, OverVocabulary):
 
     def features(self, batch: Batch, task: Task) -> Features:
         if task.model.family.has_source:
-            pairs = [(each["source"], each["target"]) if each else NOTHING for each in batch.examples]
-            return laid_out(
-                pairs, task.model.family, start_token(task.model, task.tokenizer), self.lengths(task.config)
-            )
+            return pair_features(pairs_of(batch), task, self.lengths(task.config))
         (tokens, real), (kinds, _) = (batch.padded(name, task.seq_len + 1) for name in ("tokens", "kinds"))
         documents = (kinds == OPENS).cumsum(1, dtype=np.int32) * real
         features = next_tokens(Rows.of(tokens, documents, self.isolates(task.config)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.kinds import MediaObjective
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.seq2seq import laid_out, start_token
+from jaxformer.objectives.seq2seq import pair_features
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.markup import opening
 
@@ -38,7 +37,6 @@ def span_of(record: Record) -> tuple[float, float]:
 
 
 @register("objective", "transcribe")
-@dataclass(frozen=True)
 class Transcribe(MediaObjective, OverVocabulary):
     """Write a clip's transcript. Whisper's tokens for the language and the task are targets too."""
 
@@ -46,10 +44,7 @@ class Transcribe(MediaObjective, OverVocabulary):
     keys = ("audio",)
     language: str | None = setting(None, "The code of what is spoken, such as en, where a record has no language.")
     translate: bool = setting(False, "The texts are translations into English.")
-
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return *CLIP, LANGUAGE
+    roles = *CLIP, LANGUAGE
 
     def lengths(self, config: RunSections) -> Lengths:
         return config.model.family.lengths(config.data.seq_len)
@@ -87,8 +82,10 @@ class Transcribe(MediaObjective, OverVocabulary):
 
         media.each(fill, np.flatnonzero(batch.real).tolist())
         pairs = [((), each.get("target", ())) for each in batch.examples]
-        written = laid_out(pairs, family, start_token(task.model, task.tokenizer), self.lengths(task.config))
-        return written | {"frames": frames, "files": batch.padded("file", media.HASH_WORDS)[0]}
+        return pair_features(pairs, task, self.lengths(task.config)) | {
+            "frames": frames,
+            "files": batch.padded("file", media.HASH_WORDS)[0],
+        }
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
         return {"audio": str(media.file_of(row["files"]).path)} | super().describe(row, task)
