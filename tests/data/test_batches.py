@@ -138,5 +138,5 @@ def test_offsets_beyond_32_bits(tmp_path):
     np.array(pieces, tokens.PIECE).tofile(tmp_path / tokens.PIECES)
     (index := tmp_path / "index").mkdir()
     facts = stream.write_index([stream.TokenShard(tmp_path, "big", None, 0)], Split(), False, ByteTokenizer(), index)
-    ids, opens = stream.Stream(index, [tmp_path], facts).read(np.array([[2**32 + 1, 2**32 + 6]]), 6)
+    ids, opens = stream.TokenStream(index, [tmp_path], facts).read(np.array([[2**32 + 1, 2**32 + 6]]), 6)
     assert (ids.tolist(), np.flatnonzero(opens).tolist()) == ([[2, 3, 4, 5, 6, 0]], [2])

@@ -151,7 +151,7 @@ def test_only_visible_tiles_are_walked(by_keys):
     x = np.zeros((2, 1024, 1, 1), np.float32)
     call = AttentionCall(x, x, x, Mask(True, 257, ids, ids), blocks=(128, 128))
     packed, count = jax.jit(lambda call: schedule.schedule(call, by_keys))(call)
-    steps, (some, every) = schedule.Step.unpack(np.asarray(packed)), tiles(call, 128, 128)
+    steps, (some, every) = schedule.GridStep.unpack(np.asarray(packed)), tiles(call, 128, 128)
     assert count == some[0].sum() == 18
     for row in range(2):
         for flag, wanted in ((steps.whole, every), (steps.partial, some & ~every)):
