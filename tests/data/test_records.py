@@ -234,3 +234,15 @@ def test_the_real_data_has_the_checksums_of_the_public_sets():
 )
 def test_real_files_have_their_published_record_counts(objective, source, fields, count):
     assert len(records(objective, source.format(REAL_DATA), fields)) == count
+
+
+def test_the_cited_source_makes_conversations_with_the_configs_instruction():
+    rows = [{"question": f"Who {i}?", "context": f"It was cat {i}.", "answers": [f"cat {i}"]} for i in range(9)]
+    Path("qa.json").write_text(json.dumps(rows))
+    for instruction in ("Cite.", "Answer."):
+        config = typed({"objective.name": "sft", "rag.instruction": instruction})
+        (shards,) = read_sources(["cited:qa.json"], config, reading_of(config)).values()
+        asked = [json.loads(text)["messages"][0]["content"] for text, _ in shards[0].whole_documents()]
+        assert [(text.split()[0], text.splitlines()[-2]) for text in asked] == [
+            (instruction, f"Question: Who {i}?") for i in range(9)
+        ]
