@@ -82,12 +82,22 @@ def peer():
         yield process
 
 
+@pytest.fixture
+def forget_imports():
+    """A function that unregisters the user's options, as a new process would find them."""
+
+    def forget():
+        user_code._last_imports.clear()
+        for options in registry._options.values():
+            for name in [name for name, option in options.items() if not registry.is_builtin(option)]:
+                del options[name]
+
+    return forget
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, forget_imports):
     """Each test has its own working folder, and the options that it registers end with it."""
     monkeypatch.chdir(tmp_path)
     yield
-    user_code._last_imports.clear()
-    for options in registry._options.values():
-        for name in [name for name, option in options.items() if not registry.is_builtin(option)]:
-            del options[name]
+    forget_imports()

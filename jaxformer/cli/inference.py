@@ -11,7 +11,8 @@ from jaxformer.core.values import from_text
 
 # Each flag is short for a config field: its path, its type and its meaning.
 _DECODING: dict[str, tuple[str, Any, str]] = {
-    "max_new_tokens": ("decode.max_new_tokens", int, "most tokens to write"),
+    "max_new_tokens": ("decode.max_new_tokens", int, "most tokens to generate"),
+    "sampler": ("decode.sampler", str, "greedy, sample, beam, or one of yours (default: as the other flags ask)"),
     "beams": ("decode.beams", int, "search with so many beams"),
     "length_penalty": ("decode.length_penalty", float, "a beam's score is divided by its length to this power"),
     "temperature": ("decode.temperature", float, "sample at this temperature (default: greedy)"),
@@ -62,7 +63,7 @@ def _generate_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--image", action="append", metavar="FILE", help="what a prompt asks about; may be repeated")
     parser.add_argument("--audio", action="append", metavar="FILE", help="a clip to transcribe; may be repeated")
     parser.add_argument("--samples", type=int, default=1, help="outputs for each prompt")
-    parser.add_argument("--stream", action="store_true", help="print one output as it is written")
+    parser.add_argument("--stream", action="store_true", help="print one output as it is generated")
 
 
 def _eval_flags(parser: ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluat
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
+from jaxformer.inference.samplers import AutoSampler
 from jaxformer.models.family import Family
 from jaxformer.parallel import hosts
 from jaxformer.parallel.precision import precision_on
@@ -44,6 +45,8 @@ def prepare(
     if not sources or not all(isinstance(each, str | os.PathLike) for each in sources):
         raise UserError("An evaluation's data is named by paths. Save records as a file, such as JSON lines.")
     config = request.config
+    if not config.eval.generates and "decode.sampler" not in fields:  # The model's own sampler has no bearing on it.
+        config = dataclasses.replace(config, decode=dataclasses.replace(config.decode, sampler=AutoSampler()))
     if len(config.eval.task.modality) > 1 and (family := family or request.family()):
         config = dataclasses.replace(config, model=dataclasses.replace(config.model, family=family))
     return request, Evaluation.of(config, list(map(os.fspath, sources)))

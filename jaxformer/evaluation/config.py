@@ -32,6 +32,10 @@ class EvalConfig(BatchConfig):
     patience: int | None = setting(None, "Stop after so many evaluations with no new best.", minimum=1)
 
     @property
+    def generates(self) -> bool:
+        return "decode." in self.task.reads
+
+    @property
     def selects(self) -> bool:
         """Whether validation decides what the result is."""
         return self.choose == "best" or self.patience is not None

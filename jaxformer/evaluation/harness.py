@@ -10,7 +10,7 @@ from typing import Any
 from jaxformer.core.errors import UserError, from_extra
 from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.generate import prepared
-from jaxformer.inference.generation import write
+from jaxformer.inference.generation import generate_from_ids
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import Marked, as_chat, continues, cut_prompt, encode, pair_ids, prompt_ids
@@ -69,7 +69,7 @@ class JaxformerLM(LM):  # type: ignore[valid-type,misc]
     def generate_until(self, requests: list[Any]) -> list[str]:
         groups, texts = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
-            groups[_decoding(dict(request.args[1]))].append(index)
+            groups[_decoding(dict(request.args[1]), self.settings.decode)].append(index)
         for settings, indices in groups.items():
             room = self.max_length - (settings.max_new_tokens or 0) * (not self.model.config.family.has_source)
             if room < 1:
@@ -79,7 +79,9 @@ class JaxformerLM(LM):  # type: ignore[valid-type,misc]
             contexts = [self._marked(requests[index].args[0]) for index in indices]
             prompts = [cut_prompt(self.model, prompt_ids(self.model, text), room) for text in contexts]
             replies = not continues(self.model) or isinstance(contexts[0], Marked)
-            outputs = write(self.model, prompts, settings, self.settings.seed, self.batch_size, replies=replies)
+            outputs = generate_from_ids(
+                self.model, prompts, settings, self.settings.seed, self.batch_size, replies=replies
+            )
             for index, output in zip(indices, outputs, strict=True):
                 texts[index] = output["text"]
         return texts
@@ -89,7 +91,8 @@ class JaxformerLM(LM):  # type: ignore[valid-type,misc]
         return Marked(text) if self.model.text.unmarked(text) != text else text
 
 
-def _decoding(given: dict[str, Any]) -> DecodeConfig:
+def _decoding(given: dict[str, Any], asked: DecodeConfig) -> DecodeConfig:
+    """From a task's generation_kwargs, with the sampler that the user has `asked` for."""
     until = given.pop("until", ())
     limits = [given.pop(name) for name in ("max_gen_toks", "max_new_tokens", "max_tokens") if name in given]
     samples = given.pop("do_sample", given.get("temperature", 0) > 0)
@@ -100,7 +103,7 @@ def _decoding(given: dict[str, Any]) -> DecodeConfig:
     if given:
         raise UserError(f"The task's generation_kwargs has {min(given)}, which the adapter does not know.")
     stops = tuple(filter(None, [until] if isinstance(until, str) else until))
-    settings = DecodeConfig((*limits, USUAL_NEW_TOKENS)[0], stop=stops, **search)
+    settings = DecodeConfig((*limits, USUAL_NEW_TOKENS)[0], asked.sampler, stop=stops, **search)
     settings = dataclasses.replace(settings, **sampling) if samples else settings  # type: ignore[arg-type]
     settings.check()
     return settings

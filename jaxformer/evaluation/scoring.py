@@ -142,7 +142,8 @@ class Evaluation:
 
 def draws(config: Config) -> bool:
     """Whether the task's result may depend on the seed."""
-    return bool(config.prompt.shots or config.decode.sampling_temperature) or not is_builtin(type(config.eval.task))
+    samples = config.decode.resolved().sampler.stochastic
+    return bool(config.prompt.shots) or samples or not is_builtin(type(config.eval.task))
 
 
 def check_fields(config: Config) -> None:

@@ -12,9 +12,9 @@ from jaxformer.core.registry import Option, register
 from jaxformer.data.records import TEXT, Role
 from jaxformer.evaluation.metrics import Row, Statistic, means
 from jaxformer.evaluation.records import Item, Records, read_records
-from jaxformer.inference.generation import with_defaults, write
+from jaxformer.inference.generation import generate_from_ids, settings_for, with_defaults
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import require_writer
+from jaxformer.inference.prompts import require_autoregressive
 from jaxformer.inference.scoring import Likelihood, likelihoods
 from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.models.config import Head
@@ -71,12 +71,14 @@ class EvalJob:
         self.cut |= {texts[place] for place in cut}
         return outputs
 
-    def write(self, prompts: Sequence[Ids], usual_tokens: int, usual_stops: Sequence[str] = ()) -> list[dict[str, Any]]:
+    def generate(
+        self, prompts: Sequence[Ids], usual_tokens: int, usual_stops: Sequence[str] = ()
+    ) -> list[dict[str, Any]]:
         """Generates after each prompt. The usual length and stops apply unless the fields under `decode` set them."""
         config, model = self.config, self.model
         settings = with_defaults(config.decode, usual_tokens, usual_stops)
         return self.warn_if_cut_short(
-            write(model, prompts, settings, config.seed, self.batch_size, replies=config.prompt.chat)
+            generate_from_ids(model, prompts, settings, config.seed, self.batch_size, replies=config.prompt.chat)
         )
 
     def warn_if_cut_short(self, outputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -139,8 +141,10 @@ class EvalTask(Option):
                 f"The task {self.option_name} needs a {' or '.join(self.heads)} head, and {model.name} has a"
                 f" {model.config.head} head. Fine-tune it for the task, or choose another model."
             )
-        if model.config.head == "vocabulary":
-            require_writer(model, f"The task {self.option_name}")
+        if model.config.head == "vocabulary" and "decode." in self.reads:
+            settings_for(model, config.decode, f"The task {self.option_name}")
+        elif model.config.head == "vocabulary":
+            require_autoregressive(model, f"The task {self.option_name}")
 
     def other_models(self, config: Config) -> tuple[str, ...]:
         """The names of the other models that it runs. A stored result is stale once one of them changes."""

@@ -1,1 +1,1 @@
-"""Running a trained model on many texts: writing after them, and scoring them."""
+"""Running a trained model on many texts: generation and scoring."""

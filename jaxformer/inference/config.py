@@ -1,20 +1,26 @@
 """The fields under `decode` and `prompt`: how a model generates, and what it is asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from jaxformer.core import registry
 from jaxformer.core.errors import UserError
-from jaxformer.core.settings import setting
+from jaxformer.core.settings import choice, setting
+
+if TYPE_CHECKING:
+    from jaxformer.inference.samplers import Sampler
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
     max_new_tokens: int | None = setting(
-        None, "Most tokens to write. None: 64, or what a task or a clip usually needs.", minimum=1, maximum=2**20
+        None, "Most tokens to generate. None: 64, or what a task or a clip usually needs.", minimum=1, maximum=2**20
     )
+    sampler: "Sampler" = choice("sampler", "auto", "How tokens are chosen.")
     beams: int = setting(1, "Hypotheses that beam search keeps. 1: no search.", minimum=1, maximum=256)
     length_penalty: float = setting(1.0, "A beam's log-probability is divided by its new tokens to this power.")
     temperature: float | None = setting(
-        None, "Sample at this temperature. 0: greedy. None: greedy, or 1 under top_k or top_p.", minimum=0
+        None, "Sample at this temperature. 0: greedy. None: greedy, or 1 under top_k, top_p or a sampler.", minimum=0
     )
     top_k: int | None = setting(None, "Sample from so many of the likeliest tokens.", minimum=1, maximum=2**24)
     top_p: float | None = setting(None, "Sample from the fewest tokens that have this probability.", above=0, maximum=1)
@@ -23,15 +29,39 @@ class DecodeConfig:
     schema: str | None = setting(None, "A JSON Schema that outputs must follow: a file, or the JSON itself.")
     regex: str | None = setting(None, "A regular expression that outputs must match whole.")
     language: str | None = setting(None, "The code of the language that is spoken. None: the model detects it.")
-    translate: bool = setting(False, "Write speech down in English, whatever is spoken.")
+    translate: bool = setting(False, "Transcribe into English, whatever is spoken.")
 
     @property
-    def sampling_temperature(self) -> float:
-        return float(bool(self.top_k or self.top_p)) if self.temperature is None else self.temperature
+    def _asks_to_sample(self) -> bool:
+        return bool(self.top_k or self.top_p) if self.temperature is None else self.temperature > 0
+
+    def resolved(self, models_sampler: str | None = None) -> "DecodeConfig":
+        """With the sampler that "auto" stands for. `models_sampler` is the one that the model's objective names."""
+        if self.sampler.option_name != "auto":
+            return self
+        name = models_sampler or ("beam" if self.beams > 1 else "sample" if self._asks_to_sample else "greedy")
+        settings = replace(self, sampler=registry.lookup("sampler", name, "decode.sampler")())
+        settings._check_sampler()
+        return settings
+
+    def _check_sampler(self) -> None:
+        sampler, name = self.sampler, f"decode.sampler={self.sampler.option_name}"
+        if sampler.keeps_beams and self.beams == 1:
+            raise UserError(f"{name} needs several beams. Set decode.beams, such as to 4.")
+        if self.beams > 1 and not sampler.keeps_beams:
+            raise UserError(f"{name} keeps no beams. Leave decode.beams out, or set decode.sampler=beam.")
+        if self._asks_to_sample and not sampler.stochastic:
+            raise UserError(f"{name} does not sample. Leave decode.temperature, top_k and top_p out.")
+        if self.temperature == 0 and sampler.stochastic and not sampler.replaces_loop:
+            raise UserError(f"decode.temperature=0 is greedy decoding, so {name} would have no effect. Leave one out.")
+        if sampler.replaces_loop and (self.schema or self.regex or self.repetition_penalty != 1):
+            raise UserError(f"{name} has its own loop, which takes no schema, regex or repetition_penalty.")
 
     def check(self) -> None:
-        if self.beams > 1 and (self.sampling_temperature or self.schema or self.regex):
+        if self.beams > 1 and (self._asks_to_sample or self.schema or self.regex):
             raise UserError("Beam search neither samples nor follows a schema or a regex. Set beams to 1.")
+        if self.sampler.option_name != "auto":
+            self._check_sampler()
         if self.schema and self.regex:
             raise UserError("An output follows a schema or a regex, not both.")
         if "" in self.stop or (self.schema or "").isspace():

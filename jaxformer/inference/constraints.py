@@ -15,27 +15,27 @@ from jaxformer.inference.config import DecodeConfig
 from jaxformer.tokenization.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 2**24
-# With free white space, a small model can write it for ever.
+# With free white space, a small model can generate it for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 Check = Callable[[str], Any]  # Gives an output's value, or raises ValueError.
 
 
-class Follower:
+class Constraint:
     """Where one output stands in the grammar."""
 
     def __init__(self, matcher: Any, check: Check, size: int) -> None:
         self._matcher, self._check, self._size = matcher, check, size
 
-    def copy(self) -> "Follower":
-        return Follower(self._matcher.deep_copy(), self._check, self._size)
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._check, self._size)
 
     def allowed(self) -> np.ndarray:
-        """After an error, such as a character that the vocabulary lacks, only the end is."""
+        """The tokens that may come next. After an error, such as a character that no token has, only the end may."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, count=self._size, bitorder="little").astype(bool)
 
     def consume(self, tokens: Sequence[int]) -> bool:
-        """Whether nothing more can follow."""
+        """Moves past these tokens, and says whether the output is now complete."""
         self._matcher.consume_tokens(tokens)
         return self._matcher.is_stopped()
 
@@ -49,8 +49,8 @@ class Follower:
             return {"valid": False, "stop_reason": "invalid", "error": cause}
 
 
-def follower_of(settings: DecodeConfig, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> Follower | None:
-    """At the start of an output, if the settings constrain it."""
+def constraint_of(settings: DecodeConfig, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> Constraint | None:
+    """The constraint at the start of an output, if the settings have a schema or a regex."""
     if not (settings.schema or settings.regex):
         return None
     llguidance = from_extra("llguidance", "constrained")
@@ -66,7 +66,7 @@ def follower_of(settings: DecodeConfig, tokenizer: Tokenizer, size: int, ends: f
     failed, messages = matcher.validate_grammar_with_warnings(grammar, vocabulary)
     if failed:
         raise UserError(f"Outputs cannot be held to this {'schema' if settings.schema else 'regex'}: {messages[0]}")
-    return Follower(matcher(vocabulary, grammar, log_level=0), check, size)
+    return Constraint(matcher(vocabulary, grammar, log_level=0), check, size)
 
 
 def read_schema(given: str) -> dict[str, Any]:

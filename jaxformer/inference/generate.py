@@ -10,11 +10,11 @@ from typing import Any
 from jaxformer.core.errors import UserError
 from jaxformer.data import media
 from jaxformer.data.files import File
-from jaxformer.inference.generation import Stream, write
+from jaxformer.inference.generation import Stream, generate_from_ids, settings_for
 from jaxformer.inference.images import describe
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, prompt_ids, require_writer
+from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, prompt_ids
 from jaxformer.inference.request import Request
 from jaxformer.inference.settings import InferenceSettings
 from jaxformer.inference.speech import Clip, transcribe
@@ -39,12 +39,12 @@ def generate(
     overrides: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Writes `samples` outputs for each prompt, which is a text or a list of messages.
+    """Generates `samples` outputs for each prompt, which is a text or a list of messages.
 
     With `images`, a prompt is a question about one, and a lone image or question goes with all the others. With
     `audio` there are no prompts, and each clip is transcribed.
-    `settings` are the fields under `decode`, such as max_new_tokens, and seed, chat, system and batch_size. A schema
-    may be a dict. `stream` is called with an output's index and each new piece of its text.
+    `settings` are the fields under `decode`, such as sampler, and seed, chat, system and batch_size. A schema may
+    be a dict. `stream` is called with an output's index and each new piece of its text.
     """
     listed: Any = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
     listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
@@ -62,7 +62,8 @@ def generate(
         ):
             raise UserError(f"Prompt {number} holds bytes that are not UTF-8.")
     loaded, config = prepared(model, overrides, settings)
-    if samples > 1 and not config.decode.sampling_temperature:
+    sampler = settings_for(loaded, config.decode).sampler
+    if samples > 1 and not sampler.stochastic:
         raise UserError("Without a temperature every sample would be the same. Set one, such as 0.8.")
 
     def for_each_output(items: Sequence[Any]) -> list[Any]:
@@ -75,7 +76,7 @@ def generate(
     else:
         texts = [_text_of(loaded, prompt, config) for prompt in listed]
         ids, replies = [prompt_ids(loaded, text) for text in texts], all(isinstance(text, Marked) for text in texts)
-        outputs = write(
+        outputs = generate_from_ids(
             loaded, for_each_output(ids), config.decode, config.seed, config.eval.batch_size, stream, replies
         )
     if full := sum(output["stop_reason"] == "context" for output in outputs):
@@ -114,9 +115,7 @@ def prepared(
         if value is not None:
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
     request = Request.of(model, InferenceSettings, fields, FIELDS)
-    loaded, config = request.load(), request.config
-    require_writer(loaded, "Generating")
-    return loaded.metered(), config
+    return request.load().metered(), request.config
 
 
 def _text_of(model: LoadedModel, prompt: str | Messages, config: InferenceSettings) -> str:

@@ -1,4 +1,4 @@
-"""Writing after many prompts. What a prompt gets depends on the seed and on itself, and not on the others."""
+"""Generation from tokenised prompts. An output depends on the seed and on its prompt, and not on the other prompts."""
 
 import dataclasses
 import hashlib
@@ -8,20 +8,23 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxformer.core.errors import UserError
+from jaxformer.core.settings import split_traced
 from jaxformer.data import media
+from jaxformer.data.examples import padded
 from jaxformer.inference import loop
 from jaxformer.inference.batches import batches, bucket, numbers
 from jaxformer.inference.config import DecodeConfig
-from jaxformer.inference.constraints import follower_of
+from jaxformer.inference.constraints import constraint_of
 from jaxformer.inference.decode import can_cache, variables_of, with_precast
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.outputs import Output
-from jaxformer.inference.prompts import continues
+from jaxformer.inference.prompts import continues, require_autoregressive
 from jaxformer.inference.scoring import rows_of
-from jaxformer.inference.search import Given
+from jaxformer.inference.search import INVALID, SearchParams
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
@@ -34,13 +37,13 @@ SHORTEST_PROMPT, SMALLEST_CACHE = 16, 32
 Stream = Callable[[int, str], None]  # Takes an output's index, and text that has been added to it.
 
 
-class Signals(NamedTuple):
+class PromptMedia(NamedTuple):
     """The image or the audio that goes with each prompt."""
 
-    name: str  # Of the model's argument.
-    identities: Sequence[str]
+    name: str  # Of the model's feature: "pixels" or "frames".
+    identities: Sequence[str]  # They seed the samples, as a prompt's tokens do.
     array: Callable[[int], np.ndarray]  # By the prompt's index.
-    script: np.ndarray | None = None  # See `Given`.
+    step_masks: np.ndarray | None = None  # See `SearchParams`.
 
     def features(self, chosen: list[int], rows: int) -> Features:
         arrays = media.each(self.array, chosen)
@@ -50,7 +53,7 @@ class Signals(NamedTuple):
         return {self.name: batch}
 
 
-def write(
+def generate_from_ids(
     model: LoadedModel,
     prompts: Sequence[Ids],
     settings: DecodeConfig,
@@ -58,135 +61,184 @@ def write(
     batch_size: int = 16,
     stream: Stream | None = None,
     replies: bool = False,
-    signals: Signals | None = None,
+    prompt_media: PromptMedia | None = None,
 ) -> list[dict[str, Any]]:
-    """An output for each prompt. Copies of a prompt get different samples. `replies` start a text of their own."""
+    """An output for each prompt. Copies of a prompt get different samples. `replies` do not continue their prompts."""
+    settings = settings_for(model, settings)
     if stream and settings.beams > 1:
         raise UserError("Beam search knows its output only at the end, so it cannot stream.")
-    if (hears := model.config.family.modality == "audio") != bool(signals and signals.name == "frames"):
+    if (is_speech := model.config.family.modality == "audio") != bool(prompt_media and prompt_media.name == "frames"):
         raise UserError(f"{model.name} writes down speech. Give it a clip, with --audio or the task transcribe.")
-    if not hears and (settings.language or settings.translate):
-        raise UserError(f"decode.language and decode.translate are for speech, and {model.name} hears none.")
-    script = signals.script if signals else None
-    opening = 0 if script is None else len(script) - 2
-    tokenizer, wanted = model.text, settings.max_new_tokens or USUAL_NEW_TOKENS
+    if not is_speech and (settings.language or settings.translate):
+        raise UserError(f"decode.language and decode.translate are for speech, and {model.name} takes none.")
+    tokenizer, vocab_size = model.text, model.config.vocab_size or 0
     ends = frozenset((*present(tokenizer.eos), *model.usage.stop_tokens))
-    follower = follower_of(settings, tokenizer, model.config.vocab_size or 0, ends)
-    show = tokenizer.show_after if follower or (continues(model) and not replies) else tokenizer.show
-    outputs = []
+    shared = _search_params(model, settings, ends)._replace(step_masks=prompt_media and prompt_media.step_masks)
+    constraint = constraint_of(settings, tokenizer, vocab_size, ends)
+    show = tokenizer.show_after if constraint or (continues(model) and not replies) else tokenizer.show
+    most, outputs = settings.max_new_tokens or USUAL_NEW_TOKENS, []
     for index, ids in enumerate(prompts):
-        budget = min(wanted, _room(model, ids, f"Prompt {index + 1}" if prompts[1:] else "The prompt") - opening)
-        spent, own = "length" if budget == wanted else "context", partial(stream, index) if stream else None
-        outputs.append(Output(show, ends, settings.stop, budget, spent, follower and follower.copy(), own))
-    keys = _keys(prompts, signals.identities if signals else [""] * len(prompts), seed)
+        room = _room(model, ids, f"Prompt {index + 1}" if prompts[1:] else "The prompt") - shared.forced_tokens
+        limit, sink = "length" if most <= room else "context", partial(stream, index) if stream else None
+        outputs.append(
+            Output(show, ends, settings.stop, min(most, room), limit, constraint and constraint.copy(), sink)
+        )
+    keys = _keys(prompts, prompt_media.identities if prompt_media else [""] * len(prompts), seed)
     for chosen, rows in batches(model, list(map(len, prompts)), batch_size):
-        own_outputs, beside = [outputs[index] for index in chosen], signals.features(chosen, rows) if signals else {}
-        given = _given(model, settings, own_outputs, keys[chosen], rows)
-        given = given._replace(script=script, budgets=given.budgets + opening * (given.budgets > 0))  # type: ignore[arg-type]
-        _run(model, settings, [prompts[index] for index in chosen], own_outputs, given, beside)
+        batch, spare = [(prompts[index], outputs[index]) for index in chosen], (0, rows - len(chosen))
+        budgets = np.array([output.budget and output.budget + shared.forced_tokens for _, output in batch], np.int32)
+        params = shared._replace(budgets=np.pad(budgets, spare), keys=np.pad(keys[chosen], (spare, (0, 0))))  # type: ignore[arg-type]
+        features = prompt_media.features(chosen, rows) if prompt_media else {}
+        started = model.meter.clock()
+        if settings.sampler.replaces_loop:
+            _fill(model, settings, batch, params)
+        else:
+            _decode(model, settings, batch, params, features)
+        model.meter.generating += model.meter.clock() - started
+    model.meter.new_tokens += sum(len(output.tokens) for output in outputs)
     return [output.result() for output in outputs]
 
 
+def settings_for(model: LoadedModel, settings: DecodeConfig, what: str = "Generating") -> DecodeConfig:
+    """With the sampler that this model will use. Raises UserError if the two do not suit each other."""
+    settings, family = settings.resolved(model.usage.sampler), model.config.family
+    if not settings.sampler.replaces_loop:
+        require_autoregressive(model, what)
+    elif model.config.head != "vocabulary" or family.has_source or family.modality:
+        raise UserError(
+            f"decode.sampler={settings.sampler.option_name} fills in rows of text, so it needs a lone encoder or"
+            f" decoder with a vocabulary head. {model.name} has model.family={family.option_name} and a"
+            f" {model.config.head} head."
+        )
+    return settings
+
+
+def with_defaults(settings: DecodeConfig, max_new_tokens: int, stop: Sequence[str] = ()) -> DecodeConfig:
+    """With a task's own limit and stop texts, where the user has set none."""
+    return dataclasses.replace(
+        settings, max_new_tokens=settings.max_new_tokens or max_new_tokens, stop=settings.stop or tuple(stop)
+    )
+
+
 def _room(model: LoadedModel, prompt: Ids, name: str) -> int:
-    context, apart = model.context, model.config.family.has_source
-    if len(prompt) > context - (not apart):
+    """How many new tokens fit in the context."""
+    context, has_source = model.context, model.config.family.has_source
+    if len(prompt) > context - (not has_source):
         raise UserError(
             f"{name} has {len(prompt):,} tokens, which leaves no room in the {context:,} of {model.name}'s context."
             " Shorten it. Without a table of positions, --config.model.max_positions lets a model try a longer one."
         )
-    return context if apart else context - max(len(prompt), 1)
+    return context if has_source else context - max(len(prompt), 1)
 
 
-def _keys(prompts: Sequence[Ids], signals: Sequence[str], seed: int) -> np.ndarray:
+def _keys(prompts: Sequence[Ids], identities: Sequence[str], seed: int) -> np.ndarray:
+    """A random key for each prompt, from its content and from how many copies of it came before."""
     copies, keys = Counter[bytes](), []
-    for ids, signal in zip(prompts, signals, strict=True):
-        content = np.asarray(ids, "<i4").tobytes() + signal.encode()
+    for ids, identity in zip(prompts, identities, strict=True):
+        content = np.asarray(ids, "<i4").tobytes() + identity.encode()
         keys.append(hashlib.blake2b(b"%d %d " % (seed, copies[content]) + content, digest_size=8).digest())
         copies[content] += 1
     return np.frombuffer(b"".join(keys), "<u4").reshape(-1, 2)
 
 
-def _given(model: LoadedModel, settings: DecodeConfig, outputs: list[Output], keys: np.ndarray, rows: int) -> Given:
-    ends = np.zeros(model.config.vocab_size or 0, bool)
-    ends[[id_ for id_ in outputs[0].ends if id_ < len(ends)]] = True
+def _search_params(model: LoadedModel, settings: DecodeConfig, end_tokens: frozenset[int]) -> SearchParams:
+    """What all batches share. Each adds its budgets and its keys."""
+    sampler, ends = settings.sampler, np.isin(np.arange(model.config.vocab_size or 0), list(end_tokens))
     if settings.beams > 1 and settings.stop:  # A beam that has stopped must not be judged by what would follow.
         ends[_holding(model.text, settings.stop)] = True
-    traced = {"length_penalty": settings.length_penalty}
-    traced |= {"repetition_penalty": settings.repetition_penalty} if settings.repetition_penalty != 1 else {}
-    if temperature := settings.sampling_temperature:
-        traced |= {"temperature": temperature} | {k: v for k in ("top_k", "top_p") if (v := getattr(settings, k))}
-    budgets = np.pad(np.array([output.budget for output in outputs], np.int32), (0, rows - len(outputs)))
-    keys = np.pad(keys, ((0, rows - len(outputs)), (0, 0)))
-    return Given(budgets, ends, keys, **{name: np.float32(value) for name, value in traced.items()})  # type: ignore[arg-type]
+    values: dict[str, Any] = {"length_penalty": settings.length_penalty}
+    if settings.repetition_penalty != 1:
+        values["repetition_penalty"] = settings.repetition_penalty
+    if sampler.stochastic:
+        values |= {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
+        if settings.temperature is None and not sampler.replaces_loop:
+            values["temperature"] = 1.0
+    traced = jax.tree.map(lambda x: np.float32(x) if isinstance(x, float) else np.int32(x), split_traced(sampler)[1])
+    return SearchParams(None, ends, None, **jax.tree.map(np.float32, values), sampler_settings=traced)  # type: ignore[arg-type]
 
 
 @lru_cache(4)
 def _holding(tokenizer: Tokenizer, stops: tuple[str, ...]) -> list[int]:
+    """The tokens that hold a whole stop text."""
     pieces = tokenizer.pieces(range(tokenizer.vocab_size))
     return [id_ for id_, piece in enumerate(pieces) if any(stop in piece for stop in stops)]
 
 
-def _run(
-    model: LoadedModel,
-    settings: DecodeConfig,
-    prompts: list[Ids],
-    outputs: list[Output],
-    given: Given,
-    beside: Features,
+def _decode(
+    model: LoadedModel, settings: DecodeConfig, batch: list[tuple[Ids, Output]], params: SearchParams, extra: Features
 ) -> None:
+    """Generates one batch's outputs token by token: a prefill, and then decode steps over the KV cache."""
     family: Any = model.config.family
-    meter, most, apart, rows = model.meter, model.context, family.has_source, len(given.keys)
+    (prompts, outputs), rows, forced = zip(*batch, strict=True), len(params.keys), params.forced_tokens
     # The prompts of images with one number of tiles are of much the same length, and may be long.
-    length = min(bucket(max(*map(len, prompts), SHORTEST_PROMPT), steps=8 if beside else 1), most)
-    needed = max(
-        (1 if apart else len(ids) or 1) + output.budget - 1 for ids, output in zip(prompts, outputs, strict=True)
-    )
-    max_cache_len = min(bucket(max(needed + given.opening, SMALLEST_CACHE), steps=2), most)
-    lengths = Lengths(1, length) if apart else Lengths(length, predicted=1)
-    features = rows_of(model, [(ids, [0]) for ids in prompts], rows, lengths) | beside
-    layout, variables = (loop.DecodeShape(settings.beams, max_cache_len, can_cache(model.config)),), variables_of(model)
-    # The host looks at each token only if it has a reason to.
-    watched = settings.beams == 1 and bool(settings.stop or outputs[0].follower or outputs[0].stream)
+    length = min(bucket(max(*map(len, prompts), SHORTEST_PROMPT), steps=8 if extra else 1), model.context)
+    needed = max((1 if family.has_source else len(ids) or 1) + output.budget - 1 for ids, output in batch)
+    max_cache_len = min(bucket(max(needed + forced, SMALLEST_CACHE), steps=2), model.context)
+    lengths = Lengths(1, length) if family.has_source else Lengths(length, predicted=1)
+    features = rows_of(model, [(ids, [0]) for ids in prompts], rows, lengths) | extra
+    shape = loop.DecodeShape(split_traced(settings.sampler)[0], settings.beams, max_cache_len, can_cache(model.config))
+    # The loop stays on the device, unless the host must see each token.
+    stepwise = settings.beams == 1 and bool(settings.stop or outputs[0].constraint or outputs[0].stream)
 
     def allowed() -> np.ndarray | None:
-        if not outputs[0].follower:
+        if not outputs[0].constraint:
             return None
-        masks = np.ones((rows, len(given.ends)), bool)
+        masks = np.ones((rows, len(params.ends)), bool)
         for mask, output in zip(masks, outputs, strict=False):
-            if output.follower and not output.stop_reason:
-                mask[:] = output.follower.allowed()
+            if not output.stop_reason:
+                mask[:] = output.constraint.allowed()
         return masks
 
-    def look() -> None:
-        tokens, sizes, scores = map(whole, (state.progress.output, state.progress.lengths, state.progress.scores))
-        for output, own, size, score in zip(outputs, tokens, sizes, scores[:, 0].tolist(), strict=False):
-            output.opening = None if given.script is None else own[: given.opening].tolist()
-            output.update(own[given.opening : size].tolist(), numbers(model, score if size else math.nan))
+    def update_outputs() -> None:
+        tokens, sizes, scores = map(whole, (state.search.output, state.search.lengths, state.search.scores))
+        for output, row, size, score in zip(outputs, tokens, sizes, scores[:, 0].tolist(), strict=False):
+            numbers(model, score if size else math.nan)
+            output.forced = None if params.step_masks is None else row[:forced].tolist()
+            output.update(_valid(model, settings, row[forced:size]), score)
 
-    started = meter.clock()
-    state = model.call(loop.begin, layout, variables, features, given, allowed())
-    meter.waits.append(meter.clock() - started)
-    variables = with_precast(model, variables, state.cache, max_cache_len, layout[0].cached)
-    for until in range(2, max_cache_len + 2) if watched else [max_cache_len]:
-        if watched:
-            look()
+    started, variables = model.meter.clock(), variables_of(model)
+    state = model.call(loop.begin, (shape,), variables, features, params, allowed())
+    model.meter.waits.append(model.meter.clock() - started)
+    variables = with_precast(model, variables, state.cache, max_cache_len, shape.cached)
+    for until in range(2, max_cache_len + 2) if stepwise else [max_cache_len]:
+        if stepwise:
+            update_outputs()
         halted = np.array([bool(output.stop_reason) for output in outputs] + [True] * (rows - len(outputs)))
-        if halted.all() or max(given.budgets) == 1:
+        if halted.all() or max(params.budgets) == 1:
             break
-        state = model.call(loop.advance, layout, state, variables, given, allowed(), halted, np.int32(until), donate=0)
-    look()
-    for ids, output in zip(prompts, outputs, strict=True):
+        state = model.call(
+            loop.advance, (shape,), state, variables, params, allowed(), halted, np.int32(until), donate=0
+        )
+    update_outputs()
+    for ids, output in batch:
         new = len(output.tokens)
-        meter.new_tokens += new
-        row = Lengths(new, len(ids)) if apart else Lengths(max(len(ids), 1) + new - 1, predicted=new)
-        if "pixels" in beside:
+        row = Lengths(new, len(ids)) if family.has_source else Lengths(max(len(ids), 1) + new - 1, predicted=new)
+        if "pixels" in extra:
             row = row._replace(images=list(ids).count(IMAGE) // family.tile_tokens)
-        meter.rows[family.lengths(new + given.opening) if "frames" in beside else row] += 1
-    meter.writing += meter.clock() - started
+        model.meter.rows[family.lengths(new + forced) if "frames" in extra else row] += 1
 
 
-def with_defaults(settings: DecodeConfig, max_new_tokens: int, stop: Sequence[str] = ()) -> DecodeConfig:
-    """Where the user has set none."""
-    return dataclasses.replace(
-        settings, max_new_tokens=settings.max_new_tokens or max_new_tokens, stop=settings.stop or tuple(stop)
-    )
+def _fill(model: LoadedModel, settings: DecodeConfig, batch: list[tuple[Ids, Output]], params: SearchParams) -> None:
+    """Generates one batch's outputs with the sampler's own loop. Each is then cut after its first end token."""
+    prompts = [ids for ids, _ in batch] + [()] * (len(params.keys) - len(batch))
+    sizes = np.array(list(map(len, prompts))) + params.budgets
+    length = bucket(max(int(sizes.max()), SHORTEST_PROMPT), model.context, steps=1)
+    tokens, is_prompt = padded(prompts, length)
+    padding_mask = np.arange(length) < sizes[:, None]
+    draft = {"tokens": tokens, "padding_mask": padding_mask, "to_fill": padding_mask & ~is_prompt}
+    static = split_traced(settings.sampler)[0], model.text
+    filled, passes = map(whole, model.call(loop.fill, static, model.params, draft, params))
+    for (_, output), row, to_fill, size in zip(batch, filled, draft["to_fill"], sizes.tolist(), strict=False):
+        new = _valid(model, settings, row[to_fill])
+        end = next((place + 1 for place, id_ in enumerate(new) if id_ in output.ends), None)
+        output.update(new[:end], None)
+        model.meter.rows[Lengths(size)] += passes.item()
+
+
+def _valid(model: LoadedModel, settings: DecodeConfig, tokens: np.ndarray) -> list[int]:
+    if ((tokens <= INVALID) | (tokens >= (model.config.vocab_size or 0))).any():
+        raise UserError(
+            f"The sampler {settings.sampler.option_name!r} picked no valid token for {model.name}. It must pick one"
+            " whose logit is above -inf, and keep such logits out of any mean or deviation, which they would make NaN."
+        )
+    return tokens.tolist()

@@ -1,4 +1,4 @@
-"""Running a model on images: its head's outputs, or what it writes of them."""
+"""Running a model on images: its head's outputs, or the text that it generates about them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data import images
 from jaxformer.data.files import File
 from jaxformer.inference.batches import batches, evened, numbers
-from jaxformer.inference.generation import Signals, Stream, write
+from jaxformer.inference.generation import PromptMedia, Stream, generate_from_ids
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import conversation
 from jaxformer.inference.settings import InferenceSettings
@@ -61,6 +61,6 @@ def describe(
     most = max(rows * columns + 1 for rows, columns in grids) * family.tokens
     size = min(config.eval.batch_size, max(MOST_PATCHES // most, 1))
     size = 1 if most > MOST_PATCHES // 4 else size  # One such image keeps the matmuls busy, and padding would cost.
-    signals = Signals("pixels", [file.sha256 for file in files], tiles)
-    outputs = write(model, prompts, config.decode, config.seed, evened(len(files), size), stream, True, signals)
+    size, pixels = evened(len(files), size), PromptMedia("pixels", [file.sha256 for file in files], tiles)
+    outputs = generate_from_ids(model, prompts, config.decode, config.seed, size, stream, True, pixels)
     return [output | {"text": output["text"].strip()} for output in outputs]

@@ -23,7 +23,7 @@ class Meter:
 
     def __init__(self, devices: Sequence[Any] = ()) -> None:
         self.rows = Counter[Lengths]()  # Their real tokens.
-        self.compiling = self.running = self.writing = 0.0  # Seconds. Writing is a part of running.
+        self.compiling = self.running = self.generating = 0.0  # Seconds. Generating is a part of running.
         self.new_tokens = 0
         self.waits: list[float] = []  # Each batch's seconds to its first token.
         self._devices, self._started, self._energy = devices, time.perf_counter(), _joules(devices)
@@ -42,7 +42,7 @@ class Meter:
             "tokens": tokens,
             "tokens_per_second": tokens / self.running if self.running else None,
             "new_tokens": self.new_tokens,
-            "new_tokens_per_second": self.new_tokens / self.writing if self.writing else None,
+            "new_tokens_per_second": self.new_tokens / self.generating if self.generating else None,
             "seconds_to_first_token": sum(self.waits) / len(self.waits) if self.waits else None,
             "flops": forward_flops(config, params, self.rows),
             "peak_memory_bytes": peak_memory(self._devices),

@@ -4,39 +4,39 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxformer.inference.constraints import Follower
+from jaxformer.inference.constraints import Constraint
 from jaxformer.tokenization.tokenizer import Ids
 
 
 @dataclass
 class Output:
-    show: Callable[[Ids], str]
+    show: Callable[[Ids], str]  # From tokens to text.
     ends: frozenset[int]  # Tokens that end it, and are no part of its text.
     stops: Sequence[str]
-    budget: int
-    when_spent: str  # The stop reason at the end of the budget.
-    follower: Follower | None = None
+    budget: int  # Most new tokens.
+    limit: str  # The stop reason once it has that many: "length" or "context".
+    constraint: Constraint | None = None
     stream: Callable[[str], None] | None = None
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     stop_reason: str | None = None
-    score: float = 0.0
-    opening: list[int] | None = None  # What a script had it write first.
+    score: float | None = None  # A sampler with its own loop gives none.
+    forced: list[int] | None = None  # The forced prefix, which comes before `tokens`.
     _streamed: int = 0
 
-    def update(self, tokens: list[int], score: float) -> None:
+    def update(self, tokens: list[int], score: float | None) -> None:
         """Takes all the tokens so far."""
         if self.stop_reason:
             return
         ended = bool(tokens) and tokens[-1] in self.ends
-        complete = bool(self.follower and self.follower.consume(tokens[len(self.tokens) : len(tokens) - ended]))
+        complete = bool(self.constraint and self.constraint.consume(tokens[len(self.tokens) : len(tokens) - ended]))
         self.tokens, self.text, self.score = tokens, self.show(tokens[: len(tokens) - ended]), score
         if places := [place for stop in self.stops if (place := self.text.find(stop)) >= 0]:
             self.text, self.stop_reason = self.text[: min(places)], "stop"
         elif ended or complete:
             self.stop_reason = "eos"
         elif len(tokens) >= self.budget:
-            self.stop_reason = self.when_spent
+            self.stop_reason = self.limit
         if self.stream and (settled := self._settled()) > self._streamed:
             self.stream(self.text[self._streamed : settled])
             self._streamed = settled
@@ -51,5 +51,5 @@ class Output:
 
     def result(self) -> dict[str, Any]:
         result = {"text": self.text, "stop_reason": self.stop_reason, "tokens": self.tokens, "score": self.score}
-        result |= {} if self.opening is None else {"opening": self.opening}
-        return result | (self.follower.verdict(self.text, self.stop_reason == "eos") if self.follower else {})
+        result |= {} if self.forced is None else {"forced": self.forced}
+        return result | (self.constraint.verdict(self.text, self.stop_reason == "eos") if self.constraint else {})

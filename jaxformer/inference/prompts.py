@@ -13,13 +13,13 @@ from jaxformer.tokenization.tokenizer import Ids
 
 
 class Marked(str):
-    """What a chat template wrote. It spells its own special tokens, so none is added."""
+    """A text from a chat template. It spells its own special tokens, so none is added."""
 
 
-def require_writer(model: LoadedModel, what: str) -> None:
+def require_autoregressive(model: LoadedModel, what: str) -> None:
     if not model.writes:
         has = f"a {model.config.head} head" if model.config.head != "vocabulary" else "an encoder that fills in masks"
-        raise UserError(f"{what} needs a model that writes text, and {model.name} has {has}.")
+        raise UserError(f"{what} needs an autoregressive language model, and {model.name} has {has}.")
 
 
 def continues(model: LoadedModel) -> bool:
@@ -53,15 +53,15 @@ def cut_prompt(model: LoadedModel, ids: Ids, room: int) -> Ids:
     if len(ids) <= room:
         return ids
     if continues(model):
-        opening = [id_ for id_, own in zip(model.text.template(False).before, ids, strict=False) if id_ == own]
+        opening = [id_ for id_, given in zip(model.text.template(False).before, ids, strict=False) if id_ == given]
         opening = opening[: room - 1]
         return [*opening, *ids[len(ids) - room + len(opening) :]]
-    closing = present(model.text.eos) * model.usage.ends_source
+    closing = present(model.text.eos) if model.usage.ends_source else []
     return [*ids[: room - len(closing)], *closing]
 
 
 def as_chat(model: LoadedModel, messages: Messages, open_reply: bool = True) -> Marked:
-    """The conversation as the model's chat template writes it, up to the start of its reply."""
+    """The conversation as the model's chat template renders it, up to the start of its reply."""
     if not model.text.chat_template:
         raise UserError(f"{model.name} has no chat template. Give it a plain prompt, without --chat or prompt.chat.")
     return Marked(rendered(model.text, messages, open_reply))

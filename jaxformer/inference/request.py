@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
+from jaxformer import storage
+from jaxformer.checkpoints.checkpoints import split_at
 from jaxformer.checkpoints.migration import as_hashed
-from jaxformer.core import record
+from jaxformer.core import record, registry
+from jaxformer.core.common import run_imports_in
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat, flatten
 from jaxformer.inference.loading import PathLike, load
@@ -46,6 +49,9 @@ class Request(Generic[Settings]):
             raise UserError(f"{min(changes)} cannot change in a model that is loaded. Give it to `load`.")
         if model and not isinstance(model, LoadedModel):
             run_saved_imports(model)  # They may register a sampler, whose settings are among the overrides.
+        run_imports_in(fields)
+        if fields.get("decode.sampler", "auto") == "auto" and (sampler := _sampler_of(model, changes)):
+            fields["decode.sampler"] = sampler  # So that its settings count, and an evaluation records them.
         return cls(model, command_settings(settings, fields, (*usable, *MODEL_FIELDS)), changes)
 
     @property
@@ -87,6 +93,17 @@ class Request(Generic[Settings]):
             } | as_hashed(dict(loaded.changes))
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
         return identity_of(self.name, self.config.cache, changes.get("model.pretrained")) | as_hashed(changes)
+
+
+def _sampler_of(model: PathLike | LoadedModel, changes: Flat) -> str | None:
+    """The sampler that the model's objective named, if that is registered. A model on the hub is not asked."""
+    name = None
+    if isinstance(model, LoadedModel):
+        name = model.usage.sampler
+    elif model and storage.path(split_at(os.fspath(model))[0]).is_dir():
+        base = changes.get("model.pretrained")
+        name = open_model(os.fspath(model), base and os.fspath(base)).usage.sampler
+    return name if name in registry.options("sampler") else None
 
 
 def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, Any]:

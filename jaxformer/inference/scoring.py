@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxformer.core.errors import UserError
 from jaxformer.inference.batches import batches, bucket, numbers
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import cut_prompt
+from jaxformer.inference.prompts import cut_prompt, require_autoregressive
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Lengths
 from jaxformer.models.weights import Tree
@@ -47,6 +47,7 @@ def likelihoods(
     model: LoadedModel, pairs: Sequence[Pair], batch_size: int, context: int | None = None
 ) -> list[Likelihood]:
     """For each (context, continuation) of ids. A row has at most `context` tokens, by default the model's."""
+    require_autoregressive(model, "Scoring a continuation")
     apart, most = model.config.family.has_source, context or model.context
     # Continuations that differ only in their last token, such as labels, share a row.
     shared: dict[tuple[Any, Any], list[int]] = defaultdict(list)

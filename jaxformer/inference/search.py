@@ -1,17 +1,19 @@
-"""Choosing the next token: the likeliest, a sample, or by beam search. Everything here is compiled."""
+"""The state of a batch that is being generated, and the steps that add a token to it. Everything here is compiled."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt
 
 Logits = Float[Array, "rows vocab"]
 ROUNDING = 1e-6  # Of a sum of probabilities.
+INVALID = -1  # In place of a token that could not be picked. The host raises the error.
 
 
-class Given(NamedTuple):
-    """What stays the same through a batch. Numbers are traced, and None leaves their work out."""
+class SearchParams(NamedTuple):
+    """What stays the same through a batch. Numbers are traced, and None leaves their work out of the program."""
 
     budgets: Int[Array, "prompts"]  # Most new tokens. 0 for a row that only fills the batch.
     ends: Bool[Array, "vocab"]  # The tokens that end an output.
@@ -21,72 +23,81 @@ class Given(NamedTuple):
     top_k: Any = None
     top_p: Any = None
     repetition_penalty: Any = None
-    # The tokens that each step may take. The last row holds from then on. All rows but the last two are an opening,
-    # which is chosen greedily, and counts for neither the score nor the length.
-    script: Bool[Array, "steps vocab"] | None = None
+    # The tokens that each step may take, such as Whisper's. The last mask holds from then on. The steps before the
+    # last two are a forced prefix, which is chosen greedily, and counts for neither the score nor the length.
+    step_masks: Any = None  # [steps, vocab]
+    sampler_settings: dict[str, Any] = {}  # The traced ones.
 
     @property
-    def opening(self) -> int:
-        return 0 if self.script is None else len(self.script) - 2
+    def forced_tokens(self) -> int:
+        return 0 if self.step_masks is None else len(self.step_masks) - 2
+
+    def keys_at(self, step: int | Array) -> PRNGKeyArray:
+        return jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(self.keys), step)
 
 
-class Progress(NamedTuple):
+class SearchState(NamedTuple):
     """Each prompt has a row for each beam."""
 
     step: Int[Array, ""]
-    tokens: Int[Array, "rows max_cache_len"]
-    totals: Float[Array, "rows"]  # Log-probabilities.
-    seen: Bool[Array, "rows vocab"] | None
+    tokens: Int[Array, "rows max_cache_len"]  # The new ones.
+    totals: Float[Array, "rows"]  # Their log-probability.
+    seen: Bool[Array, "rows vocab"] | None  # For the repetition penalty.
     done: Bool[Array, "prompts"]
-    output: Int[Array, "prompts max_cache_len"]  # The best so far,
-    lengths: Int[Array, "prompts"]  # its tokens,
+    output: Int[Array, "prompts max_cache_len"]  # The best output so far,
+    lengths: Int[Array, "prompts"]  # its number of tokens,
     scores: Float[Array, "prompts beams"]  # and its score, before those of the next best.
 
 
-def start(given: Given, prompts: Array, real: Array, beams: int, max_cache_len: int) -> Progress:
+def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int, max_cache_len: int) -> SearchState:
     count, seen = len(prompts), None
-    if given.repetition_penalty is not None:
-        seen = (
-            jnp.zeros((count, len(given.ends)), bool).at[jnp.arange(count)[:, None], prompts].max(real & (prompts >= 0))
-        )
-        seen = seen.repeat(beams, 0)
-    blank = jnp.zeros((count, max_cache_len), jnp.int32)
+    if params.repetition_penalty is not None:
+        seen = jnp.zeros((count, len(params.ends)), bool)
+        seen = seen.at[jnp.arange(count)[:, None], prompts].max(padding_mask & (prompts >= 0)).repeat(beams, 0)
+    empty = jnp.zeros((count, max_cache_len), jnp.int32)
     totals = jnp.tile(jnp.where(jnp.arange(beams) == 0, 0.0, -jnp.inf), count)  # The beams start as one.
-    scores = jnp.full((count, beams), -jnp.inf, jnp.float32)
-    return Progress(jnp.int32(0), blank.repeat(beams, 0), totals, seen, given.budgets == 0, blank, blank[:, 0], scores)
+    scores, done = jnp.full((count, beams), -jnp.inf, jnp.float32), params.budgets == 0
+    return SearchState(jnp.int32(0), empty.repeat(beams, 0), totals, seen, done, empty, empty[:, 0], scores)
 
 
-def choose(
-    so_far: Progress, logits: Logits, given: Given, allowed: Bool[Array, "rows vocab"] | None = None
-) -> tuple[Progress, Int[Array, "rows"] | None]:
-    """One token further. Under beam search, it also says which row each row now continues."""
-    if given.script is not None:
-        logits = jnp.where(given.script[so_far.step.clip(max=len(given.script) - 1)], logits, -jnp.inf)
-        opens = so_far.step < given.opening
-        logits = jnp.where(opens & (jnp.arange(logits.shape[1]) != logits.argmax(-1, keepdims=True)), -jnp.inf, logits)
-        allowed = None if allowed is None else allowed | opens
-    if so_far.scores.shape[1] > 1:
-        return _search(so_far, logits, given)
-    shaped = _penalised(logits, so_far, given)
-    shaped = shaped if allowed is None else jnp.where(allowed, shaped, -jnp.inf)
-    if given.temperature is not None:
-        keys = jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(given.keys), so_far.step)
-        # The largest of logits plus noise, unlike a place in their running sum, is not moved by rounding.
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
-        shaped = (
-            narrowed((shaped - shaped.max(-1, keepdims=True)) / given.temperature, given.top_k, given.top_p) + noise
-        )
-    token, live = shaped.argmax(-1), ~so_far.done
-    gained = jnp.take_along_axis(logits, token[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=-1)
-    after = _extended(so_far, token, so_far.totals + jnp.where(live, gained, 0))
-    lengths = so_far.lengths + live
-    done = so_far.done | given.ends[token] | (lengths >= given.budgets)
-    scores = after.totals / (lengths - given.opening).clip(1) ** given.length_penalty
-    return after._replace(done=done, output=after.tokens, lengths=lengths, scores=scores[:, None]), None
+def masked(logits: Logits, step: Array, params: SearchParams, allowed: Array | None) -> tuple[Logits, Array | None]:
+    """Applies this step's mask. In the forced prefix only the likeliest token is left, and no constraint holds."""
+    if params.step_masks is None:
+        return logits, allowed
+    logits = jnp.where(params.step_masks[step.clip(max=len(params.step_masks) - 1)], logits, -jnp.inf)
+    is_forced = step < params.forced_tokens
+    logits = jnp.where(is_forced & (jnp.arange(logits.shape[1]) != logits.argmax(-1, keepdims=True)), -jnp.inf, logits)
+    return logits, None if allowed is None else allowed | is_forced
+
+
+def pick_step(
+    pick: Callable[..., Array], state: SearchState, logits: Logits, params: SearchParams, allowed: Array | None
+) -> SearchState:
+    """Adds the token that `Sampler.pick` chooses to each row. Scores are under the model's own distribution."""
+    candidates = _penalised(logits, state, params)
+    candidates = candidates if allowed is None else jnp.where(allowed, candidates, -jnp.inf)
+    previous = jnp.where(jnp.arange(state.tokens.shape[1]) < state.step, state.tokens, -1)
+    token = jax.vmap(pick)(warped(candidates, params), params.keys_at(state.step), previous)
+    rows, live = jnp.arange(len(token)), ~state.done
+    gained = logits[rows, token] - jax.nn.logsumexp(logits, axis=-1)
+    is_ruled_out = (candidates[rows, token] == -jnp.inf) & (candidates.max(-1) > -jnp.inf)
+    token = jnp.where(is_ruled_out | (token < 0) | (token >= logits.shape[1]), INVALID, token)
+    after = _extended(state, token, state.totals + jnp.where(live, gained, 0))
+    lengths = state.lengths + live
+    done = state.done | params.ends[token] | (lengths >= params.budgets)
+    scores = after.totals / (lengths - params.forced_tokens).clip(1) ** params.length_penalty
+    return after._replace(done=done, output=after.tokens, lengths=lengths, scores=scores[:, None])
+
+
+def warped(logits: Logits, params: SearchParams) -> Logits:
+    """Under the temperature, then top_k, then top_p. A temperature of 0 leaves only the likeliest."""
+    if params.temperature is not None:
+        logits = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(params.temperature, 1e-30)
+    return narrowed(logits, params.top_k, params.top_p)
 
 
 def narrowed(logits: Logits, top_k: Any, top_p: Any) -> Logits:
-    """Without the tokens beyond the top k, and then without those beyond the nucleus. Ties stay together."""
+    """Sets to -inf the logits beyond the top k, and then those beyond the nucleus. Tied tokens stay together."""
     if top_k is not None:
         logits = _heaviest(logits, jnp.ones_like(logits), top_k)
     if top_p is not None:
@@ -107,40 +118,44 @@ def _heaviest(logits: Logits, weights: Array, needed: Any) -> Logits:
     return jnp.where(ranks >= floor, logits, -jnp.inf)
 
 
-def _search(so_far: Progress, logits: Logits, given: Given) -> tuple[Progress, Array]:
-    (prompts, beams), vocab, length = so_far.scores.shape, logits.shape[1], so_far.step + 1
-    totals = (so_far.totals[:, None] + _penalised(jax.nn.log_softmax(logits), so_far, given)).reshape(prompts, -1)
-    first_rows, divisor = beams * jnp.arange(prompts)[:, None], (length - given.opening).clip(1) ** given.length_penalty
-    spent = length >= given.budgets
+def beam_step(state: SearchState, logits: Logits, params: SearchParams) -> tuple[SearchState, Array]:
+    """One step of beam search, as transformers does it. It also returns the row that each row now continues."""
+    (prompts, beams), vocab, length = state.scores.shape, logits.shape[1], state.step + 1
+    totals = (state.totals[:, None] + _penalised(jax.nn.log_softmax(logits), state, params)).reshape(prompts, -1)
+    first_rows, divisor = (
+        beams * jnp.arange(prompts)[:, None],
+        (length - params.forced_tokens).clip(1) ** params.length_penalty,
+    )
+    spent = length >= params.budgets
 
     # Only a continuation that is among the best of all may finish.
     best, picks = jax.lax.top_k(totals, beams)
-    ending = (given.ends[picks % vocab] | spent[:, None]) & ~so_far.done[:, None]
+    ending = (params.ends[picks % vocab] | spent[:, None]) & ~state.done[:, None]
     scores = jnp.where(ending, best / divisor, -jnp.inf)
     winner = jnp.take_along_axis(picks, scores.argmax(1)[:, None], axis=1)
-    written = so_far.tokens[(first_rows + winner // vocab)[:, 0]].at[:, so_far.step].set(winner[:, 0] % vocab)
-    leads = scores.max(1) > so_far.scores[:, 0]
-    scores = jax.lax.top_k(jnp.concatenate([so_far.scores, scores], axis=1), beams)[0]
+    finished = state.tokens[(first_rows + winner // vocab)[:, 0]].at[:, state.step].set(winner[:, 0] % vocab)
+    leads = scores.max(1) > state.scores[:, 0]
+    scores = jax.lax.top_k(jnp.concatenate([state.scores, scores], axis=1), beams)[0]
 
-    best, picks = jax.lax.top_k(jnp.where(jnp.tile(given.ends, beams), -jnp.inf, totals), beams)
+    best, picks = jax.lax.top_k(jnp.where(jnp.tile(params.ends, beams), -jnp.inf, totals), beams)
     parents = (first_rows + picks // vocab).ravel()
-    moved = so_far._replace(tokens=so_far.tokens[parents], seen=None if so_far.seen is None else so_far.seen[parents])
+    moved = state._replace(tokens=state.tokens[parents], seen=None if state.seen is None else state.seen[parents])
     return _extended(moved, (picks % vocab).ravel(), best.ravel())._replace(
-        done=so_far.done | spent | (best[:, 0] / divisor <= scores[:, -1]),
-        output=jnp.where(leads[:, None], written, so_far.output),
-        lengths=jnp.where(leads, length, so_far.lengths),
+        done=state.done | spent | (best[:, 0] / divisor <= scores[:, -1]),
+        output=jnp.where(leads[:, None], finished, state.output),
+        lengths=jnp.where(leads, length, state.lengths),
         scores=scores,
     ), parents
 
 
-def _penalised(logits: Logits, so_far: Progress, given: Given) -> Logits:
-    if so_far.seen is None:
+def _penalised(logits: Logits, state: SearchState, params: SearchParams) -> Logits:
+    if state.seen is None:
         return logits
-    penalty = given.repetition_penalty
-    return jnp.where(so_far.seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+    penalty = params.repetition_penalty
+    return jnp.where(state.seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def _extended(so_far: Progress, token: Array, totals: Array) -> Progress:
-    seen = None if so_far.seen is None else so_far.seen.at[jnp.arange(len(token)), token].set(True)
-    tokens = so_far.tokens.at[:, so_far.step].set(token)
-    return so_far._replace(step=so_far.step + 1, tokens=tokens, totals=totals, seen=seen)
+def _extended(state: SearchState, token: Array, totals: Array) -> SearchState:
+    seen = None if state.seen is None else state.seen.at[jnp.arange(len(token)), token].set(True)
+    tokens = state.tokens.at[:, state.step].set(token)
+    return state._replace(step=state.step + 1, tokens=tokens, totals=totals, seen=seen)

@@ -1,4 +1,4 @@
-"""Transcribing clips of any length. A long one is cut at pauses, and its windows are written down side by side."""
+"""Transcribing clips of any length. A long one is cut at pauses, and its windows are transcribed in one batch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jaxformer.data.files import File
 from jaxformer.data.modalities import SAMPLE_RATE
 from jaxformer.inference.batches import evened
 from jaxformer.inference.config import DecodeConfig
-from jaxformer.inference.generation import Signals, with_defaults, write
+from jaxformer.inference.generation import PromptMedia, generate_from_ids, with_defaults
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.settings import InferenceSettings
 from jaxformer.tokenization.markup import NO_TIMESTAMPS, languages, opening
@@ -31,17 +31,17 @@ def transcribe(model: LoadedModel, clips: Sequence[Clip], config: InferenceSetti
     if model.config.family.modality != "audio":
         raise UserError(f"{model.name} does not hear. That takes a speech model, such as openai/whisper-tiny.")
     settings = with_defaults(config.decode, USUAL_NEW_TOKENS)
-    script, outputs, waves = _script(model, settings), list[dict[str, Any]](), list[audio.Wave]()
+    masks, outputs, waves = _step_masks(model, settings), list[dict[str, Any]](), list[audio.Wave]()
     for number, clip in enumerate(clips, 1):
         waves.append(audio.read_audio(*clip))
         if number == len(clips) or sum(map(len, waves)) > SAMPLES_AT_A_TIME:
-            outputs += _written(model, clips[len(outputs) : number], waves, script, settings, config)
+            outputs += _transcribed(model, clips[len(outputs) : number], waves, masks, settings, config)
             waves = []
     return outputs
 
 
-def _script(model: LoadedModel, settings: DecodeConfig) -> np.ndarray:
-    """The tokens that each step may take: those of the opening, then of the first word, then of all the rest."""
+def _step_masks(model: LoadedModel, settings: DecodeConfig) -> np.ndarray:
+    """Masks of the allowed tokens: one for each step of the forced prefix, the first word's, and the rest's."""
     family: Any = model.config.family
     tokenizer, steps = model.text, opening(model.text, family.multilingual, settings.language, settings.translate)
     ids = np.arange(model.config.vocab_size or 0)
@@ -51,31 +51,31 @@ def _script(model: LoadedModel, settings: DecodeConfig) -> np.ndarray:
     return np.array([*(np.isin(ids, step) for step in steps), text & ~np.isin(ids, family.suppressed_first), text])
 
 
-def _written(
+def _transcribed(
     model: LoadedModel,
     clips: Sequence[Clip],
     waves: list[audio.Wave],
-    script: np.ndarray,
+    step_masks: np.ndarray,
     settings: DecodeConfig,
     config: InferenceSettings,
 ) -> list[dict[str, Any]]:
     family: Any = model.config.family
     spans = [(index, *span) for index, wave in enumerate(waves) for span in audio.windows(wave, family.seconds)]
-    heard = [
+    audible = [
         (index, start, stop) for index, start, stop in spans if abs(waves[index][start:stop]).max() >= audio.SILENT
     ]
 
     def frames(place: int) -> np.ndarray:
-        index, start, stop = heard[place]
+        index, start, stop = audible[place]
         return audio.log_mel(waves[index][start:stop], family)
 
-    names = [f"{clips[index].file.sha256} {clips[index].offset} {start}" for index, start, _ in heard]
-    size, signals = evened(len(heard), config.eval.batch_size), Signals("frames", names, frames, script)
-    written = write(model, [()] * len(heard), settings, config.seed, size, None, True, signals) if heard else []
+    names = [f"{clips[index].file.sha256} {clips[index].offset} {start}" for index, start, _ in audible]
+    size, media = evened(len(audible), config.eval.batch_size), PromptMedia("frames", names, frames, step_masks)
+    outputs = generate_from_ids(model, [()] * len(audible), settings, config.seed, size, None, True, media)
     codes = {id_: code for code, id_ in languages(model.text).items()}
     parts: list[list[dict[str, Any]]] = [[] for _ in waves]
-    for (index, start, stop), output in zip(heard, written, strict=True):
-        language = next((codes[id_] for id_ in output.pop("opening") if id_ in codes), None)
+    for (index, start, stop), output in zip(audible, outputs, strict=True):
+        language = next((codes[id_] for id_ in output.pop("forced") if id_ in codes), None)
         parts[index].append(output | {"start": start / SAMPLE_RATE, "end": stop / SAMPLE_RATE, "language": language})
     return list(map(_joined, parts))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxformer.core.errors import UserError, from_extra
 from jaxformer.inference.generate import prepared
-from jaxformer.inference.generation import with_defaults, write
+from jaxformer.inference.generation import generate_from_ids, with_defaults
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import as_chat, conversation, prompt_ids
@@ -34,7 +34,7 @@ def use_tools(
     if not prompt or not 0 <= min_calls <= max_calls:
         raise UserError("use_tools needs a prompt, and 0 <= min_calls <= max_calls.")
     if settings.keys() & {"schema", "regex", "stop"}:
-        raise UserError("The tools decide what the model may write, so use_tools takes no schema, regex or stop.")
+        raise UserError("The tools decide what the model may generate, so use_tools takes no schema, regex or stop.")
     adapters, schemas, definitions = _described(tools)
     loaded, config = prepared(model, overrides, settings)
     options = [_object(tool={"const": name}, arguments=schema) for name, schema in schemas.items()]
@@ -47,7 +47,9 @@ def use_tools(
     ]
     calls: list[dict[str, Any]] = []
     while True:
-        allowed = options * (len(calls) < max_calls) + [_object(answer={"type": "string"})] * (len(calls) >= min_calls)
+        allowed = list(options) if len(calls) < max_calls else []
+        if len(calls) >= min_calls:
+            allowed.append(_object(answer={"type": "string"}))
         schema = json.dumps({"anyOf": allowed, "$defs": definitions})
         decode = dataclasses.replace(with_defaults(config.decode, USUAL_NEW_TOKENS), schema=schema)
         text = (
@@ -59,7 +61,7 @@ def use_tools(
         if calls and len(ids) >= loaded.context:  # The calls have happened, so they are reported.
             answer, reason = None, "context"
             break
-        (output,) = write(loaded, [ids], decode, config.seed)
+        (output,) = generate_from_ids(loaded, [ids], decode, config.seed)
         if not output["valid"] or "answer" in output["value"]:
             answer = output.get("value", {}).get("answer")
             reason = output["stop_reason"] if answer is None else "answer" if len(calls) < max_calls else "max_calls"
@@ -67,7 +69,7 @@ def use_tools(
         calls.append(call := output["value"])
         try:
             call["result"] = adapters[call["tool"]].validate_python(call["arguments"])
-        except Exception as error:  # A tool's own.
+        except Exception as error:  # Whatever the tool raises goes back to the model.
             call["error"] = f"{type(error).__name__}: {error}"
         turns += [output["text"], f"Result: {str(call.get('error', call.get('result')))[:MAX_RESULT]}"]
     return {

@@ -11,9 +11,9 @@ import scipy
 
 from jaxformer.core.errors import UserError
 from jaxformer.data.passages import CITATION, prompt_of, sentence_spans
-from jaxformer.inference.generation import with_defaults, write
+from jaxformer.inference.generation import generate_from_ids, with_defaults
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import as_chat, conversation, prompt_ids, require_writer
+from jaxformer.inference.prompts import as_chat, conversation, prompt_ids, require_autoregressive
 from jaxformer.inference.texts import best_span, framing_of, window_outputs
 from jaxformer.objectives.span_qa import SpanQa
 from jaxformer.rag.retrieval import ROWS, Hit, pair_scores
@@ -47,7 +47,7 @@ def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: Con
         return _sentence(question, hits, model, config)
     if model.config.head == "span":
         return _span(question, hits, model, config)
-    require_writer(model, "A rag.answerer that neither scores sentences nor points at spans")
+    require_autoregressive(model, "A rag.answerer that neither scores sentences nor points at spans")
     return _written(question, hits, model, config)
 
 
@@ -103,7 +103,7 @@ def _written(question: str, hits: list[Hit], model: LoadedModel, config: Config)
             f"The question and one passage take {len(ids):,} tokens, and the prompt may have {budget:,}. Raise"
             " rag.prompt_tokens, or index with a smaller rag.chunk.size."
         )
-    [output] = write(model, [ids], settings, config.seed, 1, replies=chats)
+    [output] = generate_from_ids(model, [ids], settings, config.seed, 1, replies=chats)
     claims = [] if _DECLINES.match(output["text"]) else claims_of(html.unescape(output["text"]))
     # A sentence that was cut short may have lost its "unless".
     claims = claims[: len(claims) - (output["stop_reason"] in ("length", "context") and bool(claims))]

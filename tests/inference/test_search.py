@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from jaxformer.inference import search
+from jaxformer.inference import loop, search
+from jaxformer.inference.samplers import BeamSearch, Greedy, Sample
 
-narrowed, choose = jax.jit(search.narrowed), jax.jit(search.choose)
+narrowed, add_token = jax.jit(search.narrowed), jax.jit(loop.add_token, static_argnums=0)
 
 
 def kept(probabilities, top_k=None, top_p=None):
@@ -32,7 +33,7 @@ def test_top_k_and_then_top_p_equal_a_sort_in_float64(seed, top_k, top_p):
 
 def begun(prompts, vocab, budget, beams=1, ends=(), prompt=((0,),), **numbers):
     keys = np.random.default_rng(0).integers(2**32, size=(prompts, 2), dtype=np.uint32)
-    settings = search.Given(np.full(prompts, budget), np.isin(np.arange(vocab), ends), keys, **numbers)
+    settings = search.SearchParams(np.full(prompts, budget), np.isin(np.arange(vocab), ends), keys, **numbers)
     ids = np.broadcast_to(prompt, (prompts, len(prompt[0])))
     return search.start(settings, ids, np.ones(ids.shape, bool), beams, budget), settings
 
@@ -41,7 +42,7 @@ def test_samples_follow_the_tempered_and_narrowed_distribution():
     logits = np.array([2.0, 1.0, 0.5, 0.0, -1.0], np.float32)
     progress, settings = begun(20_000, 5, 2, temperature=2.0, top_k=4.0)
     for _ in range(2):
-        progress = choose(progress, np.tile(logits, (20_000, 1)), settings)[0]
+        progress = add_token(Sample(), progress, np.tile(logits, (20_000, 1)), settings)[0]
     counts = np.bincount(np.asarray(progress.tokens) @ [5, 1], minlength=25).reshape(5, 5)
     each = special.softmax(logits[:4].astype(float) / 2)
     assert counts[:4, :4].sum() == 20_000
@@ -51,7 +52,7 @@ def test_samples_follow_the_tempered_and_narrowed_distribution():
 def test_the_penalty_counts_the_prompt_and_the_output_and_lowers_logits_of_either_sign():
     progress, settings = begun(1, 4, 4, prompt=((0,),), repetition_penalty=2.0)
     for logits in ([3, 2, 0, 0], [3, 3, 2, 0], [-1, -1, -1, -1.5]):
-        progress = choose(progress, np.array([logits], np.float32), settings)[0]
+        progress = add_token(Greedy(), progress, np.array([logits], np.float32), settings)[0]
     assert progress.tokens[0, :3].tolist() == [1, 2, 3]
 
 
@@ -59,7 +60,8 @@ def searched(next_logits, vocab, budget, beams, **options):
     progress, settings = begun(1, vocab, budget, beams, **options)
     while not progress.done.all():
         rows = np.asarray(progress.tokens)[:, : progress.step]
-        progress = choose(progress, np.array([next_logits(tuple(row)) for row in rows], np.float32), settings)[0]
+        logits = np.array([next_logits(tuple(row)) for row in rows], np.float32)
+        progress = add_token(BeamSearch(), progress, logits, settings)[0]
     return progress.output[0, : progress.lengths[0]].tolist(), progress.scores[0].tolist()
 
 

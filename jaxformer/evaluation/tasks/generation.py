@@ -33,7 +33,7 @@ class Generating(Prompted):
         room = room_beside(job, min(job.config.decode.max_new_tokens or self.new_tokens, job.max_tokens // 2))
         questions = [question for question in self.questions(job, lambda item: room) for _ in range(samples)]
         stops = self.stops if continues(job.model) and not job.config.prompt.chat else ()
-        outputs = job.write([prompt_ids(job.model, question.text) for question in questions], self.new_tokens, stops)
+        outputs = job.generate([prompt_ids(job.model, question.text) for question in questions], self.new_tokens, stops)
         return [
             question.row | {"prompt": question.text, "prediction": output["text"], "stop_reason": output["stop_reason"]}
             for question, output in zip(questions, outputs, strict=True)
@@ -143,7 +143,7 @@ class Code(Referenced):
         return solution, Role("task_id", ("task_id", "id"), "any", False)
 
     def predict(self, job: EvalJob) -> list[Row]:
-        if self.samples > 1 and not job.config.decode.sampling_temperature:
+        if self.samples > 1 and not job.config.decode.resolved(job.model.usage.sampler).sampler.stochastic:
             raise UserError("Without decode.temperature, all of eval.code.samples would be the same.")
         alike = metrics.library("rapidfuzz.distance").Levenshtein.normalized_similarity
         rows = self.generated(job, self.samples)
