@@ -74,6 +74,9 @@ def _check_transcripts(config: Config) -> None:
 
 def _build(flat: Flat) -> Config:
     config = build(Config, {path: value for path, value in flat.items() if not path.startswith("model.")})
+    sampler = config.objective.name.sampler
+    if sampler not in (None, "auto") and config.decode.sampler.option_name == "auto" and config.eval.generates:
+        return _build(flat | {"decode.sampler": sampler})  # So that its settings count.
     return dataclasses.replace(config, model=model_config(flat, config.objective.name.head))
 
 
