@@ -1,7 +1,8 @@
 """Checks on what a user's loop or callbacks hand to a step: its state, its batch, and what the callbacks keep."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,19 +28,45 @@ class Diverged(RuntimeError):
         self.state = state
 
 
+class EditWatch:
+    """Under an optimizer that averages, `params` is the average. An edit of it alone would not reach what trains."""
+
+    def __init__(self, averages: bool) -> None:
+        self._averages = averages
+        self._seen: list[list[weakref.ref[Any]]] = [[], []]
+
+    def check(self, state: TrainState) -> None:
+        """Compares the state with the one from the call before."""
+        if not self._averages:
+            return
+        leaves = [[x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)] for tree in state[:2]]
+        same_params, same_optimizer = (
+            [id(ref()) for ref in seen] == list(map(id, now)) for seen, now in zip(self._seen, leaves, strict=True)
+        )
+        if same_optimizer and not same_params:
+            raise UserError(
+                "This optimizer averages, so state.params is the average, and changing it alone would not change what"
+                " is trained. Change the training weights in state.optimizer.params too."
+            )
+        self._seen = [list(map(weakref.ref, now)) for now in leaves]
+
+
 class UserCallbacks(Callback):
     """Runs the callbacks of train.callbacks as one, and checks what they leave behind."""
 
-    def __init__(self, callbacks: Sequence[Callback], programs: CompiledSteps, state: TrainState) -> None:
-        self._callbacks, self._programs, self._extra = callbacks, programs, shapes_of_extra(state.extra)
+    def __init__(self, trainer: Any, state: TrainState) -> None:
+        self._callbacks, self._programs, self._extra = trainer.callbacks, trainer.programs, shapes_of_extra(state.extra)
+        self._edits: EditWatch = trainer.edits
 
     def before_step(self, step: Step) -> None:
+        self._edits.check(step.state)
         for callback in self._callbacks:
             callback.before_step(step)
         step.batch = _checked_batch(step.batch, self._programs)
         self._check_state(step, step.number - 1)
 
     def after_step(self, step: Step) -> None:
+        self._edits.check(step.state)
         if not step.divergence:
             for callback in self._callbacks:
                 callback.after_step(step)
@@ -48,6 +75,7 @@ class UserCallbacks(Callback):
     def _check_state(self, step: Step, steps_taken: int) -> None:
         if int(live(step.state).step) != steps_taken:
             raise UserError(f"A callback changed state.step at step {step.number}. Only an update may count it up.")
+        self._edits.check(step.state)
         step.state = _with_checked_extra(step.state, self._extra)
 
 

@@ -49,7 +49,7 @@ class BuiltIn(contextlib.ExitStack):
     def in_order(self) -> list[Callback]:
         """A step's line in the log has its evaluation, and is written before its checkpoint."""
         trainer = self._first.trainer
-        added = [UserCallbacks(trainer.callbacks, trainer.programs, self._first.state)] if trainer.callbacks else []
+        added = [UserCallbacks(trainer, self._first.state)] if trainer.callbacks else []
         return [self._profiling, *added, self.stopping, self._evaluating, self._logging, self._saving]
 
     def result(self, last: Step) -> RunResult:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxformer import storage
@@ -15,13 +15,14 @@ from jaxformer.checkpoints.manifest import Manifest, environment_changes
 from jaxformer.checkpoints.metrics import seconds_of_steps
 from jaxformer.checkpoints.result import RunResult
 from jaxformer.core import record
-from jaxformer.core.errors import InUse, from_extra, in_brief, remedy_for
+from jaxformer.core.errors import InUse, UserError, from_extra, in_brief, remedy_for
 from jaxformer.parallel import hosts
 from jaxformer.training import resume
 from jaxformer.training.attention import keeping_choices
 from jaxformer.training.config import Config
 from jaxformer.training.resume import Decision, OnChange
 from jaxformer.training.signals import catching_signals
+from jaxformer.training.step import TrainState
 from jaxformer.training.stepper import Stepper
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,12 @@ class Run:
     Of several hosts, only the first reads and writes the folder's own files. The others touch only checkpoints.
     """
 
-    def __init__(self, folder: RunFolder, config: Config, manifest: Manifest, on_change: OnChange) -> None:
+    def __init__(
+        self, folder: RunFolder, config: Config, manifest: Manifest, on_change: OnChange, stepper: Stepper
+    ) -> None:
         if config.log.wandb:
             from_extra("wandb", "wandb")
-        self.folder, self.config, self._on_change = folder, config, on_change
+        self.folder, self.config, self._on_change, self.stepper = folder, config, on_change, stepper
         self.decision = resume.decide(folder, config, manifest, on_change)
         self._stored = stored = folder.shared_manifest() if self.decision.action == "resume" else None
         # A milestone stays one even if a later command no longer lists it.
@@ -58,25 +61,35 @@ class Run:
         """Whether it is a branch that has no checkpoint of its own yet."""
         return bool(self.manifest.started_from) and not (self._stored and self._saved_steps())
 
-    def stored_result(self) -> RunResult | None:
-        """The folder's result, if it answers the question."""
-        return RunResult.from_json(hosts.run_on_main(self._read_result)) if self.decision.action == "answer" else None
+    def answer_or(self, train: Callable[[], RunResult]) -> RunResult:
+        """The folder's result if that answers the question, and else what `train` returns."""
+        if self.decision.action == "answer":
+            return RunResult.from_json(hosts.run_on_main(self._read_result))
+        try:
+            with hosts.together("a run"):
+                return train()
+        except Exception as error:
+            if isinstance(error, UserError) or not remedy_for(error):
+                raise
+            # Memory ran out before the first step. The folder may hold a good result, so this one is not recorded.
+            return self._failure(error)
 
-    def attention_choices(self) -> dict[str, Any] | None:
+    def attention_choices(self) -> Mapping[str, Any] | None:
         """Those of the steps so far, as long as the kind of device and the setting are the same."""
-        if not self._stored or self._stored.devices["kind"] != self.manifest.devices["kind"]:
-            return None
-        setting = (hosts.run_on_main(self.folder.config) or {})["model.attention_backend"]
-        return self._stored.attention_choices if setting == self.config.model.attention_backend else None
+        if self._stored and self._stored.devices["kind"] == self.manifest.devices["kind"]:
+            setting = (hosts.run_on_main(self.folder.config) or {})["model.attention_backend"]
+            if setting == self.config.model.attention_backend:
+                return self._stored.attention_choices
+        return self.stepper.choices
 
     @contextlib.contextmanager
-    def claimed(self, manifest: Manifest, stepper: Stepper) -> Iterator[None]:
+    def claimed(self, manifest: Manifest) -> Iterator[None]:
         """Owns the folder, for a run whose complete manifest this is. A stale run is set aside, if that was asked."""
-        self.manifest = dataclasses.replace(manifest, stack=stepper.place)
+        self.manifest = dataclasses.replace(manifest, stack=self.stepper.place)
         if self.decision.action == "rerun":
             set_aside(self.folder, self.decision)
             self.decision = Decision("start")
-        with sharing.owning(self.folder.path), catching_signals(stepper.stop):
+        with sharing.owning(self.folder.path), catching_signals(self.stepper.stop):
             if resume.decide(self.folder, self.config, manifest, self._on_change).action != self.decision.action:
                 raise InUse(
                     f"Another run wrote to {self.folder.path} while this one was starting. Run the command again."
@@ -84,9 +97,10 @@ class Run:
             with keeping_choices(manifest.devices["kind"], manifest.attention_choices):
                 yield
 
-    def begin(self, step: int, tokenizer_model: bytes) -> None:
-        """Records a run that is about to go on from this step."""
-        config, manifest = self.config, self.manifest
+    def begin(self, like: TrainState, inherited: TrainState | None, tokenizer_model: bytes) -> TrainState | None:
+        """Writes the run's record, and returns the state that it goes on from: its newest, or else its parent's."""
+        state = self.checkpoints.restore_latest(like) or inherited
+        config, manifest, step, self._inherited = self.config, self.manifest, int(state.step) if state else 0, inherited
         if manifest.started_from and manifest.started_from.may_have_seen_held_out:
             manifest = dataclasses.replace(manifest, warnings=[*manifest.warnings, UNCHECKED_PARENT])
             logger.warning(UNCHECKED_PARENT)
@@ -108,29 +122,34 @@ class Run:
             math.prod(manifest.devices["mesh"].values()),
             manifest.devices["kind"],
         )
+        return state
 
-    def write_cost(self, stepper: Stepper) -> None:
-        """It is kept apart from the result, which is the same however a run was executed."""
-        cost = {
-            "memory_bytes": stepper.memory() if self.config.train.steps else None,
-            "shared": stepper.shares_device(),
-        }
-
-        def write() -> None:
-            seconds = seconds_of_steps(self.folder.metrics, self.manifest)
-            storage.write_json(self.folder.path / "cost.json", {"seconds": seconds} | cost)
-
-        hosts.run_on_main(write)
-
-    def failed(self, error: Exception) -> RunResult:
-        logger.error("The run in %s failed.", self.folder.path, exc_info=not remedy_for(error))
-        with contextlib.suppress(Exception):
-            self.checkpoints.wait()
-        return failure(error, self.folder)
-
-    def end(self, result: RunResult) -> RunResult:
-        """Writes the result, and returns it as a later command will read it."""
+    def record(self, take_steps: Callable[[], RunResult]) -> RunResult:
+        """Writes how the steps ended, even if they failed, and returns that as a later command will read it."""
+        try:
+            with hosts.together("training"), self.stepper.running():
+                if self._inherited:  # From here on the run needs nothing from its parent's folder.
+                    self.checkpoints.save(int(self._inherited.step), self._inherited.durable())
+                result = take_steps()
+                hosts.run_on_main(self._write_cost, self.stepper.memory() if self.config.train.steps else None)
+        except UserError:
+            raise
+        except Exception as error:
+            logger.error("The run in %s failed.", self.folder.path, exc_info=not remedy_for(error))
+            with contextlib.suppress(Exception):
+                self.checkpoints.wait()
+            result = self._failure(error)
         return RunResult.from_json(hosts.run_on_main(self._write_result, result))
+
+    def _failure(self, error: Exception) -> RunResult:
+        step = max(self._saved_steps(), default=0)
+        return RunResult("failed", step, reason=reason_of(error), metrics={"eval/loss": None})
+
+    def _write_cost(self, memory: int | None) -> None:
+        """It is kept apart from the result, which is the same however a run was executed."""
+        seconds = seconds_of_steps(self.folder.metrics, self.manifest)
+        cost = {"seconds": seconds, "memory_bytes": memory, "shared": self.stepper.shares_device()}
+        storage.write_json(self.folder.path / "cost.json", cost)
 
     def _write_result(self, result: RunResult) -> dict[str, Any]:
         tolerated = (OSError,) if result.status == "failed" else ()  # The cause may be a full disk.
@@ -170,11 +189,6 @@ def set_aside(folder: RunFolder, decision: Decision) -> None:
     with sharing.owning(folder.path):
         kept = hosts.run_on_main(lambda: str(folder.set_aside()))
         logger.warning("Changed: %s. The old run is now in %s.", ", ".join(decision.stale), kept)
-
-
-def failure(error: Exception, folder: RunFolder) -> RunResult:
-    step = max(hosts.run_on_main(saved_steps, folder.checkpoints), default=0)
-    return RunResult("failed", step, reason=reason_of(error), metrics={"eval/loss": None})
 
 
 def reason_of(error: Exception) -> str:

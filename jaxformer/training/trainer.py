@@ -17,7 +17,7 @@ from jaxformer import storage
 from jaxformer.checkpoints.folder import RunFolder
 from jaxformer.checkpoints.metrics import Metrics
 from jaxformer.checkpoints.result import RunResult
-from jaxformer.core.errors import UserError, remedy_for
+from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.batches import TrainingBatches, prefetched
 from jaxformer.inference.model import LoadedModel
@@ -40,7 +40,7 @@ from jaxformer.training.precision import settle
 from jaxformer.training.pretrained_weights import PretrainedWeights
 from jaxformer.training.resolve import open_models, resolve
 from jaxformer.training.retention import Retention
-from jaxformer.training.run import Run, failure
+from jaxformer.training.run import Run
 from jaxformer.training.static_config import Hyperparams, separate
 from jaxformer.training.step import TrainState, variables
 from jaxformer.training.stepper import Stepper
@@ -86,6 +86,7 @@ class Trainer:
         self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
         self._static, self._numbers = separate(corpus.task, opened)
         self.callbacks, self._is_checked = config.train.callbacks, False
+        self.edits = guards.EditWatch(config.optim.name.averages)
         runtime.use_compilation_cache(config.cache)
 
     def init(self) -> TrainState:
@@ -113,7 +114,7 @@ class Trainer:
         if not self._is_checked:
             self.validation.check_causality(self.variables(state.params))
             self._is_checked = True
-        stepper, callbacks = Stepper(), [guards.UserCallbacks(self.callbacks, self.programs, state)]
+        stepper, callbacks = Stepper(), [guards.UserCallbacks(self, state)]
         stepper.start(self.programs, self.numbers, state)
         batch = self.batch(number - 1) if batch is None else batch
         step = self._queue(stepper, number, batch, callbacks).finish(callbacks)
@@ -143,42 +144,24 @@ class Trainer:
         assert self.folder, "A resolved Config comes with its folder."
         if until is not None and not (isinstance(until, int) and until >= 0):
             raise UserError(f"`until` is the number of a step, not {until!r}. The folder is given to Trainer itself.")
-        try:
-            with hosts.together("a run"):
-                run = Run(self.folder, self.config, self.manifest, self._on_change)
-                result = run.stored_result() or self._fit(run, stepper or Stepper(), until)
-        except Exception as error:
-            if isinstance(error, UserError) or not remedy_for(error):
-                raise
-            # Memory ran out before the first step. The folder may hold a good result, so this one is not recorded.
-            result = failure(error, self.folder)
-        return result.to_json() | {"workdir": str(self.folder.path)}
+        run = Run(self.folder, self.config, self.manifest, self._on_change, stepper or Stepper())
+        return run.answer_or(partial(self._fit, run, until)).to_json() | {"workdir": str(self.folder.path)}
 
-    def _fit(self, run: Run, stepper: Stepper, until: int | None) -> RunResult:
-        """Whatever can be refused is refused before the folder changes."""
+    def _fit(self, run: Run, until: int | None) -> RunResult:
+        """Whatever can be refused is refused here, before the folder changes."""
         self.manifest = run.manifest
-        programs = self.trace(run.attention_choices() or stepper.choices, stepper.rank)
+        programs = self.trace(run.attention_choices(), run.stepper.rank)
         manifest = describe.with_traced_step(run.manifest, self.config, programs)
         manifest = dataclasses.replace(manifest, adaptation=self._pretrained.adaptation(run.folder.path))
         inherited = self.init() if run.starts_from_parent else None
-        with run.claimed(manifest, stepper):
-            state = run.checkpoints.restore_latest(self._checkpoint_shapes()) or inherited
-            run.begin(int(state.step) if state else 0, self.corpus.tokenizer_model)
-            try:
-                with hosts.together("training"), stepper.running():
-                    if inherited:  # From here on the run needs nothing from its parent's folder.
-                        run.checkpoints.save(int(inherited.step), inherited.durable())
-                    stepper.start(programs, self.numbers, self._not_diverged(state) if state else self.init())
-                    result = self._loop(run, stepper, until)
-                    run.write_cost(stepper)
-            except UserError:
-                raise
-            except Exception as error:
-                result = run.failed(error)
-            return run.end(result)
+        with run.claimed(manifest):
+            state = run.begin(self._checkpoint_shapes(), inherited, self.corpus.tokenizer_model)
+            return run.record(partial(self._loop, run, state, until))
 
-    def _loop(self, run: Run, stepper: Stepper, until: int | None) -> RunResult:
+    def _loop(self, run: Run, restored: TrainState | None, until: int | None) -> RunResult:
         """Trains until the end, the step `until`, a divergence or a request to stop, and saves the last state."""
+        stepper = run.stepper
+        stepper.start(self.programs, self.numbers, self._not_diverged(restored) if restored else self.init())
         last = Step(self, stepper, int(stepper.state.step))
         end = self.config.train.steps if until is None else min(until, self.config.train.steps)
         queued: deque[Step] = deque()

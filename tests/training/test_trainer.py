@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from reweighting import REWEIGHT
 from support import logged, saved
@@ -13,6 +14,7 @@ import jaxformer
 from jaxformer import Experiment, Trainer, UserError, grid, register
 from jaxformer.models.weights import by_path, sha256
 from jaxformer.training.callbacks import Callback
+from jaxformer.training.optimizers import Optimizer
 
 
 @pytest.fixture
@@ -182,3 +184,21 @@ def test_a_callback_may_set_the_rate_and_the_weights(tiny):
     assert result["metrics"]["train/lr"] == 0
     for path, weight in by_path(jaxformer.load("run").params).items():
         np.testing.assert_array_equal(weight, np.maximum(first[path], 0))
+
+
+def test_an_edit_of_an_average_alone_is_refused(tiny):
+    @register("optimizer", "averaged")
+    class Averaged(Optimizer):
+        def build(self, lr):
+            return optax.sgd(lr)
+
+        def eval_params(self, params, previous, state, step):
+            return optax.incremental_update(params, previous, 0.5)
+
+    trainer = Trainer(tiny | {"optim.name": "averaged"})
+    state = trainer.step(trainer.init())[0]
+    halved = state._replace(params=jax.tree.map(lambda x: x / 2, state.params))
+    with pytest.raises(UserError, match="This optimizer averages"):
+        trainer.step(halved)
+    optimizer = state.optimizer._replace(params=jax.tree.map(lambda x: x / 2, state.optimizer.params))
+    assert trainer.step(halved._replace(optimizer=optimizer))[0].step == 2
