@@ -75,8 +75,9 @@ def test_a_run_generates_what_it_memorised_with_no_flag(tiny, forget_imports):
     fields |= {"data.train": ["train.txt"], "data.eval": ["train.txt"], "data.packing": "none", "log.every": 100}
     fields |= {"model.position": "learned", "model.width": 32, "train.steps": 300, "train.batch_size": 16}
     asking = {"decode.temperature": 0, "decode.max_new_tokens": 12, "decode.unmask.steps": 4}
-    result = jaxformer.train(tiny | fields | asking | {"eval.task": "answer", "eval.data": ["asked.jsonl"]}, "run")
-    assert result["metrics"]["eval/exact_match"] >= 0
+    asking |= {"eval.task": "answer", "eval.data": ["asked.jsonl"], "prompt.template": "{{ question }}"}
+    result = jaxformer.train(tiny | fields | asking, "run")
+    assert result["metrics"]["eval/exact_match"] == 1
 
     forget_imports()
     overrides = {"decode.unmask.steps": 4, "mesh.data": 1}

@@ -79,9 +79,9 @@ def test_a_loop_of_ones_own_does_not_depend_on_the_batch_and_is_cut_at_an_end_to
     assert (len(alone["tokens"]), alone["stop_reason"], alone["score"]) == (6, "length", None)
     assert alone != outputs(encoder, sampler="at_once", seed=1)[0]
 
-    usage = encoder.usage._replace(stop_tokens=(alone["tokens"][2],), sampler="at_once")
+    usage = encoder.usage._replace(stop_tokens=(alone["tokens"][1],), sampler="at_once")
     (ended,) = outputs(dataclasses.replace(encoder, usage=usage))
-    assert (ended["tokens"], ended["stop_reason"]) == (alone["tokens"][:3], "eos")
+    assert (ended["tokens"], ended["stop_reason"]) == (alone["tokens"][:2], "eos")
     with pytest.raises(UserError, match="no valid token"):
         outputs(
             dataclasses.replace(encoder, params=jax.tree.map(lambda x: x * np.nan, encoder.params)), sampler="at_once"
