@@ -60,7 +60,7 @@ def constraint_of(settings: DecodeConfig, tokenizer: Tokenizer, size: int, ends:
         check, grammar = _schema_check(schema), matcher.grammar_from_json_schema(json.dumps(schema), defaults=_SPACING)
     else:
         pattern = re.sub(r"^\^|(?<!\\)\$$", "", settings.regex or "")  # It always matches whole.
-        # Left to Unicode, \d would let a model write the digits of any script.
+        # Left to Unicode, \d would let a model generate the digits of any script.
         check, grammar = _regex_check(pattern), f"start: /{llguidance.regex_to_lark(pattern, use_ascii='d')}/"
     vocabulary = _vocabulary(tokenizer, size, ends)
     failed, messages = matcher.validate_grammar_with_warnings(grammar, vocabulary)

@@ -47,7 +47,7 @@ def describe(
     """An answer to each image's question. An empty question asks for a caption."""
     family: Any = model.config.family
     if family.modality != "image" or not model.writes:
-        raise UserError(f"{model.name} does not write about images. That takes a vision_language model.")
+        raise UserError(f"{model.name} does not generate text about images. That takes a vision_language model.")
     grids = [images.tile_grid(images.shape_of(file), family) for file in files]
     system = conversation(config.prompt.system)
     prompts = [

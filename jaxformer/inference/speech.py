@@ -29,7 +29,7 @@ class Clip(NamedTuple):
 def transcribe(model: LoadedModel, clips: Sequence[Clip], config: InferenceSettings) -> list[dict[str, Any]]:
     """Each output has its windows as "segments". A silent window gets no text, where the model would invent some."""
     if model.config.family.modality != "audio":
-        raise UserError(f"{model.name} does not hear. That takes a speech model, such as openai/whisper-tiny.")
+        raise UserError(f"{model.name} takes no audio. That takes a speech model, such as openai/whisper-tiny.")
     settings = with_defaults(config.decode, USUAL_NEW_TOKENS)
     masks, outputs, waves = _step_masks(model, settings), list[dict[str, Any]](), list[audio.Wave]()
     for number, clip in enumerate(clips, 1):

@@ -63,7 +63,7 @@ def writes(monkeypatch):
         def fake(model, prompts, *settings, **options):
             return [{"text": function(model.text.decode(ids)), "stop_reason": "eos"} for ids in prompts]
 
-        monkeypatch.setattr(task_module, "write", fake)
+        monkeypatch.setattr(task_module, "generate_from_ids", fake)
 
     return install
 

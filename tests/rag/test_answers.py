@@ -24,7 +24,7 @@ def writes(monkeypatch):
 
     def asked(text, stop_reason="eos", **fields):
         output = {"text": text, "stop_reason": stop_reason, "tokens": [1], "score": 0.0}
-        monkeypatch.setattr(answerers, "write", lambda *_, **__: [output])
+        monkeypatch.setattr(answerers, "generate_from_ids", lambda *_, **__: [output])
         result = ask(QUESTION, overrides={"rag.prompt_tokens": 900} | {f"rag.{key}": x for key, x in fields.items()})
         return result | {"prompt": jaxformer.rag.audit("index")["entries"][-1]["prompt"]}
 
