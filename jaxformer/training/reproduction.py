@@ -87,7 +87,8 @@ def _compare(old: RunFolder, new: RunFolder, again: RunResult) -> dict[str, Any]
     if result.status != "stopped":  # A stopped run's metrics are of whichever step was read last.
         ends = [each.metrics | {"status": each.status} | end for each, end in zip((result, again), ends, strict=True)]
     last_equal, first_differing, differences = None, None, {}
-    for step, then, now in [*pairs, (min(result.step or 0, again.step or 0), *ends)]:
+    pairs.append((min(result.step or 0, again.step or 0), ends[0], ends[1]))
+    for step, then, now in pairs:
         if differences := _differences(then, now, then.keys() & now.keys()):
             first_differing = step
             break
