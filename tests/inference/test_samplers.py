@@ -12,6 +12,8 @@ import jaxformer
 from jaxformer import UserError, generate, register, setting
 from jaxformer.inference.prompts import prompt_ids
 from jaxformer.inference.samplers import Sampler
+from jaxformer.parallel.config import MeshConfig
+from jaxformer.parallel.mesh import mesh_of, sharding
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,9 @@ def test_a_loop_of_ones_own_does_not_depend_on_the_batch_and_is_cut_at_an_end_to
     (alone,) = outputs(encoder, sampler="at_once")
     assert alone == outputs(encoder, ["abc", "a much longer one"], sampler="at_once")[0]
     assert (len(alone["tokens"]), alone["stop_reason"], alone["score"]) == (6, "length", None)
+    sharded = dataclasses.replace(encoder, mesh=mesh_of(MeshConfig(data=2, tensor=2)), programs={})
+    sharded = dataclasses.replace(sharded, params=jax.device_put(encoder.params, sharding(sharded.mesh)))
+    assert [alone] == outputs(sharded, sampler="at_once")
     assert alone != outputs(encoder, sampler="at_once", seed=1)[0]
 
     usage = encoder.usage._replace(stop_tokens=(alone["tokens"][1],), sampler="at_once")
