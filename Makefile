@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 # The peer of the benchmarks and of the slow tests has an environment of its own, so that nothing else installs PyTorch.
 TORCH_PYTHON ?= $(PYTHON)
 TORCH_VENV ?= .venv-torch
-# So has JAX's CUDA plugin, which slows every start of JAX. Running on a GPU takes 6 GB of libraries; compiling for one does not.
+# So has JAX's CUDA plugin, which slows every start of JAX. Running on a GPU takes 6 GB of libraries.
+# Compiling for one takes only ptxas, and cuDNN to ask for its version.
 GPU_VENV ?= .venv-gpu
 COMPILER_VENV ?= .venv-gpu-compiler
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
@@ -64,6 +65,7 @@ $(GPU_VENV)/.installed: setup.cfg constraints.txt
 $(COMPILER_VENV)/.installed: setup.cfg constraints.txt
 	$(call create,$(COMPILER_VENV),$(PYTHON))
 	$(call install,$(COMPILER_VENV)) -c constraints.txt -e '.[$(TEST_EXTRAS),tokamax]' jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+	$(call install,$(COMPILER_VENV)) -c constraints.txt --no-deps nvidia-cudnn-cu12
 	touch $@
 
 $(TORCH_VENV)/.installed: Makefile

@@ -1,4 +1,4 @@
-"""Runs the manual, on one device and with the compiler's usual options, as a reader would.
+"""Runs the manual, on one device as a reader would.
 
 A page's `sh` and `python` blocks run in order and as they are. One that starts with `# NAME.py` is saved as that file.
 A `bash` block takes long or needs files of the reader's, so each runs alone, shrunk, on stand-ins.
@@ -30,19 +30,21 @@ CANNOT_RUN = {
     "--tasks lambada_openai": "The harness fetches that data set. tests/evaluation/test_peers.py gives it local tasks.",
     "bench machine": "It needs a GPU. tests/checkup/test_machine.py runs it with --tiny.",
 }
+ONE_LAYER = "--config.model.num_layers=1"
 FEW_QUESTIONS = "--config.eval.rag.docs=policies --config.eval.data=questions.jsonl --config.eval.test_data=more.jsonl"
 # A command of a bash block that holds one of these gets the flags.
 SHRINK = {
     "jaxformer train": "--config.train.steps=1 --config.optim.warmup_steps=0",
     "jaxformer generate": "--max_new_tokens=3",
     "jaxformer eval": "--limit=2",
+    **dict.fromkeys(("generate HuggingFaceTB/", " google/flan", " openai-community/", "--config=sft"), ONE_LAYER),
     "--task=translate": "--max_new_tokens=3",
     "--task=transcribe": "--max_new_tokens=3",
     "--config=sst2": "--config.data.train=train.tsv --config.data.eval=dev.tsv",
-    "--config=sft": "--config.data.seq_len=32",
+    "=mine.jsonl": "--config.data.seq_len=32",
     "--config=captioner": "--config.train.batch_size=1 --config.model.num_layers=1",
     "--config=whisper_lora": "--config.data.eval=public:fsdd/recordings/*_theo_0.wav",
-    "--config=llama_1b": "--config.model.num_layers=1",
+    "--config=llama_1b": ONE_LAYER,
     "size=accelerator": "--config.model.num_layers=1 --config.tokenizer.kind=byte",
     "sweep positions": "--dry_run",
     "sweep retrieval": FEW_QUESTIONS,
@@ -124,7 +126,7 @@ def test_commands_and_code_run(blocks, optimised):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("text", bash_blocks())
-def test_long_commands_run_when_shrunk(text, optimised):
+def test_long_commands_run_when_shrunk(text):
     write_readers_files()
     before = [line for name, line in MADE_BY.items() if name in text]
     shrunk = [
