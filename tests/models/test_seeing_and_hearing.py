@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import soundfile
+from descent import assert_descends
 from signals import COLOURS, class_folders, sensing_fields, tone
-from stepping import start, step
 from support import typed
 
 import jaxformer
@@ -193,12 +193,7 @@ SHARED = {
 @pytest.mark.parametrize("family", SHARED)
 @pytest.mark.sampled(3)
 def test_methods_meshes_and_options_apply(family):
-    setup, state = start(sensing_fields(family) | SHARED[family])
-    features, losses = setup.batch(0), []
-    for _ in range(8):
-        state, metrics = step(setup, state, features, lr=0.01)
-        losses.append(metrics["train/loss"])
-    assert min(losses[1:]) < losses[0]
+    assert_descends(sensing_fields(family) | SHARED[family])
 
 
 @pytest.mark.slow

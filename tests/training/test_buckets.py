@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from jaxformer.checkpoints.checkpoints import saved_steps
 from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.data import files, tokens
 from jaxformer.data.rows import gather
+from jaxformer.storage.folders import owning_when_free
+from jaxformer.storage.lease import Lease
 from jaxformer.training import trainer
 from jaxformer.training.corpus import prepare
 
@@ -167,19 +170,28 @@ def test_a_live_runs_folder_is_refused_and_a_silent_ones_taken_over(s3, monkeypa
 
 
 @pytest.mark.slow
-def test_of_runs_that_start_at_once_no_two_own_the_folder(s3):
-    folder, owners, tried = storage.path(f"{s3[1]}/run"), [], threading.Barrier(4)
+def test_runs_that_start_at_once_own_the_folder_one_after_another(s3, monkeypatch):
+    monkeypatch.setenv("JAXFORMER_TIMEOUT", "10")
+    folder, events = storage.path(f"{s3[1]}/run"), []
+    looked, all_looked, rivals = set(), threading.Barrier(3, timeout=60), Lease._rivals
+
+    def rivals_in_the_worst_order(lease):
+        """Each run has looked for the others before any acts on what it saw."""
+        found = rivals(lease)
+        if len(looked) < all_looked.parties:
+            looked.add(lease)
+            all_looked.wait()
+        return found
 
     def claim(_):
-        try:
-            with storage.owning(folder):
-                owners.append(1)
-                tried.wait()
-        except UserError:
-            tried.wait()
+        with owning_when_free(folder, seconds=120):
+            events.append("takes")
+            time.sleep(0.5)
+            events.append("leaves")
 
-    storage.each(claim, range(4), remote=True)
-    assert len(owners) <= 1
+    monkeypatch.setattr(Lease, "_rivals", rivals_in_the_worst_order)
+    storage.each(claim, range(3), remote=True)
+    assert events == ["takes", "leaves"] * 3
 
 
 @pytest.mark.slow
