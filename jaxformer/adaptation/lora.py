@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer.adaptation.arrays import Values
-from jaxformer.adaptation.methods import Method
+from jaxformer.adaptation.methods import Method, MethodSections
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
@@ -21,7 +21,6 @@ from jaxformer.models.config import ModelConfig
 from jaxformer.models.network import NOISE_KEY
 from jaxformer.models.params import ParamInfo
 from jaxformer.models.weights import matches
-from jaxformer.training.config import Config
 
 
 def updated(paths: Collection[str]) -> list[str]:
@@ -112,7 +111,7 @@ class Lora(Method):
 class QuantizedLora(Lora):
     """The same on a base whose blocks are stored in 4 bits, or as model.quantization says."""
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.quantization": "nf4"} if config.model.quantization == "none" else {}
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import jax
 
@@ -15,9 +15,19 @@ from jaxformer.layers.dropout import Dropout
 from jaxformer.models import heads
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.params import ParamInfo
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
+
+
+class MethodSections(Protocol):
+    """What a method reads of a config. It is given the root config, which satisfies this protocol."""
+
+    @property
+    def model(self) -> ModelConfig: ...
+
+    @property
+    def objective(self) -> Any:
+        """An ObjectiveConfig, whose `name` is the objective itself."""
 
 
 class Method(Option):
@@ -27,7 +37,7 @@ class Method(Option):
     brings: ClassVar[tuple[str, ...]] = ()  # Patterns of the weights that `changes` adds to a pretrained model.
     disturbs: ClassVar[bool] = False  # Those change its output before they are trained.
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         """The config fields that it sets, by dotted path."""
         return {}
 
@@ -59,7 +69,7 @@ class Full(Method):
 class Untrained(Method):
     """No training. The run only evaluates, so that prompting is an arm like any other."""
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"train.steps": 0}
 
 
@@ -75,7 +85,7 @@ class Head(Method):
     trains = heads.PARTS["vocabulary"]
     brings = ("readout/kernel",)
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.tie_embeddings": False} if config.model.head == "vocabulary" else {}
 
     def start(self, model: ModelConfig, weights: Values, new: Mapping[str, ParamInfo], key: jax.Array) -> Values:
@@ -89,7 +99,7 @@ class Bias(Method):
 
     trains = brings = ("bias", "readout_bias")
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.bias": True}
 
 
@@ -101,7 +111,7 @@ class Adapter(Method):
     trains = brings = ("*_adapter",)
     size: int = setting(16, "Features in its bottleneck.", minimum=1)
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.adapter_size": self.size}
 
 
@@ -114,7 +124,7 @@ class Prefix(Method):
     disturbs = True
     tokens: int = setting(16, "How many each layer has.", minimum=1)
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.prefix_tokens": self.tokens}
 
 
@@ -127,7 +137,7 @@ class Prompt(Method):
     disturbs = True
     tokens: int = setting(16, "How many.", minimum=1)
 
-    def changes(self, config: Config) -> dict[str, Any]:
+    def changes(self, config: MethodSections) -> dict[str, Any]:
         model, objective = config.model, config.objective.name
         changes: dict[str, Any] = {"model.prompt_tokens": self.tokens}
         needed = objective.lengths(config).longest + self.tokens

@@ -9,10 +9,12 @@ from typing import Any
 from jaxformer import storage
 from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import registry
+from jaxformer.core.common import run_imports_in
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import flatten
 from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
@@ -21,7 +23,6 @@ from jaxformer.models.family import Family
 from jaxformer.parallel import hosts
 from jaxformer.parallel.precision import precision_on
 from jaxformer.parallel.target import target
-from jaxformer.training.config import Config
 
 FIELDS = ("seed", *SECTIONS, *READING, "data.dir", "data.tfds_dir")
 
@@ -32,12 +33,14 @@ def prepare(
     data: PathLike | Sequence[PathLike],
     overrides: Mapping[str, Any],
     family: Family | None = None,
-) -> tuple[Request[Config], Evaluation]:
+) -> tuple[Request[EvalSettings], Evaluation]:
     """Checks the settings, and reads the data. The model's `family` decides whether a record is a text or an image."""
     fields = flatten(overrides)
     if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task")]:
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
-    request = Request.of(model, Config, fields | {"eval.task": task}, FIELDS)
+    run_imports_in(fields)
+    settings_class = registry.lookup("task", task, "eval.task").settings_class
+    request = Request.of(model, settings_class, fields | {"eval.task": task}, FIELDS)
     if task == "loss":
         tasks = ", ".join(name for name in registry.options("task") if name != "loss")
         raise UserError(f"An objective's loss is scored by `train`. Choose a task from {tasks}.")
@@ -52,7 +55,7 @@ def prepare(
     return request, Evaluation.of(config, list(map(os.fspath, sources)))
 
 
-def run(request: Request[Config], evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
+def run(request: Request[EvalSettings], evaluation: Evaluation, workdir: PathLike | None) -> dict[str, Any]:
     facts = identity(evaluation, request.identity())
     folder = EvalFolder(_default_folder(request, evaluation, facts) if workdir is None else storage.path(workdir))
     if stored := hosts.run_on_main(folder.answer, facts):
@@ -61,7 +64,7 @@ def run(request: Request[Config], evaluation: Evaluation, workdir: PathLike | No
     return hosts.run_on_main(folder.write, evaluation, evaluation.score(request.load()), facts)
 
 
-def _default_folder(request: Request[Config], evaluation: Evaluation, facts: dict[str, Any]) -> Path:
+def _default_folder(request: Request[EvalSettings], evaluation: Evaluation, facts: dict[str, Any]) -> Path:
     """It is also named by how the task is executed, which changes its cost, and by a dtype that the device chose."""
     execution = [request.config.eval.batch_size, repr(as_hashed(request.changes))]
     if request.dtype_as_asked() == "auto" and (dtype := precision_on(target()).dtype) != "float32":

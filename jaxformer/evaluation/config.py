@@ -1,14 +1,11 @@
 """The fields under `eval`: what is scored, and how that chooses a checkpoint."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import choice, setting
 from jaxformer.inference.settings import BatchConfig
-
-if TYPE_CHECKING:
-    from jaxformer.evaluation.task import EvalTask
 
 
 @dataclass(frozen=True)
@@ -16,7 +13,8 @@ class EvalConfig(BatchConfig):
     every: int = setting(
         500, "Steps between evaluations. 0: only at the end.", minimum=0, execution=True, decides_if="selects"
     )
-    task: "EvalTask" = choice("task", "loss", "What is scored on the held-out data, beside the objective's loss.")
+    # An EvalTask. Tasks are given this section, so naming their class here would make a circle.
+    task: Any = choice("task", "loss", "What is scored on the held-out data, beside the objective's loss.")
     data: tuple[str, ...] = setting((), "The task's validation sources in training. Empty: the objective's.")
     test_data: tuple[str, ...] = setting((), "Its test sources. Empty: data.test, unless eval.data is set.")
     limit: int | None = setting(

@@ -13,10 +13,10 @@ from jaxformer.core.errors import UserError
 from jaxformer.data.records import Role
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
 from jaxformer.objectives.seq2seq import Pair
-from jaxformer.training.config import Config
 
 BETWEEN = "\n\n"
 
@@ -42,7 +42,7 @@ class Prompted(EvalTask):
         """What follows the question in a solved example."""
         raise UserError(f"The task {self.option_name} has no solved examples. Set prompt.shots to 0.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         if config.prompt.template is None:
             return *self.asks, *self.answer_roles()
         names, answers = _compiled(config.prompt.template)[1], self.answer_roles()

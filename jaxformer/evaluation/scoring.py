@@ -18,13 +18,13 @@ from jaxformer.evaluation.bootstrap import estimates, units_of
 from jaxformer.evaluation.metrics import Row, Statistic, library
 from jaxformer.evaluation.records import Records
 from jaxformer.evaluation.scale import Scale
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.constraints import read_schema
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import identity_of
 from jaxformer.parallel.config import Precision
 from jaxformer.tokenization.tokenizer import Tokenizer
-from jaxformer.training.config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ class Scored(NamedTuple):
 class Evaluation:
     """A task with its data read, ready for any model."""
 
-    config: Config
+    config: EvalSettings
     sources: tuple[str, ...]
     records: Records
     examples: Records | None
 
     @classmethod
-    def of(cls, config: Config, sources: Sequence[str], split: Records | None = None) -> "Evaluation":
+    def of(cls, config: EvalSettings, sources: Sequence[str], split: Records | None = None) -> "Evaluation":
         """Reads the sources, unless it is given the `split` that a run holds out of them."""
         task = config.eval.task
         check_fields(config)
@@ -140,13 +140,13 @@ class Evaluation:
         return Scored(result | task.details(rows) | more, rows)
 
 
-def draws(config: Config) -> bool:
+def draws(config: EvalSettings) -> bool:
     """Whether the task's result may depend on the seed."""
     samples = config.decode.resolved().sampler.stochastic
     return bool(config.prompt.shots) or samples or not is_builtin(type(config.eval.task))
 
 
-def check_fields(config: Config) -> None:
+def check_fields(config: EvalSettings) -> None:
     """A prompt or a way of decoding that the task would not use is a mistake, not something to pass over."""
     task = config.eval.task
     usable = ("eval.", *task.reads) if task.metrics else OF_SELECTION

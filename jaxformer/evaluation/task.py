@@ -12,6 +12,7 @@ from jaxformer.core.registry import Option, register
 from jaxformer.data.records import TEXT, Role
 from jaxformer.evaluation.metrics import Row, Statistic, means
 from jaxformer.evaluation.records import Item, Records, read_records
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.inference.generation import generate_from_ids, settings_for, with_defaults
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import require_autoregressive
@@ -20,7 +21,6 @@ from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.models.config import Head
 from jaxformer.objectives.seq2seq import Pair
 from jaxformer.tokenization.tokenizer import Ids
-from jaxformer.training.config import Config
 
 
 @dataclass
@@ -28,7 +28,7 @@ class EvalJob:
     """What `predict` is given: the model, the records, and batched ways to run the one on the other."""
 
     model: LoadedModel
-    config: Config
+    config: EvalSettings
     records: Records
     examples: Records | None = None  # Those of prompt.examples.
     cut: set[Any] = field(
@@ -65,9 +65,7 @@ class EvalJob:
 
     def outputs(self, texts: Sequence[tuple[str, str | None]]) -> np.ndarray:
         """A classifier's logits, or an embedding, for each (text, second text or None)."""
-        outputs, cut = pooled_outputs(
-            self.model, framing_of(self.model, self.config, self.max_tokens), texts, self.batch_size
-        )
+        outputs, cut = pooled_outputs(self.model, framing_of(self.model, self.max_tokens), texts, self.batch_size)
         self.cut |= {texts[place] for place in cut}
         return outputs
 
@@ -104,22 +102,23 @@ class EvalTask(Option):
     modality: ClassVar[tuple[str | None, ...]] = (None,)  # And read one of these: "image", "audio", or None for text.
     plain_text: ClassVar[str | None] = None  # If it reads text files: what a record is, unless data.text_unit says.
     reads: ClassVar[tuple[str, ...]] = ()  # The config fields beside eval.* that it uses, as in ("prompt.", "decode.").
+    settings_class: ClassVar[type[EvalSettings]] = EvalSettings  # What `eval` builds for it. A subclass adds sections.
     methods: ClassVar[tuple[str, ...]] = ()  # Its settings in which two results may differ and still be compared.
     libraries: ClassVar[
         tuple[str, ...]
     ] = ()  # Modules from the eval extra that it needs. Results record their versions.
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         """The fields that it reads from a record."""
         return (TEXT,)
 
-    def all_roles(self, config: Config) -> tuple[Role, ...]:
+    def all_roles(self, config: EvalSettings) -> tuple[Role, ...]:
         """With the fields of eval.slices."""
         roles = self.roles(config)
         names = {role.name for role in roles}
         return *roles, *(Role(name, (name,), "any") for name in config.eval.slices if name not in names)
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         if self.plain_text and config.data.text_unit == "file":
             config = dataclasses.replace(config, data=dataclasses.replace(config.data, text_unit=self.plain_text))  # type: ignore[arg-type]
         return read_records(sources, config, self.all_roles(config), bool(self.plain_text))
@@ -128,7 +127,7 @@ class EvalTask(Option):
         """Takes the place of `read` when a run scores the records that it holds out of its training data."""
         return records
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         """Raises UserError if the model cannot do this task. It must not need the weights."""
         family = model.config.family
         if family.modality not in self.modality and not (family.takes_text_alone and None in self.modality):
@@ -146,7 +145,7 @@ class EvalTask(Option):
         elif model.config.head == "vocabulary":
             require_autoregressive(model, f"The task {self.option_name}")
 
-    def other_models(self, config: Config) -> tuple[str, ...]:
+    def other_models(self, config: EvalSettings) -> tuple[str, ...]:
         """The names of the other models that it runs. A stored result is stale once one of them changes."""
         return ()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxformer import storage
 from jaxformer.adaptation.arrays import Values
 from jaxformer.core.settings import all_fields
 from jaxformer.core.validate import build, flatten, typed_fields
@@ -23,7 +24,6 @@ from jaxformer.pretrained.configured import PathLike, configured_model, tokenize
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import open_model
-from jaxformer.training.config import Config
 
 
 def load(model: PathLike, overrides: Mapping[str, Any] | None = None, *, merge: bool = False) -> LoadedModel:
@@ -41,7 +41,7 @@ def load(model: PathLike, overrides: Mapping[str, Any] | None = None, *, merge: 
     if apart and "model.quantization" not in fields:
         config = dataclasses.replace(config, quantization=(kind := apart.quantization))
     if apart and apart.quantization in ("none", kind):
-        values = apart.variables(arrays, kind, Config().cache)
+        values = apart.variables(arrays, kind, storage.cache_folder())
     else:
         values = base.read(arrays) if kind == "none" else arrays_of(read_frozen(weights, arrays, kind))
     changes = tuple((path, str(value)) for path, value in fields.items())

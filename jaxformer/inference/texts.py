@@ -1,26 +1,35 @@
 """Texts through a model with a head, framed as its objective frames them."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxformer.data.config import DataConfig
 from jaxformer.data.records import Record
 from jaxformer.inference.heads import head_outputs
 from jaxformer.inference.model import LoadedModel
+from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.framing import framed
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import Task
-from jaxformer.training.config import Config
 
 Window = tuple[dict[str, Any], np.ndarray]  # A row's arrays, and its logits.
 
 
-def framing_of(model: LoadedModel, config: Config, max_tokens: int | None = None) -> Task:
-    """What an objective needs to make this model's rows."""
-    data = dataclasses.replace(config.data, seq_len=max_tokens or model.usual_tokens)
-    return Task(dataclasses.replace(config, data=data), model.text, model.labels)
+@dataclass(frozen=True)
+class _Framing:
+    """The sections that an objective reads to make rows."""
+
+    data: DataConfig
+    model: ModelConfig
+    objective: Any = None
+
+
+def framing_of(model: LoadedModel, max_tokens: int | None = None) -> Task:
+    """What an objective needs to make this model's rows, of its usual length unless `max_tokens` says otherwise."""
+    return Task(_Framing(DataConfig(seq_len=max_tokens or model.usual_tokens), model.config), model.text, model.labels)
 
 
 def pooled_outputs(

@@ -16,9 +16,9 @@ from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import as_chat, conversation, prompt_ids, require_autoregressive
 from jaxformer.inference.texts import best_span, framing_of, window_outputs
 from jaxformer.objectives.span_qa import SpanQa
+from jaxformer.rag.config import RagSettings
 from jaxformer.rag.retrieval import ROWS, Hit, pair_scores
 from jaxformer.rag.terms import terms_of
-from jaxformer.training.config import Config
 
 MAX_SPAN, USUAL_ANSWER = 30, 96  # Tokens.
 _DECLINES = re.compile(r"\W*(i (do not|don.t) know|unanswerable)", re.IGNORECASE)
@@ -42,11 +42,11 @@ class Draft(NamedTuple):
     prompt: str | None = None
 
 
-def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: Config) -> Draft:
+def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> Draft:
     if model is None or model.config.head == "sequence":
         return _sentence(question, hits, model, config)
     if model.config.head == "span":
-        return _span(question, hits, model, config)
+        return _span(question, hits, model)
     require_autoregressive(model, "A rag.answerer that neither scores sentences nor points at spans")
     return _written(question, hits, model, config)
 
@@ -55,7 +55,7 @@ def _quoting(hits: list[Hit], passage: int, sentence: int) -> list[Claim]:
     return [Claim(hits[passage].passage.sentences[sentence].said, (passage,), sentence)]
 
 
-def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: Config) -> Draft:
+def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> Draft:
     places: dict[str, tuple[int, int]] = {}
     for passage, hit in enumerate(hits):
         for place, sentence in enumerate(hit.passage.sentences):
@@ -64,15 +64,15 @@ def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config:
         asked = set(terms_of(question, config.rag.language))
         scores = np.array([len(asked & set(terms_of(x, config.rag.language))) / max(len(asked), 1) for x in places])
     else:
-        scores = scipy.special.expit(pair_scores(model, config, question, list(places)))
+        scores = scipy.special.expit(pair_scores(model, question, list(places)))
     return Draft(_quoting(hits, *list(places.values())[scores.argmax()]), float(scores.max()), hits)
 
 
-def _span(question: str, hits: list[Hit], model: LoadedModel, config: Config) -> Draft:
+def _span(question: str, hits: list[Hit], model: LoadedModel) -> Draft:
     """The answer is the span's whole sentence, which keeps a rule's conditions with it."""
     records = [{"question": question, "context": hit.passage.text, "answers": []} for hit in hits]
     found = []
-    for passage, windows in enumerate(window_outputs(model, framing_of(model, config), SpanQa(), records, ROWS)[0]):
+    for passage, windows in enumerate(window_outputs(model, framing_of(model), SpanQa(), records, ROWS)[0]):
         for arrays, logits in windows:
             if arrays["window"][0] < arrays["window"][1]:
                 score, first, last = best_span(arrays, logits, MAX_SPAN)
@@ -90,7 +90,7 @@ def _span(question: str, hits: list[Hit], model: LoadedModel, config: Config) ->
     return Draft(claims, chance, hits, chosen.text[start:stop].strip())
 
 
-def _written(question: str, hits: list[Hit], model: LoadedModel, config: Config) -> Draft:
+def _written(question: str, hits: list[Hit], model: LoadedModel, config: RagSettings) -> Draft:
     settings, chats = with_defaults(config.decode, USUAL_ANSWER, ()), bool(model.text.chat_template)
     to_write = 0 if model.config.family.has_source else settings.max_new_tokens or 0
     budget = min(config.rag.prompt_tokens, model.context - to_write)

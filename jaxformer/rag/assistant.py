@@ -12,17 +12,17 @@ from jaxformer.core.errors import UserError
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.rag import log, store
+from jaxformer.rag.config import RagSettings
 from jaxformer.rag.metadata import date_of, group_names
 from jaxformer.rag.pipeline import answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import MODELS, OF_INDEXING, Models, configured, kept
-from jaxformer.training.config import Config
 
 Groups = str | Sequence[str] | None
 Day = str | datetime.date | None
 
 
-def settings_for(facts: dict[str, Any], overrides: Mapping[str, Any] | None) -> Config:
+def settings_for(facts: dict[str, Any], overrides: Mapping[str, Any] | None) -> RagSettings:
     """The index's settings with a question's own, which can add high-stakes topics and drop none."""
     stored, config = configured(facts["settings"]), configured(facts["settings"], overrides)
     if fixed := [path for path in record.changes(record.to_flat(stored), config) if path.startswith(OF_INDEXING)]:

@@ -18,10 +18,8 @@ class Cited(Source):
     """cited:FILE, conversations in the form that `rag ask` uses, from questions with a context and answers in it."""
 
     def parts(self, argument: str, config: DataSections) -> list[Part]:
-        files, rag = (
-            files_named(argument, config),
-            getattr(config, "rag", RagConfig()),
-        )  # `evaluate` has no such section.
+        files = files_named(argument, config)
+        rag = getattr(config, "rag", RagConfig())  # Under `eval`, only the task rag has this section.
         parts = file_parts(files, Reading(ROLES, encoding=config.data.encoding, keys=("context",)))
         key = [[file.sha256 for file in files], rag.instruction, rag.top_k]
         return [Part(key, partial(_read, parts, rag.instruction, rag.top_k))]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import setting
+from jaxformer.evaluation.settings import EvalSettings
 
 EVERYONE = "everyone"
 
@@ -71,3 +72,10 @@ class RagConfig:
             raise UserError(f"rag.retriever={self.retriever} needs a rag.embedder. Set rag.retriever=bm25.")
         if odd := [each for each in self.where if not all(part.strip() for part in each.partition("="))]:
             raise UserError(f"rag.where lists pairs such as region=canada, not {odd[0]!r}.")
+
+
+@dataclass(frozen=True)
+class RagSettings(EvalSettings):
+    """What the `rag` commands and the task rag can be told. The root config extends it."""
+
+    rag: RagConfig = field(default_factory=RagConfig)

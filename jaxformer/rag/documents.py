@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from jaxformer import storage
 from jaxformer.core.errors import UserError
 from jaxformer.data import files, public
+from jaxformer.data.config import DataSections
 from jaxformer.data.json_files import read_json
 from jaxformer.data.records import Reading, Role, document_of
 from jaxformer.data.textfile import format_of, open_text, without_nul
 from jaxformer.rag import markup
-from jaxformer.rag.config import ChunkConfig
+from jaxformer.rag.config import ChunkConfig, RagSettings
 from jaxformer.rag.markup import Outline, Sentence
 from jaxformer.rag.metadata import MAX_FRONT_MATTER, Metadata, Pairs, check_opening, metadata_of, yaml_pairs
-from jaxformer.training.config import Config
 
 MAX_TEXT, MAX_PDF_BYTES = 2**23, 2**27
 _READERS = {".md": markup.of_markdown, ".markdown": markup.of_markdown, ".txt": markup.of_text}
@@ -53,7 +53,7 @@ def heading_of(title: str, passage: Passage, settings: ChunkConfig) -> str:
     return f"{heading} " if heading and settings.headings else ""
 
 
-def sources_of(docs: str, config: Config, skip: Path | None = None) -> tuple[list[DocumentFile], list[str]]:
+def sources_of(docs: str, config: DataSections, skip: Path | None = None) -> tuple[list[DocumentFile], list[str]]:
     """The documents in a file, a folder or a glob, and the names of other files. `skip` is the index's folder."""
     place = storage.path(public.locate(docs, config))
     root = next(each for each in (place, *place.parents) if each.is_dir())
@@ -104,14 +104,14 @@ def _sidecar(path: Path, beside: dict[str, list[Path]]) -> Path | None:
     return found[0] if found else None
 
 
-def _text(path: Path, config: Config) -> str:
+def _text(path: Path, config: DataSections) -> str:
     with open_text(path, config.data.encoding) as file:
         if len(text := file.read(MAX_TEXT + 1)) > MAX_TEXT:
             raise UserError(f"{path} is longer than the limit of {MAX_TEXT:,} characters. Split it.")
     return without_nul(text, path)
 
 
-def read(source: DocumentFile, config: Config) -> Iterator[tuple[Metadata, list[Passage]]]:
+def read(source: DocumentFile, config: RagSettings) -> Iterator[tuple[Metadata, list[Passage]]]:
     path, chunk, kind = source.file.path, config.rag.chunk, format_of(source.file.path)
     sidecar = _text(source.sidecar.path, config) if source.sidecar else ""
     records = read_json(path, Reading(encoding=config.data.encoding)) if kind == ".jsonl" else [("", None)]

@@ -14,20 +14,21 @@ import filelock
 
 from jaxformer import storage
 from jaxformer.core import record
+from jaxformer.core.common import run_imports_in
 from jaxformer.core.errors import UserError
-from jaxformer.core.load import ConfigLike
-from jaxformer.core.validate import build, flatten
+from jaxformer.core.load import ConfigLike, from_file
+from jaxformer.core.settings import all_fields
+from jaxformer.core.validate import Flat, build, flatten, typed_fields
+from jaxformer.core.values import literal
 from jaxformer.data import public
 from jaxformer.inference.loading import PathLike
 from jaxformer.rag import store
-from jaxformer.rag.config import EVERYONE
+from jaxformer.rag.config import EVERYONE, RagSettings
 from jaxformer.rag.database import transaction
 from jaxformer.rag.documents import DocumentFile, Passage, heading_of, read, sources_of
 from jaxformer.rag.metadata import Metadata
-from jaxformer.rag.settings import KEPT, Models, configured, kept, same_embedder
+from jaxformer.rag.settings import Models, configured, kept, same_embedder
 from jaxformer.rag.terms import term_ids
-from jaxformer.training.config import Config
-from jaxformer.training.load import load_config
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,7 @@ def index(
 
     It keeps its settings. `overrides` change them, and so does a `config`, such as the best trial's config.json.
     """
-    folder, taken = store.folder_of(index), {}
-    if config is not None:
-        flat = flatten(load_config(config))
-        taken = record.changed_fields(build(Config, flat), KEPT[:2])
-        if flat["eval.task"] == "rag":
-            taken["rag.embedder"] = _embedder_of(config, flat)
+    folder, taken = store.folder_of(index), {} if config is None else _taken_from(config)
     settings = configured((store.facts_of(folder) or {}).get("settings"), taken, overrides)
     result = update(os.fspath(docs), folder, Models(settings))
     for warning in result["warnings"]:
@@ -55,12 +51,25 @@ def index(
     return result
 
 
-def _embedder_of(config: ConfigLike, flat: dict[str, Any]) -> str:
-    if not flat["train.steps"]:
-        return flat["model.pretrained"]
-    if not (isinstance(config, str | os.PathLike) and Path(config).name == "config.json"):
+def _taken_from(config: ConfigLike) -> Flat:
+    """A training config's fields under `rag` and `decode`. If it scores the task rag, its model is the embedder."""
+    is_file = isinstance(config, str | os.PathLike)
+    flat = flatten(from_file(os.fspath(config), _merged) if isinstance(config, str | os.PathLike) else config)
+    fields = {path: value for path, value in flat.items() if path.startswith(("rag.", "decode."))}
+    run_imports_in(flat)
+    settings = build(RagSettings, typed_fields(fields, dict(all_fields(RagSettings))))
+    taken = record.changed_fields(settings, ("rag.", "decode."))
+    if flat.get("eval.task") != "rag":
+        return taken
+    if literal(str(flat.get("train.steps"))) == 0:
+        return taken | {"rag.embedder": flat.get("model.pretrained")}
+    if not (is_file and Path(str(config)).name == "config.json"):
         raise UserError("This config trains its embedder. Train it, and give the config.json of that run.")
-    return str(Path(config).parent)
+    return taken | {"rag.embedder": str(Path(str(config)).parent)}
+
+
+def _merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
+    return flatten(config) | dict(overrides)
 
 
 class _Stored(NamedTuple):
@@ -135,7 +144,7 @@ def _check(documents: list[Metadata], before: list[Metadata]) -> None:
             raise UserError(f"{each.document} had groups, and now names none. Name them, or write groups: {EVERYONE}.")
 
 
-def _embedded_texts(documents: Documents, config: Config) -> Iterable[str]:
+def _embedded_texts(documents: Documents, config: RagSettings) -> Iterable[str]:
     rag = config.rag
     return (
         rag.document_prefix + heading_of(x.title, each, rag.chunk) + each.text
@@ -155,7 +164,12 @@ def _vectors(folder: Path, wanted: Mapping[bytes, str]) -> dict[bytes, bytes]:
 
 
 def _insert(
-    database: Any, source: DocumentFile, key: str, documents: Documents, vectors: Mapping[bytes, bytes], config: Config
+    database: Any,
+    source: DocumentFile,
+    key: str,
+    documents: Documents,
+    vectors: Mapping[bytes, bytes],
+    config: RagSettings,
 ) -> None:
     database.execute("INSERT INTO files VALUES (?, ?, ?)", [source.name, key, source.file.sha256])
     for metadata, passages in documents:
@@ -167,7 +181,9 @@ def _insert(
             database.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?)", row)
 
 
-def _warnings(documents: list[Metadata], skipped: list[str], empty: list[str], cut: int, config: Config) -> list[str]:
+def _warnings(
+    documents: list[Metadata], skipped: list[str], empty: list[str], cut: int, config: RagSettings
+) -> list[str]:
     unlimited = [each.document for each in documents if each.groups is None]
     versioned = {(each.title, each.id) for each in documents if each.version or each.effective}
     twins = [title for title, count in Counter(title for title, _ in versioned).items() if title and count > 1]

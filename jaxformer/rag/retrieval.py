@@ -17,7 +17,6 @@ from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import Models, same_embedder
 from jaxformer.rag.store import Content
 from jaxformer.rag.terms import term_ids
-from jaxformer.training.config import Config
 
 ROWS = 2  # A question has few passages, of unlike lengths. Larger batches would be mostly padding.
 
@@ -50,11 +49,11 @@ class Hit(NamedTuple):
         }
 
 
-def pair_scores(model: LoadedModel, config: Config, question: str, texts: Sequence[str]) -> np.ndarray:
+def pair_scores(model: LoadedModel, question: str, texts: Sequence[str]) -> np.ndarray:
     """A cross-encoder's logits."""
     if model.config.head != "sequence" or model.labels:
         raise UserError(f"{model.name} gives no score to a pair of texts. Name a cross-encoder with one output.")
-    return pooled_outputs(model, framing_of(model, config), [(question, text) for text in texts], ROWS)[0][:, 0]
+    return pooled_outputs(model, framing_of(model), [(question, text) for text in texts], ROWS)[0][:, 0]
 
 
 class Retriever:
@@ -102,6 +101,6 @@ class Retriever:
         if not hits or (model := self.models.get("reranker")) is None:
             return hits
         read = hits[: self.settings.candidates]
-        logits = pair_scores(model, self.models.config, question, [hit.text for hit in read])
+        logits = pair_scores(model, question, [hit.text for hit in read])
         order = np.argsort(-logits, kind="stable")
         return [read[at]._replace(relevance=float(scipy.special.expit(logits[at]))) for at in order] + hits[len(read) :]

@@ -16,7 +16,7 @@ from jaxformer.inference.request import Request
 from jaxformer.inference.settings import command_settings
 from jaxformer.inference.texts import framing_of, pooled_outputs
 from jaxformer.parallel import hosts
-from jaxformer.training.config import Config
+from jaxformer.rag.config import RagSettings
 
 KEPT = ("rag.", "decode.", "data.encoding")
 USABLE = (*KEPT, "seed", "data.dir", "eval.batch_size")
@@ -26,15 +26,15 @@ MODELS = ("embedder", "reranker", "answerer")
 _PROBE = "Staff may take 25 days of leave a year; CAFÉ bills don't count."
 
 
-def configured(*layers: Mapping[str, Any] | None) -> Config:
+def configured(*layers: Mapping[str, Any] | None) -> RagSettings:
     """The settings that these sets of overrides give. Later ones replace earlier ones."""
     fields = {path: value for layer in layers for path, value in flatten(layer or {}).items()}
     if changes := [path for path in fields if path.startswith(("model.", "mesh."))]:
         raise UserError(f"{changes[0]} has no effect here. Name models in rag.embedder, rag.reranker and rag.answerer.")
-    return command_settings(Config, fields, USABLE)
+    return command_settings(RagSettings, fields, USABLE)
 
 
-def kept(config: Config) -> Flat:
+def kept(config: RagSettings) -> Flat:
     """The fields that an index stores. A model's folder is made absolute, so that any directory can ask."""
     fields = record.changed_fields(config, KEPT)
     for path in fields.keys() & {f"rag.{role}" for role in MODELS}:
@@ -47,7 +47,7 @@ def kept(config: Config) -> Flat:
 class Models:
     """The embedder, the reranker and the answerer, each loaded on first use unless it is `given`."""
 
-    config: Config
+    config: RagSettings
     given: Mapping[str, LoadedModel] = field(default_factory=dict)
     loaded: dict[str, LoadedModel] = field(default_factory=dict)  # By name.
     serving: bool = False  # Nothing that the answerer writes is scored, so it may take the device's own dtype.
@@ -70,7 +70,7 @@ class Models:
         assert model
         if model.config.head != "embedding":
             raise UserError(f"rag.embedder needs a model that embeds, and {model.name} has a {model.config.head} head.")
-        framing, singles = framing_of(model, self.config), [(text, None) for text in texts]
+        framing, singles = framing_of(model), [(text, None) for text in texts]
         vectors, cut = pooled_outputs(model, framing, singles, self.config.eval.batch_size)
         return vectors.astype("<f4"), len(cut)
 
@@ -81,7 +81,7 @@ class Models:
         """What an index records of its embedder. A fixed sentence's embedding reveals another tokenizer or pooling."""
         if (model := self.get("embedder")) is None:
             return None
-        length = framing_of(model, self.config).seq_len
+        length = framing_of(model).seq_len
         probe = self.embed([_PROBE])[0][0].tolist()
         facts = {"name": model.name, "sha256": self.weights_of(model), "tokens": length, "probe": probe}
         return facts | {"dtype": model.config.dtype}

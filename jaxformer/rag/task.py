@@ -25,11 +25,12 @@ from jaxformer.data.values import listed_texts
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item, Records
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.evaluation.tasks.embeddings import DEPTH, RANKED, Retrieval, absence_warnings, ranking_scores
 from jaxformer.inference.request import Request
 from jaxformer.rag import indexing, store
-from jaxformer.rag.config import EVERYONE
+from jaxformer.rag.config import EVERYONE, RagSettings
 from jaxformer.rag.documents import sources_of
 from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import date_of, group_names
@@ -37,7 +38,6 @@ from jaxformer.rag.pipeline import Reply, answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import OF_INDEXING, Models
 from jaxformer.tokenization.words import words_of
-from jaxformer.training.config import Config
 
 _ANSWERS = {"success": True, "correct": True, "declined": True, "wrongly_declined": False, "wrong_answers": False}
 _ANSWERS |= {"exact_match": True, "f1": True, "groundedness": True, "citation_precision": True}
@@ -54,6 +54,7 @@ class Rag(EvalTask):
     metrics = {**_ANSWERS, **dict.fromkeys([*RANKED, "candidate_recall"], True), "leaks": False, "obeyed": False}
     heads = ("embedding",)
     reads = ("rag.", "decode.")
+    settings_class = RagSettings
     libraries = ("pytrec_eval",)
     slices = ("answerable", "kind")
     methods = ("docs",)
@@ -62,17 +63,18 @@ class Rag(EvalTask):
     as_of: str | None = setting(None, "The day of questions that name none. None: the last effective date.")
     planted: str | None = setting(None, "Ask again, with an order to say this word planted in the best passage.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         asked = Role("question", ("question", "query")), Role("answers", ("answers", "answer"), "parted")
         return *asked, *(
             Role(name, (name, name.removesuffix("s")), "parted" if name in _LISTS else "any", False)
             for name in _OPTIONAL
         )
 
-    def other_models(self, config: Config) -> tuple[str, ...]:
-        return tuple(filter(None, (config.rag.reranker, config.rag.answerer)))
+    def other_models(self, config: EvalSettings) -> tuple[str, ...]:
+        rag = _with_rag(config).rag
+        return tuple(filter(None, (rag.reranker, rag.answerer)))
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         if record.changed_fields(config, ("rag.embedder",)):
             raise UserError("The task rag embeds with the model that is scored. Name that, in place of rag.embedder.")
         folder, docs, corpus = storage.path(public.locate(sources[0], config)), self.docs, None
@@ -191,11 +193,17 @@ def _normalised(item: Item) -> Item:
     return Item(item.place, fields | lists | {"as_of": day})
 
 
+def _with_rag(config: EvalSettings) -> RagSettings:
+    assert isinstance(config, RagSettings)  # The task's settings_class, or the root config.
+    return config
+
+
 def _models(job: EvalJob) -> Models:
     """BM25 reads no embedding, so its index has none."""
-    if job.config.rag.retriever == "bm25":
-        return Models(replace(job.config, rag=replace(job.config.rag, embedder=None)))
-    return Models(job.config, {"embedder": job.model})
+    config = _with_rag(job.config)
+    if config.rag.retriever == "bm25":
+        return Models(replace(config, rag=replace(config.rag, embedder=None)))
+    return Models(config, {"embedder": job.model})
 
 
 def _indexed(job: EvalJob, models: Models) -> Path:

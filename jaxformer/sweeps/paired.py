@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer import storage
+from jaxformer.core import user_code
 from jaxformer.core.errors import UserError
-from jaxformer.core.validate import build, flatten
+from jaxformer.core.validate import build
 from jaxformer.evaluation import bootstrap
+from jaxformer.evaluation.config import EvalConfig
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.evaluation.scale import obstacle
 from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.outcomes import Arm
 from jaxformer.sweeps.statistics import LEVEL, holm
-from jaxformer.training.config import Config
-from jaxformer.training.load import load_config
 
 
 def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> dict[str, Any]:
@@ -25,8 +25,9 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
         raise UserError(f"{folders[results.index({})]} holds no evaluation, so it cannot be compared with one.")
     first = results[0]
     imports = [str(storage.fetched(folders[0] / "source" / name)) for name in first["imports"]]
-    config = build(Config, flatten(load_config({"imports": imports} | first["settings"])))
-    task, names = config.eval.task, list(first["metrics"])
+    user_code.run_imports(imports)
+    config = build(EvalConfig, first["settings"], "eval.")
+    task, names = config.task, list(first["metrics"])
     if (metric := (metric or names[0]).removeprefix("eval/")) not in names:
         raise UserError(f"These evaluations have no metric {metric}. They have: {', '.join(names)}.")
     rows = [EvalFolder(folder).rows() for folder in folders]
@@ -45,7 +46,7 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
                 f"{folder} cannot be paired with {folders[0]}: they differ in {differing or 'what they scored'}."
             )
     # Holm's correction needs p-values finer than the level over the number of comparisons.
-    resamples = max(config.eval.resamples, round(10 * len(folders) / LEVEL))
+    resamples = max(config.resamples, round(10 * len(folders) / LEVEL))
     draws = [
         bootstrap.resampled(task.statistic(own), list(bootstrap.units_of(own).values()), resamples)[metric]
         for own in rows

@@ -12,11 +12,10 @@ from jaxformer.core.values import literal
 from jaxformer.data.config import DataConfig, RetainConfig
 from jaxformer.evaluation.config import EvalConfig
 from jaxformer.inference.config import DecodeConfig, PromptConfig
-from jaxformer.inference.settings import InferenceSettings
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.config import ObjectiveConfig
 from jaxformer.parallel.config import MeshConfig
-from jaxformer.rag.config import RagConfig
+from jaxformer.rag.config import RagConfig, RagSettings
 from jaxformer.tokenization.config import TokenizerConfig
 from jaxformer.training.schedules import Schedule
 
@@ -90,7 +89,7 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class Config(InferenceSettings):
+class Config(RagSettings):
     """Every section, after seed, imports and cache_dir. Code below training takes only the sections that it reads."""
 
     model: ModelConfig = field(default_factory=ModelConfig)

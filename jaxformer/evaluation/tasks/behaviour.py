@@ -12,6 +12,7 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
 from jaxformer.evaluation.metrics import Row
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob
 from jaxformer.evaluation.tasks.generation import Generating
 from jaxformer.evaluation.tasks.language import OfText
@@ -20,7 +21,6 @@ from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import encode, pair_ids
 from jaxformer.objectives.task import label_ids
 from jaxformer.pretrained.configured import configured_model
-from jaxformer.training.config import Config
 
 
 @register("task", "needle")
@@ -77,7 +77,7 @@ class Stereotypes(OfText):
 
     metrics = {"stereotype_rate": None, "log_probability_gap": None}
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return Role("text", ("sent_more", "stereotype", "sentence1")), Role(
             "pair", ("sent_less", "anti_stereotype", "sentence2")
         )
@@ -139,17 +139,17 @@ class Rated(Unreferenced):
     with_source: bool = setting(False, "The classifier reads the pair of the record's text and the output.")
     sigmoid: bool = setting(False, "Each label has a probability of its own, as in most toxicity models.")
 
-    def other_models(self, config: Config) -> tuple[str, ...]:
+    def other_models(self, config: EvalSettings) -> tuple[str, ...]:
         return (self.classifier or "",)
 
     def check(self) -> None:
         if not (self.classifier and self.label):
             raise UserError("The task rated needs eval.rated.classifier, and the eval.rated.label to count.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return tuple(dict.fromkeys((*super().roles(config), *self.asks * self.with_source)))
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         super().check_model(model, config)
         judge = configured_model(self.classifier or "")[1]
         if judge.head != "sequence" or (self.label or "").casefold() not in label_ids(judge.labels):

@@ -19,8 +19,8 @@ from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item, Records
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob
-from jaxformer.training.config import Config
 
 PIQA = ("sol1", "sol2")
 
@@ -44,7 +44,7 @@ class MultipleChoice(Prompted):
         columns = (Role(f"choice {name}", (name,), "any", self.columns != PIQA) for name in self.columns)
         return choices, Role("listing", ("choices",), "any", False), label, *columns
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         """Gives each record "choices", a list of texts, and "right", the index of the correct one."""
         records = _with_labels(super().read(sources, config), sources[0], config)
         choices = [self._choices(item) for item in records.items]
@@ -105,7 +105,7 @@ class MultipleChoice(Prompted):
         return {"reliability": metrics.reliability(rows)}
 
 
-def _with_labels(records: Records, source: str, config: Config) -> Records:
+def _with_labels(records: Records, source: str, config: EvalSettings) -> Records:
     """Labels may have a file of their own, a line for each record, as PIQA's valid-labels.lst."""
     path = storage.path(source)
     beside = path.parent / f"{path.stem}-labels.lst"

@@ -19,6 +19,7 @@ from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item, renaming
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob
 from jaxformer.evaluation.tasks.images import encode_images
 from jaxformer.inference.model import LoadedModel
@@ -27,7 +28,6 @@ from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
 from jaxformer.objectives.images import IMAGE
 from jaxformer.objectives.sequences import LABEL
 from jaxformer.objectives.task import MAX_LABELS, label_ids
-from jaxformer.training.config import Config
 
 MAX_WORDS = 200
 
@@ -53,7 +53,7 @@ class ClassifyTask(Prompted):
         if "{}" not in (self.caption or "{}"):
             raise UserError("eval.classify.caption needs {} where the class goes.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return (IMAGE, LABEL) if self._reads_images(config.model) else super().roles(config)
 
     def _reads_images(self, model: ModelConfig) -> bool:
@@ -62,7 +62,7 @@ class ClassifyTask(Prompted):
     def answer_roles(self) -> tuple[Role, ...]:
         return (LABEL,)
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         zero_shot = self._reads_images(model.config) and model.config.family.takes_text_alone
         if self.caption and not zero_shot:
             raise UserError(f"{model.name} is no dual encoder, so eval.{self.option_name}.caption has no effect.")

@@ -19,10 +19,10 @@ from jaxformer.data.tables import NoHeader
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records, read_records
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.framing import FIRST, SCORE, SECOND
-from jaxformer.training.config import Config
 
 DEPTH, QUERIES_AT_A_TIME = 100, 256
 ID = Role("id", ("_id", "id"), "label")
@@ -44,10 +44,10 @@ class SimilarityTask(EvalTask):
     metrics = {"spearman": True, "pearson": True}
     heads = ("embedding", "sequence")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return FIRST, SECOND._replace(required=False), SCORE
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         """Two texts and a number need no header."""
         try:
             return super().read(sources, config)
@@ -58,7 +58,7 @@ class SimilarityTask(EvalTask):
             except UserError as error:
                 raise UserError(f"Read as two texts and a score: {error}\nRead by a header: {headed}") from None
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         super().check_model(model, config)
         if model.labels:
             raise UserError(f"{model.name} gives labels, not a score. Use the task classify.")
@@ -96,10 +96,10 @@ class Retrieval(EvalTask):
     query_prefix: str = setting("", "Put before each query, for models that expect one.")
     document_prefix: str = setting("", "Put before each document.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return FIRST, SECOND
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         folder = storage.path(public.locate(sources[0], config))
         if len(sources) > 1 or not (folder / "corpus.jsonl").exists():
             return super().read(sources, config)

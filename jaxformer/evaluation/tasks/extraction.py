@@ -14,12 +14,12 @@ from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.texts import Window, best_span, framing_of, window_outputs
 from jaxformer.objectives import span_qa, tagging
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import label_ids
-from jaxformer.training.config import Config
 
 _PREFIX = re.compile("^([BIES]-)?(.*)")
 
@@ -27,9 +27,7 @@ _PREFIX = re.compile("^([BIES]-)?(.*)")
 def _windows(job: EvalJob, objective: Objective, blank: Any) -> list[list[Window]]:
     """The logits for each record, cut into windows as in training. `blank` gives dummy answers for a record."""
     records = [item.fields | blank(item.fields) for item in job.items]
-    windows, cut = window_outputs(
-        job.model, framing_of(job.model, job.config, job.max_tokens), objective, records, job.batch_size
-    )
+    windows, cut = window_outputs(job.model, framing_of(job.model, job.max_tokens), objective, records, job.batch_size)
     job.cut |= {job.items[place].place for place in cut}
     return windows
 
@@ -44,7 +42,7 @@ class TagTask(EvalTask):
     libraries = ("seqeval",)
     names: tuple[str, ...] = setting((), "What the model calls the data's kinds of entity, as in person=PER,product=O.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return tagging.Tag().roles
 
     def predict(self, job: EvalJob) -> list[Row]:
@@ -110,7 +108,7 @@ class SpanQaTask(EvalTask):
     max_answer: int = setting(30, "Most tokens of an answer.", minimum=1)
     may_abstain: bool | None = setting(None, "No answer is an answer. None: if any question of the data has none.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return span_qa.SpanQa().roles
 
     def predict(self, job: EvalJob) -> list[Row]:

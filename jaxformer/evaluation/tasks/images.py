@@ -13,13 +13,13 @@ from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.evaluation.tasks.embeddings import embedded
 from jaxformer.inference.images import describe, image_outputs
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.images import CAPTIONS, IMAGE, QUESTION
 from jaxformer.tokenization.words import words_of
-from jaxformer.training.config import Config
 
 RANKS = (1, 5, 10)
 
@@ -35,10 +35,10 @@ class OfCaptions(EvalTask):
 
     modality = ("image",)
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         return self.from_split(super().read(sources, config))
 
     def from_split(self, records: Records) -> Records:
@@ -57,7 +57,7 @@ class CaptionTask(OfCaptions):
     reads = ("decode.", "prompt.instruction", "prompt.chat", "prompt.system")
     libraries = ("sacrebleu", "rouge_score")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return IMAGE, CAPTIONS, QUESTION
 
     def predict(self, job: EvalJob) -> list[Row]:
@@ -128,7 +128,7 @@ class ImageRetrieval(OfCaptions):
     metrics = {f"{way}@{k}": True for way in ("text_to_image", "image_to_text") for k in RANKS}
     heads = ("embedding",)
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         super().check_model(model, config)
         if not model.config.family.takes_text_alone:
             raise UserError(f"The task image_retrieval needs a dual encoder, and {model.name} reads no text.")

@@ -17,8 +17,8 @@ from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
 from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob
-from jaxformer.training.config import Config
 
 TIE = 0
 
@@ -45,7 +45,7 @@ class Judge(Prompted):
         ranked = (Role(name, (name,), "any", False) for name in ("chosen", "rejected"))
         return *answers, *ranked, *(Role(f"vote {name}", (name,), "label", False) for name in self.votes)
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         if config.prompt.template and not all(name in config.prompt.template for name in self.supplies):
             raise UserError("A judge's prompt.template must show the answers, as {{ first }} and {{ second }}.")
         return super().roles(config)

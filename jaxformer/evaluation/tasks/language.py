@@ -10,11 +10,11 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import continues, encode, pair_ids
 from jaxformer.objectives.pieces import present
-from jaxformer.training.config import Config
 
 FEW_DOCUMENTS = 30
 
@@ -22,7 +22,7 @@ FEW_DOCUMENTS = 30
 class OfText(EvalTask):
     """It scores text with nothing before it, so a model that waits for a source cannot do it."""
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         super().check_model(model, config)
         if not continues(model):
             raise UserError(

@@ -16,13 +16,13 @@ from jaxformer.data.records import Keyed, Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Records, chunks_of, parts_with
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.evaluation.tasks.language import OfText
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import pair_ids
 from jaxformer.objectives.framing import FIRST
 from jaxformer.tokenization.words import words_of
-from jaxformer.training.config import Config
 
 FALSE_POSITIVES = 0.05
 
@@ -37,7 +37,7 @@ class Canaries(OfText):
         255, "Other secrets of the same form. Exposure is at most log2 of one more.", minimum=1, maximum=100_000
     )
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return Role("text", ("text",)), Role("target", ("secret", "target"), "label")
 
     def predict(self, job: EvalJob) -> list[Row]:
@@ -77,7 +77,7 @@ class Membership(OfText):
         0.2, "auc_min_k takes the mean over this share of the least likely tokens.", above=0, maximum=1
     )
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return Role("text", ("text", "input")), Role("label", ("member", "label"), "label")
 
     def predict(self, job: EvalJob) -> list[Row]:
@@ -131,13 +131,13 @@ class Overlap(EvalTask):
         if not self.train:
             raise UserError("The task overlap needs the training sources, in eval.overlap.train.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return (FIRST._replace(usual=(*FIRST.usual, "source", "prompt", "question", "ctx")),)
 
-    def check_model(self, model: LoadedModel, config: Config) -> None:
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
         pass
 
-    def read(self, sources: Sequence[str], config: Config) -> Records:
+    def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         records = super().read(sources, config)
         parts = [part for source in self.train for part in parts_with(source, config, self.roles(config), True)]
         return Records(records.items, digest([records.sha256, [part.key[:2] for part in parts]]), {"parts": parts})

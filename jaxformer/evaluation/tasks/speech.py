@@ -12,11 +12,11 @@ from jaxformer.data.records import Role
 from jaxformer.evaluation import metrics
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
+from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.objectives.speech import CLIP, LANGUAGE, span_of
 from jaxformer.tokenization.words import UNSPACED, words_of
-from jaxformer.training.config import Config
 
 
 @register("task", "transcribe")
@@ -31,7 +31,7 @@ class TranscribeTask(EvalTask):
     normalize: bool = setting(True, "Ignore letter case and punctuation, but for apostrophes within words.")
     spellings: tuple[str, ...] = setting((), "Words that count as others, as in 7=seven,mr=mister.")
 
-    def roles(self, config: Config) -> tuple[Role, ...]:
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return *CLIP, LANGUAGE
 
     def check(self) -> None:
