@@ -27,27 +27,25 @@ Logits = Float[Array, "rows vocab"]
 Cache = dict[str, Any]  # Under PAST and SOURCE, arrays whose first axis is the rows.
 
 
-def can_cache(config: ModelConfig) -> bool:
-    return config.allows("kv_cache")
-
-
 def variables_of(model: LoadedModel) -> dict[str, Tree]:
     """On a CPU, a model of modest size gets a second copy of its kernels. See `times_few_rows`."""
-    if model.mesh.devices.flat[0].platform != "cpu" or model.mesh.size > 1 or count(model.params) > MAX_COPIED_WEIGHTS:
+    on_one_cpu = model.mesh.devices.flat[0].platform == "cpu" and model.mesh.size == 1
+    if not (on_one_cpu and model.config.allows("kv_cache")) or count(model.params) > MAX_COPIED_WEIGHTS:
         return {"params": model.params}
     if TRANSPOSED not in model.derived:
-        kernels = {path: x for path, x in flatten_dict(model.params).items() if path[-1] == "kernel" and x.ndim == 2}
-        model.derived[TRANSPOSED] = model.call(_transposed, (), unflatten_dict(kernels))
+        model.derived[TRANSPOSED] = model.call(transposed_kernels, (), model.params)
     return {"params": model.params, TRANSPOSED: model.derived[TRANSPOSED]}
 
 
-def _transposed(config: ModelConfig, kernels: Tree) -> Tree:
-    return jax.tree.map(jnp.transpose, kernels)
+def transposed_kernels(config: ModelConfig, params: Tree) -> Tree:
+    return unflatten_dict(
+        {path: x.T for path, x in flatten_dict(params).items() if path[-1] == "kernel" and x.ndim == 2}
+    )
 
 
 def with_precast(model: LoadedModel, variables: Tree, cache: Cache, max_cache_len: int, cached: bool) -> Tree:
     """The variables with a copy of each weight that `decode_step` would cast. The model keeps it for later calls."""
-    if model.config.dtype == "float32":
+    if model.config.dtype == "float32" or not model.config.allows("kv_cache"):
         return variables
     rows = len(jax.tree.leaves(cache)[0])
     reads_transposed = TRANSPOSED in variables and rows * (1 if cached else max_cache_len) <= FEW_ROWS

@@ -16,10 +16,11 @@ from jaxformer.core.settings import split_traced
 from jaxformer.data import media
 from jaxformer.data.examples import padded
 from jaxformer.inference import loop
-from jaxformer.inference.batches import batches, bucket, numbers
+from jaxformer.inference.batches import batches, numbers
+from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.constraints import constraint_of
-from jaxformer.inference.decode import can_cache, variables_of, with_precast
+from jaxformer.inference.decode import variables_of, with_precast
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.outputs import Output
 from jaxformer.inference.prompts import continues, require_autoregressive
@@ -169,14 +170,18 @@ def _decode(
 ) -> None:
     """Generates one batch's outputs token by token: a prefill, and then decode steps over the KV cache."""
     family: Any = model.config.family
+    most = model.context
     (prompts, outputs), rows, forced = zip(*batch, strict=True), len(params.keys), params.forced_tokens
     # The prompts of images with one number of tiles are of much the same length, and may be long.
-    length = min(bucket(max(*map(len, prompts), SHORTEST_PROMPT), steps=8 if extra else 1), model.context)
+    length = min(padded_length(model, max(*map(len, prompts), SHORTEST_PROMPT), most, steps=8 if extra else 1), most)
     needed = max((1 if family.has_source else len(ids) or 1) + output.budget - 1 for ids, output in batch)
-    max_cache_len = min(bucket(max(needed + forced, SMALLEST_CACHE), steps=2), model.context)
+    max_cache_len = min(padded_length(model, max(needed + forced, SMALLEST_CACHE), most, steps=2), most)
+    model = verified(model, "kv_cache", max_cache_len)
     lengths = Lengths(1, length) if family.has_source else Lengths(length, predicted=1)
     features = rows_of(model, [(ids, [0]) for ids in prompts], rows, lengths) | extra
-    shape = loop.DecodeShape(split_traced(settings.sampler)[0], settings.beams, max_cache_len, can_cache(model.config))
+    shape = loop.DecodeShape(
+        split_traced(settings.sampler)[0], settings.beams, max_cache_len, model.config.allows("kv_cache")
+    )
     # The loop stays on the device, unless the host must see each token.
     stepwise = settings.beams == 1 and bool(settings.stop or outputs[0].constraint or outputs[0].stream)
 
@@ -222,7 +227,7 @@ def _fill(model: LoadedModel, settings: DecodeConfig, batch: list[tuple[Ids, Out
     """Generates one batch's outputs with the sampler's own loop. Each is then cut after its first end token."""
     prompts = [ids for ids, _ in batch] + [()] * (len(params.keys) - len(batch))
     sizes = np.array(list(map(len, prompts))) + params.budgets
-    length = bucket(max(int(sizes.max()), SHORTEST_PROMPT), model.context, steps=1)
+    length = padded_length(model, max(int(sizes.max()), SHORTEST_PROMPT), model.context, steps=1)
     tokens, is_prompt = padded(prompts, length)
     padding_mask = np.arange(length) < sizes[:, None]
     draft = {"tokens": tokens, "padding_mask": padding_mask, "to_fill": padding_mask & ~is_prompt}

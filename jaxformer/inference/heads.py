@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxformer.core.registry import is_builtin
 from jaxformer.data.examples import padded
 from jaxformer.data.rows import Rows, share_rows
 from jaxformer.inference.batches import batches, bucket, numbers
-from jaxformer.inference.decode import can_cache
+from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Lengths
@@ -21,7 +22,11 @@ Example = dict[str, Any]
 
 def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: int) -> list[np.ndarray]:
     """Logits or an embedding for each example's "inputs" and "types". Those for each token leave out the padding."""
-    sizes, shared = [len(example["inputs"]) for example in examples], _may_share(model.config)
+    sizes = [len(example["inputs"]) for example in examples]
+    longest = max([SHORTEST_ROW, *sizes])
+    shared = _may_share(model.config) and verified(model, "shared_rows", longest).config.allows("shared_rows")
+    if shared and _reads_one_state(model.config):
+        model = verified(model, "output_positions", longest)
 
     def room(size: int) -> int:
         return bucket(max(size, min(SHORTEST_ROW, model.context)), model.context) if shared else 0
@@ -30,7 +35,7 @@ def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: in
     filled, results = [sum(sizes[index] for index in row) for row in rows], list[Any]([None] * len(examples))
     for chosen, count in batches(model, filled, batch_size):
         own = [[examples[index] for index in rows[row]] for row in chosen] + [[]] * (count - len(chosen))
-        features = _features(model.config, own, bucket(filled[chosen[0]], model.context), shared)
+        features = _features(model.config, own, padded_length(model, filled[chosen[0]], model.context), shared)
         for row, output in zip(chosen, model.run(features), strict=False):
             if model.config.head in ("token", "span"):
                 parts = np.split(output, np.cumsum([sizes[index] for index in rows[row]]))
@@ -43,10 +48,13 @@ def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: in
 
 
 def _may_share(config: ModelConfig) -> bool:
-    """Whether a text is sure to come out as it would alone, wherever in a row it starts."""
-    return (
-        can_cache(config) and all(layer.attention.goes_by_mask for layer in config.layers) and not config.prompt_tokens
-    )
+    """Whether the built-in parts let a text come out as it would alone, wherever in a row it starts."""
+    mixers = [layer.attention for layer in config.layers if is_builtin(type(layer.attention))]
+    return all(mixer.goes_by_mask for mixer in mixers) and not config.prompt_tokens
+
+
+def _reads_one_state(config: ModelConfig) -> bool:
+    return config.head == "sequence" and (config.pooling or config.family.pooling) in ("first", "last")
 
 
 def _features(config: ModelConfig, rows: list[list[Example]], length: int, shared: bool) -> Features:
@@ -62,6 +70,6 @@ def _features(config: ModelConfig, rows: list[list[Example]], length: int, share
     texts = np.tile(np.arange(1, bucket(max(map(len, rows)), steps=1) + 1, dtype=np.int32), (len(rows), 1))
     features |= {"segment_ids": segments, "positions": Rows.of(segments, segments, True).positions, "texts": texts}
     pooling, members = config.pooling or config.family.pooling, segments[:, None] == texts[..., None]
-    if config.head == "sequence" and pooling in ("first", "last"):
+    if _reads_one_state(config):
         features["output_positions"] = members.argmax(-1) + (pooling == "last") * (members.sum(-1) - 1).clip(0)
     return features

@@ -21,6 +21,7 @@ from jaxformer.data.examples import padded
 from jaxformer.data.files import File
 from jaxformer.data.images import pixels_of, read_image
 from jaxformer.inference.meter import Meter
+from jaxformer.models.checks import with_verified_bias
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Lengths
 from jaxformer.models.network import Network
@@ -46,7 +47,7 @@ class LoadedModel:
     mesh: jax.sharding.Mesh = field(default_factory=one_device)
     changes: tuple[tuple[str, str], ...] = ()  # The fields of its architecture that `load` overrode.
     meter: Meter = field(default_factory=Meter)
-    programs: dict[Any, Any] = field(default_factory=dict)  # Compiled. A copy with other weights may share them.
+    programs: dict[Any, Any] = field(default_factory=dict)  # With the verdicts on shortcuts. Copies share them.
     _derived: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -135,11 +136,17 @@ class LoadedModel:
             place = partial(spanning.from_each_host, sharding=sharding(self.mesh))
             leaves = [leaf if isinstance(leaf, jax.Array) else place(leaf) for leaf in leaves]
             arrays = jax.tree.unflatten(layout, leaves)
-        key = function, static, layout, *((x.shape, x.dtype, self.mesh.size > 1 and x.sharding) for x in leaves)
+        key = (
+            self.config,
+            function,
+            static,
+            layout,
+            *((x.shape, x.dtype, self.mesh.size > 1 and x.sharding) for x in leaves),
+        )
         if key not in self.programs:
             started = time.perf_counter()
             # An expert's capacity depends on the row's length, and so would a result on its batch.
-            config = dataclasses.replace(self.config, capacity_factor=None, remat="none")
+            config = dataclasses.replace(with_verified_bias(self.config), capacity_factor=None, remat="none")
             with self.tracing():
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
             self.programs[key] = lowered.compile(compiler_options(self.mesh.devices.flat[0].platform, False))

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxformer.core.errors import UserError
 from jaxformer.inference.batches import batches, bucket, numbers
+from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import cut_prompt, require_autoregressive
 from jaxformer.models.config import ModelConfig
@@ -70,13 +71,18 @@ def likelihoods(
     results: list[Any] = [None] * len(pairs)
     for chosen, rows in batches(model, [each.tokens for each in exact], batch_size):
         inputs, read, predicted = (max(exact[index][part] or 0 for index in chosen) for part in range(3))
-        length = bucket(inputs, most, steps=8)
-        padded = Lengths(length, read and bucket(read, most), None if apart else bucket(predicted, length, 1))
+        length = padded_length(model, inputs, most, steps=8)
+        padded = Lengths(
+            length, read and padded_length(model, read, most), None if apart else bucket(predicted, length, 1)
+        )
         own = [groups[index] for index in chosen]
         features = rows_of(model, [(key[0] or [0] * apart, pairs[same[0]][1]) for key, same in own], rows, padded)
         features["targets"] = np.repeat(features["targets"][..., None], alternatives, -1)
         for row, ((_, start), same) in enumerate(own):
             features["targets"][row, len(start), : len(same)] = [pairs[index][1][-1] for index in same]
+        if padded.predicted and 2 * padded.predicted <= length:
+            model = verified(model, "output_positions", length)
+            features["output_positions"] = features["places"]
         scores, best = map(whole, model.call(_score, (), model.params, features))
         for row, ((source_ids, start), same) in enumerate(own):
             model.meter.rows[exact[chosen[row]]] += 1
@@ -90,8 +96,7 @@ def likelihoods(
 
 
 def _score(config: ModelConfig, params: Tree, features: Features) -> tuple[Array, Array]:
-    few = "places" in features and 2 * features["places"].shape[1] <= features["inputs"].shape[1]
-    output = Model.of(config, params).read(features | ({"output_positions": features["places"]} if few else {}))
+    output = Model.of(config, params).read(features)
     hidden = output.hidden
     if "places" in features:
         hidden = jnp.take_along_axis(hidden, features["places"][..., None], axis=1)

@@ -87,6 +87,7 @@ def _sentinel(index: int) -> str:
 class Denoise(Restoring):
     """Delete and shuffle words, and write the text as it was."""
 
+    sees_targets = True
     deletion: float = setting(0.1, "Each word's chance of being deleted.", minimum=0, below=1)
     shuffle: int = setting(3, "The most places that a word moves. 0 keeps the order.", minimum=0)
 

@@ -26,6 +26,7 @@ class Objective(Option):
     head: ClassVar[Head] = "vocabulary"  # The output layer that the model gets.
     keys: ClassVar[tuple[str, ...]] = ()  # Records that agree in these roles stay on one side of a split.
     couples_examples: ClassVar[bool] = False  # A row's loss depends on the other rows of its batch.
+    sees_targets: ClassVar[bool] = False  # The model is meant to read what it predicts, so that is no leak.
     drops: ClassVar[bool] = True  # Training uses the model's dropout.
     sampler: ClassVar[str | None] = None  # The sampler that its models generate with, if they need a special one.
     regularisers: ClassVar[tuple[str, ...]] = ()  # Settings that the held-out metrics do not depend on.

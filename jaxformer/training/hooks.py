@@ -17,6 +17,7 @@ from jaxformer.parallel import hosts
 from jaxformer.parallel.runtime import peak_flops
 from jaxformer.parallel.spanning import Vote
 from jaxformer.training.callbacks import STOPPED, Callback, Step
+from jaxformer.training.checks import check_run
 from jaxformer.training.early_stopping import EarlyStopping
 from jaxformer.training.guards import UserCallbacks
 from jaxformer.training.profile import Profiling
@@ -142,7 +143,7 @@ class Evaluating(Callback):
         """`first` is the step that the run goes on from, with the log's last line. That may have been its last."""
         trainer, variables = first.trainer, first.trainer.variables(first.state.params)
         if first.number < self._config.train.steps:
-            trainer.validation.check_causality(variables)
+            check_run(trainer, first.state.params, first.number)
         if self._config.train.steps and not first.number:
             trainer.validation.sanity_check(variables)
             trainer.retention.sanity_check(variables)

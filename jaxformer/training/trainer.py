@@ -32,6 +32,7 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training import branch, describe, guards, hooks, resume
 from jaxformer.training.attention import Ranker, settled_programs
 from jaxformer.training.callbacks import Callback, Step
+from jaxformer.training.checks import check_run
 from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
 from jaxformer.training.config import Config, learning_rate
 from jaxformer.training.early_stopping import check_metric
@@ -112,7 +113,7 @@ class Trainer:
         if number > steps:
             raise UserError(f"The schedule of the learning rate ends at train.steps={steps}. Raise that to go on.")
         if not self._is_checked:
-            self.validation.check_causality(self.variables(state.params))
+            check_run(self, state.params, number - 1)
             self._is_checked = True
         stepper, callbacks = Stepper(), [guards.UserCallbacks(self, state)]
         stepper.start(self.programs, self.numbers, state)
@@ -120,9 +121,9 @@ class Trainer:
         step = self._queue(stepper, number, batch, callbacks).finish(callbacks)
         if step.divergence:
             raise guards.Diverged(step.divergence, self._not_diverged(step.state))
-        # Weights that start at zero hide a leak at first, and this loop may end at any step without evaluating.
+        # Training may open a leak, and this loop may end at any step without evaluating.
         if self.config.evaluates_at(number) or number.bit_count() == 1:
-            self.validation.check_causality(self.variables(step.state.params))
+            check_run(self, step.state.params, number)
         return step.state, step.metrics
 
     def model(self, state: TrainState) -> LoadedModel:
@@ -133,8 +134,8 @@ class Trainer:
         """The metrics of the held-out data. Given a run's folder, it saves the predictions of eval.task there."""
         metrics = self.validation.loss(self.programs, self.numbers, guards.live(state).params, "eval")
         if math.isfinite(metrics["eval/loss"]):  # A task would refuse other weights, and hide that they diverged.
-            self.validation.check_causality(weights := self.variables(state.params))
-            metrics |= self.validation.metrics(weights, "eval", keep_in, int(state.step))
+            check_run(self, state.params, int(state.step))
+            metrics |= self.validation.metrics(self.variables(state.params), "eval", keep_in, int(state.step))
             for callback in self.callbacks:
                 metrics = guards.with_evaluation(metrics, callback, self, state)
         return metrics

@@ -20,7 +20,6 @@ from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features
 from jaxformer.parallel import hosts, spanning
 from jaxformer.pretrained.opening import OpenedModels
-from jaxformer.training.causality import check_causality, options_to_check
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
 from jaxformer.training.corpus import Corpus
@@ -133,11 +132,6 @@ class Validation:
                     found.append(f"{count:,} of the {total:,} records of eval.{name} are in data.train too.")
                     warn_once(logger, found[-1])
         return found
-
-    def check_causality(self, params: Tree) -> None:
-        """At every evaluation, since weights that start at zero hide a leak until they are trained."""
-        if options_to_check(self._corpus.task.model):
-            check_causality(self.model(params), self.config.data.seq_len)
 
     def sanity_check(self, params: Tree) -> None:
         """On a few records, so that a mistake in a template or a setting shows before the first step."""

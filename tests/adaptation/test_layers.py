@@ -10,7 +10,6 @@ from support import loaded
 
 import jaxformer
 from jaxformer import UserError
-from jaxformer.inference import generation as writing
 from jaxformer.kernels.quantization import LEVELS, dequantize, quantize, times_quantized
 from jaxformer.models.weights import by_path, nested
 
@@ -112,5 +111,6 @@ def test_cached_generation_with_a_prompt_and_a_prefix_equals_uncached(fields, mo
         return [each["tokens"] for each in outputs], [each["score"] for each in outputs]
 
     tokens, scores = written()
-    monkeypatch.setattr(writing, "can_cache", lambda config: False)
+    monkeypatch.setattr(type(model.config), "allows", lambda config, shortcut: shortcut != "kv_cache")
+    model.programs["kv_cache"] = 0, False
     assert written() == (tokens, pytest.approx(scores, abs=1e-3))

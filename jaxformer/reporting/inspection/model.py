@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformer.core.errors import UserError
-from jaxformer.inference.decode import cache_bytes, can_cache
+from jaxformer.inference.decode import cache_bytes
 from jaxformer.inference.flops import LOGITS, row_flops
 from jaxformer.inference.loading import PathLike, load
 from jaxformer.models import heads
@@ -59,7 +59,7 @@ def inspect(
             part: {"parameters": parameters[part], "flops": flops.get(part, 0.0)} for part in {**parameters, **flops}
         },
     }
-    if config.head == "vocabulary" and config.family.option_name in ("decoder", "lstm") and can_cache(config):
+    if config.head == "vocabulary" and config.family.option_name in ("decoder", "lstm") and config.allows("kv_cache"):
         result["cache_bytes"] = cache_bytes(config, nested(arrays), length)
     if step is not None:
         result["batch"] = batch_of(os.fspath(model), step)
