@@ -11,6 +11,7 @@ from jaxformer.checkpoints.migration import as_hashed
 from jaxformer.core import registry
 from jaxformer.core.common import run_imports_in
 from jaxformer.core.errors import UserError
+from jaxformer.core.settings import fields_of
 from jaxformer.core.validate import flatten
 from jaxformer.evaluation.folder import EvalFolder, identity, name_for
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation
@@ -40,7 +41,9 @@ def prepare(
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
     run_imports_in(fields)
     settings_class = registry.lookup("task", task, "eval.task").settings_class
-    request = Request.of(model, settings_class, fields | {"eval.task": task}, FIELDS)
+    sections = {field.name for field in fields_of(settings_class)}
+    usable = tuple(path for path in FIELDS if path.partition(".")[0] in sections)
+    request = Request.of(model, settings_class, fields | {"eval.task": task}, usable)
     if task == "loss":
         tasks = ", ".join(name for name in registry.options("task") if name != "loss")
         raise UserError(f"An objective's loss is scored by `train`. Choose a task from {tasks}.")

@@ -29,27 +29,31 @@ REMEDY = "Name the right base with --config.model.pretrained=MODEL."
 
 
 def hash_of(frozen: Mapping[str, Frozen]) -> str:
-    """It depends on the values alone, so a base may move, and may be a run, a folder or a hub model."""
+    """A hash of the values alone, so the base may move, and may be a run, a folder or a hub model."""
     return digest({path: each.sha256 for path, each in frozen.items()})
 
 
 def base_of(record: dict[str, Any], folder: Path) -> str:
-    """A run's base. If that is gone, it may have moved along with the run."""
+    """Where a run's base is. If the recorded path is gone, the same path relative to the run is tried."""
     name, step = split_at(record["base"])
     if os.path.isabs(name) and os.path.isabs(record["folder"]) and not os.path.exists(name):
         beside = storage.absolute(folder) / os.path.relpath(name, record["folder"])
-        return os.path.normpath(beside) + f"@{step}" * bool(step) if beside.exists() else record["base"]
+        if beside.exists():
+            return os.path.normpath(beside) + (f"@{step}" if step else "")
     return record["base"]
 
 
 @dataclass(frozen=True, eq=False)
 class Adapted:
-    """`shapes` and `read` are of a plain model, with any update merged. `variables` are as they were trained."""
+    """The weights of a run or an adapter that stored only what it trained, such as LoRA's matrices.
+
+    `shapes` and `read` give a plain model, with any low-rank update merged. `variables` keeps the update apart.
+    """
 
     name: str
-    own: Weights
+    trained: Weights
     open_base: Callable[[], Pretrained]
-    borrowed: frozenset[str]
+    borrowed: frozenset[str]  # The paths that are read from the base.
     sha256: str | None  # Of the borrowed ones. PEFT records none.
     quantization: Quantization
     constants: Mapping[str, float]
@@ -72,25 +76,25 @@ class Adapted:
                 f"{self.name} is an adapter for another base: {self.base.spec} has no {min(lacking)}. {REMEDY}"
             )
         shapes = {path: of_base[path] for path in self.borrowed}
-        for path, shape in self.own.shapes.items():
+        for path, shape in self.trained.shapes.items():
             module, _, name = path.rpartition("/")
             if name == "codes":
                 shapes[f"{module}/kernel"] = (*shape[:-2], shape[-2] * (1 + (self.quantization == "nf4")), shape[-1])
             elif name != "scales" and not name.startswith("lora_"):
                 shapes[path] = shape
-        for path, (*_, inputs, rank) in ((p, x) for p, x in self.own.shapes.items() if p.endswith("/lora_a")):
-            kernel, b = shapes.get(_matrix_of(path, shapes), ()), self.own.shapes.get(path[:-1] + "b", ())
+        for path, (*_, inputs, rank) in ((p, x) for p, x in self.trained.shapes.items() if p.endswith("/lora_a")):
+            kernel, b = shapes.get(_matrix_of(path, shapes), ()), self.trained.shapes.get(path[:-1] + "b", ())
             if not kernel or (kernel[-2], *b[-2:]) != (inputs, rank, kernel[-1]):
                 raise UserError(f"{self.name} is damaged or for another base: {path} does not fit its matrix. {REMEDY}")
         return shapes
 
     def identity(self, cache: Path) -> dict[str, str]:
-        return self.own.identity(cache) | {
+        return self.trained.identity(cache) | {
             "base": self.sha256 or digest(self.borrowed and self._weights.identity(cache))
         }
 
     def address(self) -> str:
-        return self.own.address()
+        return self.trained.address()
 
     def variables(self, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> Values:
         """`kind` may quantise a model that was trained without. An update stays apart, so no rounding erases it."""
@@ -118,27 +122,28 @@ class Adapted:
         everywhere, saved = sharding(next(iter(wanted.values())).sharding.mesh), Arrays()
         for path, like in wanted.items():
             saved |= {} if path in self.borrowed else stored_like(path, like, self.quantization)
-        for path, shape in self.own.shapes.items():
+        for path, shape in self.trained.shapes.items():
             if path.rpartition("/")[2].startswith("lora_") and _matrix_of(path, wanted) in wanted:
                 saved[path] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere)
         values: Values = {}
-        for path, array in self.own.read(saved).items():
+        for path, array in self.trained.read(saved).items():
             values |= stored(path, array, saved[path], kind)
         constants = {path: np.float32(x) for path, x in self.constants.items() if _matrix_of(path, wanted) in wanted}
-        of_base = self._borrow({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
+        of_base = self._read_base({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
         return merge_bare_updates(values | spanning.from_each_host(constants, everywhere) | of_base)
 
-    def _borrow(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
+    def _read_base(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
         frozen = read_frozen(self._weights, wanted, kind, cache) if wanted else {}
         self._hashed.update({path: dataclasses.replace(each, arrays={}) for path, each in frozen.items()})
         return arrays_of(frozen)
 
     def _check(self) -> None:
+        """Refuses a base whose weights are not those that the run was trained on."""
         if not self.sha256:
             return
         rest, here = self.borrowed - self._hashed.keys(), sharding(one_device())
         for group in by_layer({p: jax.ShapeDtypeStruct(self.shapes[p], jnp.float32, sharding=here) for p in rest}):
-            self._borrow(group, "none", None)
+            self._read_base(group, "none", None)
         if hash_of(self._hashed) != self.sha256:
             raise UserError(
                 f"{self.name} is an adapter for another base: the weights of {self.base.spec} are not those that it"

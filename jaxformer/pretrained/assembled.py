@@ -27,20 +27,22 @@ OF_TEXTS = ("embedding", "token_types", "ngrams", "encoder", "decoder", "readout
 
 @dataclass(frozen=True)
 class Joined:
+    """The weights of an image encoder and of a text model, read as those of one model."""
+
     image: Weights | None
     text: Weights | None
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        seeing = {
+        of_image = {
             path: x for path, x in (self.image.shapes if self.image else {}).items() if path.startswith(OF_IMAGES)
         }
-        return seeing | (self.text.shapes if self.text else {})
+        return of_image | (self.text.shapes if self.text else {})
 
     def read(self, wanted: Arrays) -> dict[str, jax.Array]:
         arrays: dict[str, jax.Array] = {}
-        for part, sees in ((self.image, True), (self.text, False)):
-            if part and (of_part := {path: x for path, x in wanted.items() if path.startswith(OF_IMAGES) == sees}):
+        for part, is_image in ((self.image, True), (self.text, False)):
+            if part and (of_part := {path: x for path, x in wanted.items() if path.startswith(OF_IMAGES) == is_image}):
                 arrays |= part.read(of_part)
         return arrays
 
@@ -71,7 +73,7 @@ def assembled(spec: str, image: Pretrained | None, text: Pretrained | None) -> P
         weights=Joined(*(part.weights if part else None for part in (image, text))),
         model_type=None,
         run=None,
-        lacks=("projector", *heads.PARTS["embedding"], *OF_IMAGES * (not image), *OF_TEXTS * (not text)),
+        lacks=("projector", *heads.PARTS["embedding"], *(() if image else OF_IMAGES), *(() if text else OF_TEXTS)),
     )
 
 

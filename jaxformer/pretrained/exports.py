@@ -73,7 +73,7 @@ def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out
         logger.warning(
             "PEFT cannot open this adapter's base. Export %s too, and load the adapter onto that.", base.spec
         )
-    own, template = sorted(arrays.keys() - weights.borrowed), source.fields.get("tokenizer.chat_template")
+    trained, template = sorted(arrays.keys() - weights.borrowed), source.fields.get("tokenizer.chat_template")
     return peft.write(
-        config, values, own, base.weights.address(), source.model_type, notes, template, storage.path(out)
+        config, values, trained, base.weights.address(), source.model_type, notes, template, storage.path(out)
     )

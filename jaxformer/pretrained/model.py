@@ -13,17 +13,19 @@ from jaxformer.models.config import Head
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
-    spec: str
-    fields: Flat  # Under model and tokenizer.
+    """What `open_model` returns. Opening reads only settings and shapes, and `read` gets the values."""
+
+    spec: str  # As the user named it, such as runs/a@500 or a hub id.
+    fields: Flat  # Its values of the config fields under model and tokenizer.
     head: Head
     labels: tuple[str, ...]
     tokenizer_model: bytes | None
-    weights: Weights | None  # None: it only lends its architecture and its tokenizer.
-    model_type: str | None = None  # In transformers, if the weights came from there.
+    weights: Weights | None  # None: it gives only its architecture and its tokenizer.
+    model_type: str | None = None  # Its model_type in transformers, if the weights came from there.
     hashes: dict[str, str] = field(default_factory=dict)  # Of a run's data.
     usage: Usage = Usage()
-    run: Path | None = None  # Its folder, if it is one.
-    has_update: bool = False  # A low-rank one, which reading merges.
+    run: Path | None = None  # Its folder, if it is a run.
+    has_update: bool = False  # It has a low-rank update, which `read` merges.
     lacks: tuple[str, ...] = ()  # Patterns of the weights that start at random, if it is assembled from parts.
     dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
     not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.

@@ -124,7 +124,7 @@ def _run(spec: str, base: str | None) -> Pretrained:
 
 def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     base = open_model(named or peft.base_named(spec, folder))
-    file = peft.Adapter(spec, folder, base.fields, base.head, base.labels, base.model_type)
+    file = peft.PeftAdapter(spec, folder, base.fields, base.head, base.labels, base.model_type)
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
     offered = base.offers(file.head, file.labels).keys()
@@ -164,10 +164,13 @@ def of_run(spec: str, config: Flat, manifest: dict[str, Any], tokenizer_model: b
     fields |= {f"model.{name}": facts[name] for name in ("vocab_size", "max_positions")}
     fields |= {"model.pretrained": None, "model.labels": [], "tokenizer.specials": facts["specials"]}
     fields |= {"model.quantization": "none", "tokenizer.chat_template": facts.get("chat_template")}
-    own = f"model.{fields['model.family']}."  # A table of positions keeps its size, whatever the inputs' becomes.
+    prefix = f"model.{fields['model.family']}."  # A table of positions keeps its size, whatever the inputs' becomes.
     for table, inputs in (("table_size", "image_size"), ("table_seconds", "seconds")):
-        if fields.get(own + table, 0) is None and fields.get(f"{own}image_width") in (None, fields[own + inputs]):
-            fields[own + table] = fields[own + inputs]
+        if fields.get(prefix + table, 0) is None and fields.get(f"{prefix}image_width") in (
+            None,
+            fields[prefix + inputs],
+        ):
+            fields[prefix + table] = fields[prefix + inputs]
     precision = manifest["precision"]
     return Pretrained(
         spec,

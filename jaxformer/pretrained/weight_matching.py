@@ -1,4 +1,7 @@
-"""Which of a pretrained model's weights another model takes. None is dropped or left random unless that is plain."""
+"""Matching a pretrained model's weights to another model's.
+
+A new head, new tokens and fewer layers are allowed. Any other weight that is missing, spare or misshapen is an error.
+"""
 
 import dataclasses
 import logging
@@ -27,6 +30,7 @@ VOCABULARY_AXIS = {"embedding": 0, "readout/kernel": 1, "readout_bias": 0}
 
 
 def model_of(base: Pretrained, head: Head, overrides: Flat) -> ModelConfig:
+    """The pretrained model's config under this head, with some fields changed."""
     model = model_config(base.fields | overrides, head)
     return dataclasses.replace(model, labels=base.labels if head == base.head else ())
 
@@ -41,8 +45,8 @@ def to_read(
     if base.weights is None:
         return {}
     stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
-    anew = () if new is None else (*new, *base.lacks)
-    wanted = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, anew)}
+    may_be_new = () if new is None else (*new, *base.lacks)
+    wanted = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, may_be_new)}
     same_head = base.has_head(model.head, model.labels)
     problems, fresh = [], []
     for path, shape in wanted.items():
@@ -52,14 +56,18 @@ def to_read(
             problems.append(f"it has no trained {path}")
         elif not _grows(path, offered[path], shape, new_head):
             problems.append(f"its {path} is {offered[path]}, not {shape}")
-    own = model_of(base, base.head, {})
-    pairs = [] if "decoder" in base.lacks else list(zip(own.layers, model.layers, strict=False))
-    if "vision" not in base.lacks and (towers := (own.family.tower(own), model.family.tower(model))) and all(towers):
+    original = model_of(base, base.head, {})
+    pairs = [] if "decoder" in base.lacks else list(zip(original.layers, model.layers, strict=False))
+    if (
+        "vision" not in base.lacks
+        and (towers := (original.family.tower(original), model.family.tower(model)))
+        and all(towers)
+    ):
         pairs.append(towers)  # type: ignore[arg-type]
-    for its, ours in pairs:
-        if its.head_size != ours.head_size:  # The matrices may keep their shapes, and mean something else.
-            problems.append(f"its attention heads have {its.head_size} features, not {ours.head_size}")
-    spare = [path for path in stored if path not in wanted and not _may_go(path, model, same_head)]
+    for before, after in pairs:
+        if before.head_size != after.head_size:  # The matrices may keep their shapes, and mean something else.
+            problems.append(f"its attention heads have {before.head_size} features, not {after.head_size}")
+    spare = [path for path in stored if path not in wanted and not _may_be_dropped(path, model, same_head)]
     if problems := problems + [f"its {path} would have no place" for path in spare]:
         raise UserError(f"The weights of {base.spec} do not fit: {_some(problems)}. {_cause(base, model)}")
     if fresh:
@@ -95,7 +103,7 @@ def _grows(path: str, stored: tuple[int, ...], wanted: tuple[int, ...], allowed:
     )
 
 
-def _may_go(path: str, model: ModelConfig, same_head: bool) -> bool:
+def _may_be_dropped(path: str, model: ModelConfig, same_head: bool) -> bool:
     if heads.is_head(path):
         return not (same_head and path.partition("/")[0] in heads.PARTS[model.head])
     if model.family.has_source and model.head != "vocabulary" and path.startswith("decoder/"):
@@ -107,11 +115,11 @@ def _may_go(path: str, model: ModelConfig, same_head: bool) -> bool:
 
 def differences(base: Pretrained, model: ModelConfig) -> list[str]:
     """The fields of the architecture that have other values than the base's own."""
-    its, ours = model_fields(model_of(base, base.head, {})), model_fields(model)
+    before, after = model_fields(model_of(base, base.head, {})), model_fields(model)
     return [
-        f"{path}={ours[path]} (it has {value})"
-        for path, value in its.items()
-        if ours.get(path, value) != value and path.removeprefix("model.") not in NOT_ARCHITECTURE
+        f"{path}={after[path]} (it has {value})"
+        for path, value in before.items()
+        if after.get(path, value) != value and path.removeprefix("model.") not in NOT_ARCHITECTURE
     ]
 
 
@@ -127,4 +135,4 @@ def _cause(base: Pretrained, model: ModelConfig) -> str:
 
 def _some(items: Iterable[str], most: int = 3) -> str:
     distinct = list(dict.fromkeys(items))
-    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")

@@ -32,7 +32,7 @@ class Claim(NamedTuple):
     sentence: int | None = None  # Its place in the passage, if it is quoted.
 
 
-class Draft(NamedTuple):
+class AnswerDraft(NamedTuple):
     """An answer before it is checked against its passages."""
 
     claims: list[Claim]
@@ -42,7 +42,7 @@ class Draft(NamedTuple):
     prompt: str | None = None
 
 
-def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> Draft:
+def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> AnswerDraft:
     if model is None or model.config.head == "sequence":
         return _sentence(question, hits, model, config)
     if model.config.head == "span":
@@ -55,7 +55,7 @@ def _quoting(hits: list[Hit], passage: int, sentence: int) -> list[Claim]:
     return [Claim(hits[passage].passage.sentences[sentence].said, (passage,), sentence)]
 
 
-def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> Draft:
+def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> AnswerDraft:
     places: dict[str, tuple[int, int]] = {}
     for passage, hit in enumerate(hits):
         for place, sentence in enumerate(hit.passage.sentences):
@@ -65,10 +65,10 @@ def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config:
         scores = np.array([len(asked & set(terms_of(x, config.rag.language))) / max(len(asked), 1) for x in places])
     else:
         scores = scipy.special.expit(pair_scores(model, question, list(places)))
-    return Draft(_quoting(hits, *list(places.values())[scores.argmax()]), float(scores.max()), hits)
+    return AnswerDraft(_quoting(hits, *list(places.values())[scores.argmax()]), float(scores.max()), hits)
 
 
-def _span(question: str, hits: list[Hit], model: LoadedModel) -> Draft:
+def _span(question: str, hits: list[Hit], model: LoadedModel) -> AnswerDraft:
     """The answer is the span's whole sentence, which keeps a rule's conditions with it."""
     records = [{"question": question, "context": hit.passage.text, "answers": []} for hit in hits]
     found = []
@@ -80,17 +80,17 @@ def _span(question: str, hits: list[Hit], model: LoadedModel) -> Draft:
                 # Logits compare across passages, which chances do not. The reranker knows what a passage is about.
                 found.append((score + math.log(hits[passage].relevance or 1), chance, passage, first, last))
     if not found:
-        return Draft([], 0.0, hits)
+        return AnswerDraft([], 0.0, hits)
     _, chance, passage, first, last = max(found, key=lambda each: each[0])
     chosen = hits[passage].passage
     offsets, ends = model.text.offsets(chosen.text), np.cumsum([len(each.text) + 1 for each in chosen.sentences])
     start, stop = offsets[first, 0], offsets[last, 1]
     sentences = range(np.searchsorted(ends, start + 1, "right"), np.searchsorted(ends, stop) + 1)
     claims = [claim for sentence in sentences for claim in _quoting(hits, passage, sentence)]
-    return Draft(claims, chance, hits, chosen.text[start:stop].strip())
+    return AnswerDraft(claims, chance, hits, chosen.text[start:stop].strip())
 
 
-def _written(question: str, hits: list[Hit], model: LoadedModel, config: RagSettings) -> Draft:
+def _written(question: str, hits: list[Hit], model: LoadedModel, config: RagSettings) -> AnswerDraft:
     settings, chats = with_defaults(config.decode, USUAL_ANSWER, ()), bool(model.text.chat_template)
     to_write = 0 if model.config.family.has_source else settings.max_new_tokens or 0
     budget = min(config.rag.prompt_tokens, model.context - to_write)
@@ -108,7 +108,7 @@ def _written(question: str, hits: list[Hit], model: LoadedModel, config: RagSett
     # A sentence that was cut short may have lost its "unless".
     claims = claims[: len(claims) - (output["stop_reason"] in ("length", "context") and bool(claims))]
     per_token = output["score"] * max(len(output["tokens"]), 1) ** (settings.length_penalty - 1)
-    return Draft(claims, math.exp(per_token), hits[:count], prompt=prompt)
+    return AnswerDraft(claims, math.exp(per_token), hits[:count], prompt=prompt)
 
 
 def claims_of(text: str) -> list[Claim]:

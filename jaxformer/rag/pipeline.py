@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.rag import checks
-from jaxformer.rag.answerers import Draft, draft
+from jaxformer.rag.answerers import AnswerDraft, draft
 from jaxformer.rag.retrieval import Hit
 from jaxformer.rag.settings import Models
 
@@ -32,7 +32,7 @@ class Reply:
     reason: str | None = None  # Why it declined.
     contact: str | None = None
     citations: list[dict[str, Any]] = field(default_factory=list)
-    draft: Draft | None = None
+    draft: AnswerDraft | None = None
     supports: list[list[checks.Support | None]] = field(default_factory=list)  # For each claim of the draft.
 
     def result(self) -> dict[str, Any]:

@@ -9,6 +9,10 @@ from policies import write
 from support import typed
 
 from jaxformer import UserError
+from jaxformer.evaluation.command import prepare
+from jaxformer.evaluation.folder import identity
+from jaxformer.evaluation.scoring import Evaluation
+from jaxformer.training.resolve import resolve
 
 BEIR = {"corpus.jsonl": '{"_id": "d", "text": "A"}', "queries.jsonl": '{"_id": "q", "text": "B"}'}
 
@@ -52,3 +56,27 @@ def test_evaluating_imports_no_reader_of_documents():
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120).stdout == "set()\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("rag.top_k", "rag.top_k has no effect here"),
+        ("optim.lr", "optim.lr has no effect here"),
+        ("evl.limit", "Did you mean eval.limit"),
+        ("eval.limt", "Unknown field eval.limt. Did you mean eval.limit"),
+    ],
+)
+def test_a_field_of_a_section_that_the_task_lacks_is_refused(path, words):
+    with pytest.raises(UserError, match=words):
+        prepare("", "perplexity", "a.txt", {path: "2"})
+
+
+def test_the_command_and_a_run_give_a_task_the_same_identity():
+    Path("a.jsonl").write_text('{"question": "Who?", "answers": ["Ann"], "context": "Ann did."}\n')
+    fields = {"rag.top_k": "2", "rag.reranker": "none", "rag.answerer": "none", "decode.beams": "2", "eval.limit": "1"}
+    of_command = prepare("", "rag", "a.jsonl", fields)[1]
+    of_run = Evaluation.of(resolve({"eval.task": "rag"}, fields)[0], ["a.jsonl"])
+    assert not hasattr(of_command.config, "optim")
+    assert of_command.settings()["rag.top_k"] == 2
+    assert identity(of_command, None) == identity(of_run, None)

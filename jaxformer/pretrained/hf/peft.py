@@ -56,7 +56,7 @@ def base_named(spec: str, folder: Path) -> str:
     return f"{name}@{settings['revision']}" if settings.get("revision") else name
 
 
-class Adapter:
+class PeftAdapter:
     """The arrays of a PEFT folder by our paths, given what its base is."""
 
     def __init__(
