@@ -16,7 +16,7 @@ SECONDS_BETWEEN_LINES = 20
 
 
 def bucket(size: int, most: int | None = None, steps: int = 4) -> int:
-    """The next of the multiples of 8 that rise in so many `steps` from one power of two to the next."""
+    """A padded length: a multiple of 8, with `steps` of them from one power of two to the next, as 64, 80, 96, 112."""
     unit = max(2 ** (max(size, 2) - 1).bit_length() // 2 // steps, 8)
     return max(min(-(-size // unit) * unit, most or 2**31), size, 1)
 
@@ -42,7 +42,7 @@ def batches(model: LoadedModel, sizes: Sequence[int], batch_size: int) -> Iterat
 
 
 def numbers(model: LoadedModel, values: Any) -> Any:
-    """The largest of NaNs is the first, which would pass for a prediction."""
+    """Refuses NaNs, since their argmax is 0 and would pass for a prediction."""
     if np.isnan(values).any():
         raise UserError(f"{model.name} gives outputs that are no numbers. Its training may have diverged.")
     return values

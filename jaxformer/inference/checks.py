@@ -80,7 +80,7 @@ def _random_rows(config: ModelConfig, rows: int, length: int) -> Features:
     if family.modality == "audio":
         audio: Any = family
         features["frames"] = random.standard_normal((rows, 2 * audio.tokens, audio.mel_bins), np.float32)
-    elif family.has_source and config.writes:
+    elif family.has_source and config.is_autoregressive:
         features |= {"source": source, "source_padding_mask": features["padding_mask"]}
     return features
 

@@ -74,9 +74,9 @@ def prefill(
 
 
 def cache_bytes(config: ModelConfig, params: Tree, length: int) -> int:
-    """What a lone decoder keeps to write a row of this length. `params` may be just their shapes."""
+    """The size of a lone decoder's KV cache for a row of this length. `params` may be just their shapes."""
     features = {"inputs": jnp.zeros((1, 1), jnp.int32), "padding_mask": jnp.ones((1, 1), bool)}
-    _, cache = jax.eval_shape(lambda own: prefill(config, {"params": own}, features, length, True), params)
+    _, cache = jax.eval_shape(lambda x: prefill(config, {"params": x}, features, length, True), params)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
 
 

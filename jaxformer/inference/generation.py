@@ -69,7 +69,7 @@ def generate_from_ids(
     if stream and settings.beams > 1:
         raise UserError("Beam search knows its output only at the end, so it cannot stream.")
     if (is_speech := model.config.family.modality == "audio") != bool(prompt_media and prompt_media.name == "frames"):
-        raise UserError(f"{model.name} writes down speech. Give it a clip, with --audio or the task transcribe.")
+        raise UserError(f"{model.name} transcribes speech. Give it a clip, with --audio or the task transcribe.")
     if not is_speech and (settings.language or settings.translate):
         raise UserError(f"decode.language and decode.translate are for speech, and {model.name} takes none.")
     tokenizer, vocab_size = model.text, model.config.vocab_size or 0

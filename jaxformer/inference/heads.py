@@ -1,4 +1,4 @@
-"""What a classifier, a tagger or an embedding model says of many texts. Short ones share rows, to save padding."""
+"""Running a classifier, a tagger or an embedding model on many texts. Short ones share rows, to save padding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +34,8 @@ def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: in
     rows = list(share_rows(sizes, room))
     filled, results = [sum(sizes[index] for index in row) for row in rows], list[Any]([None] * len(examples))
     for chosen, count in batches(model, filled, batch_size):
-        own = [[examples[index] for index in rows[row]] for row in chosen] + [[]] * (count - len(chosen))
-        features = _features(model.config, own, padded_length(model, filled[chosen[0]], model.context), shared)
+        batch = [[examples[index] for index in rows[row]] for row in chosen] + [[]] * (count - len(chosen))
+        features = _features(model.config, batch, padded_length(model, filled[chosen[0]], model.context), shared)
         for row, output in zip(chosen, model.run(features), strict=False):
             if model.config.head in ("token", "span"):
                 parts = np.split(output, np.cumsum([sizes[index] for index in rows[row]]))

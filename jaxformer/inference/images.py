@@ -46,7 +46,7 @@ def describe(
 ) -> list[dict[str, Any]]:
     """An answer to each image's question. An empty question asks for a caption."""
     family: Any = model.config.family
-    if family.modality != "image" or not model.writes:
+    if family.modality != "image" or not model.is_autoregressive:
         raise UserError(f"{model.name} does not generate text about images. That takes a vision_language model.")
     grids = [images.tile_grid(images.shape_of(file), family) for file in files]
     system = conversation(config.prompt.system)

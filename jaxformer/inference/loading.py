@@ -37,11 +37,11 @@ def load(model: PathLike, overrides: Mapping[str, Any] | None = None, *, merge: 
     base, config, arrays = configured_model(model, fields, mesh)
     weights, kind = base.weights, config.quantization
     assert weights
-    apart = weights if isinstance(weights, Adapted) and not merge else None
-    if apart and "model.quantization" not in fields:
-        config = dataclasses.replace(config, quantization=(kind := apart.quantization))
-    if apart and apart.quantization in ("none", kind):
-        values = apart.variables(arrays, kind, storage.cache_folder())
+    unmerged = weights if isinstance(weights, Adapted) and not merge else None
+    if unmerged and "model.quantization" not in fields:
+        config = dataclasses.replace(config, quantization=(kind := unmerged.quantization))
+    if unmerged and unmerged.quantization in ("none", kind):
+        values = unmerged.variables(arrays, kind, storage.cache_folder())
     else:
         values = base.read(arrays) if kind == "none" else arrays_of(read_frozen(weights, arrays, kind))
     changes = tuple((path, str(value)) for path, value in fields.items())

@@ -22,7 +22,7 @@ class Meter:
     """It runs from when it is made. Rates leave out the time spent compiling."""
 
     def __init__(self, devices: Sequence[Any] = ()) -> None:
-        self.rows = Counter[Lengths]()  # Their real tokens.
+        self.rows = Counter[Lengths]()  # How many rows of each length were run, without padding.
         self.compiling = self.running = self.generating = 0.0  # Seconds. Generating is a part of running.
         self.new_tokens = 0
         self.waits: list[float] = []  # Each batch's seconds to its first token.

@@ -78,8 +78,8 @@ class LoadedModel:
         return self.tokenizer
 
     @property
-    def writes(self) -> bool:
-        return self.config.writes
+    def is_autoregressive(self) -> bool:
+        return self.config.is_autoregressive
 
     @property
     def context(self) -> int:
@@ -88,16 +88,16 @@ class LoadedModel:
 
     @property
     def usual_tokens(self) -> int:
-        """Of a row that it was made for."""
+        """The length of the rows that the model was made for."""
         return min(self.usage.max_tokens or self.config.max_positions or 512, self.context)
 
     @property
     def row_multiple(self) -> int:
-        """Devices that share a batch."""
+        """How many devices share a batch, whose rows must be a multiple of that."""
         return math.prod(self.mesh.shape[axis] for axis in BATCH_AXES)
 
     def tracing(self) -> AbstractContextManager[None]:
-        """For its mesh, at its matmul precision."""
+        """A context in which code is traced for the model's mesh and matmul precision."""
         return tracing_on(self.mesh, self.config.matmul_precision)
 
     def metered(self) -> "LoadedModel":
@@ -115,7 +115,7 @@ class LoadedModel:
         return self.run(self.features(texts, second))
 
     def run(self, features: Features) -> np.ndarray:
-        """The same from ids, under "inputs", with any other features of a batch."""
+        """Logits or embeddings for a batch: ids under "inputs", with any other features."""
         return spanning.whole(self.start(features))
 
     def start(self, features: Features) -> jax.Array:
@@ -124,7 +124,7 @@ class LoadedModel:
 
     def image_features(self, files: Sequence[File], rows: int) -> Features:
         family: Any = self.config.family
-        if family.modality != "image" or self.writes:
+        if family.modality != "image" or self.is_autoregressive:
             raise UserError(f"{self.name} does not classify or embed images.")
         pixels = np.stack(media.each(lambda file: pixels_of(read_image(file), family), files))
         return {"pixels": np.pad(pixels, [(0, rows - len(files))] + [(0, 0)] * 3)}
@@ -136,13 +136,8 @@ class LoadedModel:
             place = partial(spanning.from_each_host, sharding=sharding(self.mesh))
             leaves = [leaf if isinstance(leaf, jax.Array) else place(leaf) for leaf in leaves]
             arrays = jax.tree.unflatten(layout, leaves)
-        key = (
-            self.config,
-            function,
-            static,
-            layout,
-            *((x.shape, x.dtype, self.mesh.size > 1 and x.sharding) for x in leaves),
-        )
+        shapes = tuple((x.shape, x.dtype, self.mesh.size > 1 and x.sharding) for x in leaves)
+        key = self.config, function, static, layout, shapes
         if key not in self.programs:
             started = time.perf_counter()
             # An expert's capacity depends on the row's length, and so would a result on its batch.
@@ -154,7 +149,7 @@ class LoadedModel:
         return jax.block_until_ready(self.programs[key](*arrays))  # Reading what could not be allocated may hang.
 
     def features(self, texts: str | Sequence[str], second: str | Sequence[str] | None = None) -> Features:
-        """Rows padded on the right, and never cut. `second` has each text's pair, or the target to write from it."""
+        """Rows padded on the right, and never cut. `second` has each text's pair, or its target."""
         if not self.config.family.takes_text_alone:
             raise UserError(f"{self.name} takes {self.config.family.modality}, and no text alone.")
         tokenizer, config = self.text, self.config
@@ -166,7 +161,7 @@ class LoadedModel:
             raise UserError(
                 f"There are {len(firsts)} texts and {len(seconds)} second texts. Give one of each for a row."
             )
-        if self.writes and (config.family.has_source or self.usage.ends_source or seconds):
+        if self.is_autoregressive and (config.family.has_source or self.usage.ends_source or seconds):
             targets = [[*ids, *present(tokenizer.eos)] for ids in seconds or [firsts[0][:0]] * len(firsts)]
             pairs = [(framed_source(ids, tokenizer), target) for ids, target in zip(firsts, targets, strict=True)]
             source, target = (max(len(pair[side]) for pair in pairs) for side in range(2))
@@ -175,13 +170,13 @@ class LoadedModel:
             )
             return laid_out(pairs, config.family, start_token(config, tokenizer), lengths)
         rows: list[tuple[Any, Any]]
-        if self.writes:
+        if self.is_autoregressive:
             rows = [([*present(tokenizer.bos), *ids], []) for ids in firsts]
         else:
             rows = [tokenizer.frame(ids, seconds[place] if seconds else None) for place, ids in enumerate(firsts)]
         length = max(len(ids) for ids, _ in rows) or 1
-        inputs, real = padded([ids for ids, _ in rows], length)
-        return {"inputs": inputs, "padding_mask": real, "types": padded([types for _, types in rows], length)[0]}
+        inputs, mask = padded([ids for ids, _ in rows], length)
+        return {"inputs": inputs, "padding_mask": mask, "types": padded([types for _, types in rows], length)[0]}
 
 
 def _forward(config: ModelConfig, params: Tree, features: Features) -> jax.Array:

@@ -17,7 +17,7 @@ class Marked(str):
 
 
 def require_autoregressive(model: LoadedModel, what: str) -> None:
-    if not model.writes:
+    if not model.is_autoregressive:
         has = f"a {model.config.head} head" if model.config.head != "vocabulary" else "an encoder that fills in masks"
         raise UserError(f"{what} needs an autoregressive language model, and {model.name} has {has}.")
 

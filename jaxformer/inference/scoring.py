@@ -27,7 +27,7 @@ MAX_ALTERNATIVES = 16
 
 class Likelihood(NamedTuple):
     log_probabilities: np.ndarray  # Of each token, in float64.
-    greedy: bool  # Greedy decoding would have written exactly these.
+    greedy: bool  # Greedy decoding would have generated exactly these.
     cut: int  # Tokens of the context that did not fit.
 
     @property
@@ -36,7 +36,7 @@ class Likelihood(NamedTuple):
 
 
 def rows_of(model: LoadedModel, pairs: Sequence[Pair], rows: int, lengths: Lengths) -> Features:
-    """Contexts with their continuations, as in training."""
+    """A batch of contexts with their continuations, laid out as in training."""
     filled = [*pairs, *[NOTHING] * (rows - len(pairs))]
     features = laid_out(filled, model.config.family, start_token(model.config, model.text), lengths)
     if not model.usage.reads_source:
@@ -47,44 +47,43 @@ def rows_of(model: LoadedModel, pairs: Sequence[Pair], rows: int, lengths: Lengt
 def likelihoods(
     model: LoadedModel, pairs: Sequence[Pair], batch_size: int, context: int | None = None
 ) -> list[Likelihood]:
-    """For each (context, continuation) of ids. A row has at most `context` tokens, by default the model's."""
+    """Scores each pair of ids, (context, continuation). A row has at most `context` tokens, by default the model's."""
     require_autoregressive(model, "Scoring a continuation")
-    apart, most = model.config.family.has_source, context or model.context
+    has_source, most = model.config.family.has_source, context or model.context
     # Continuations that differ only in their last token, such as labels, share a row.
     shared: dict[tuple[Any, Any], list[int]] = defaultdict(list)
     for index, (source, target) in enumerate(pairs):
         if not 0 < len(target) <= most:
             said = model.text.show(target)[:40] or f"after {model.text.show(source)[-40:]}"
             raise UserError(f"The text to score ({said!r}) has {len(target):,} tokens, and a row takes 1 to {most:,}.")
-        shared[tuple(cut_prompt(model, source, most if apart else most + 1 - len(target))), tuple(target[:-1])].append(
-            index
-        )
+        kept = cut_prompt(model, source, most if has_source else most + 1 - len(target))
+        shared[tuple(kept), tuple(target[:-1])].append(index)
     alternatives = min(max(map(len, shared.values()), default=1), MAX_ALTERNATIVES)
     groups = [
-        (key, own[at : at + alternatives]) for key, own in shared.items() for at in range(0, len(own), alternatives)
+        (key, same[at : at + alternatives]) for key, same in shared.items() for at in range(0, len(same), alternatives)
     ]
 
     def lengths(source: int, target: int) -> Lengths:
-        return Lengths(target, source or 1) if apart else Lengths(max(source, 1) + target - 1, predicted=target)
+        return Lengths(target, source or 1) if has_source else Lengths(max(source, 1) + target - 1, predicted=target)
 
     exact = [lengths(len(source), len(start) + 1) for (source, start), _ in groups]
     results: list[Any] = [None] * len(pairs)
     for chosen, rows in batches(model, [each.tokens for each in exact], batch_size):
         inputs, read, predicted = (max(exact[index][part] or 0 for index in chosen) for part in range(3))
         length = padded_length(model, inputs, most, steps=8)
-        padded = Lengths(
-            length, read and padded_length(model, read, most), None if apart else bucket(predicted, length, 1)
-        )
-        own = [groups[index] for index in chosen]
-        features = rows_of(model, [(key[0] or [0] * apart, pairs[same[0]][1]) for key, same in own], rows, padded)
+        source_length = read and padded_length(model, read, most)
+        padded = Lengths(length, source_length, None if has_source else bucket(predicted, length, 1))
+        batch = [groups[index] for index in chosen]
+        empty = [0] if has_source else []  # An encoder needs a token to read.
+        features = rows_of(model, [(key[0] or empty, pairs[same[0]][1]) for key, same in batch], rows, padded)
         features["targets"] = np.repeat(features["targets"][..., None], alternatives, -1)
-        for row, ((_, start), same) in enumerate(own):
+        for row, ((_, start), same) in enumerate(batch):
             features["targets"][row, len(start), : len(same)] = [pairs[index][1][-1] for index in same]
         if padded.predicted and 2 * padded.predicted <= length:
             model = verified(model, "output_positions", length)
             features["output_positions"] = features["places"]
         scores, best = map(whole, model.call(_score, (), model.params, features))
-        for row, ((source_ids, start), same) in enumerate(own):
+        for row, ((source_ids, start), same) in enumerate(batch):
             model.meter.rows[exact[chosen[row]]] += 1
             for place, index in enumerate(same):
                 size, (full, target) = len(start) + 1, pairs[index]

@@ -46,9 +46,9 @@ def window_outputs(
 ) -> tuple[list[list[Window]], list[int]]:
     """For each record, its rows as training makes them. And the places of those that were cut."""
     each = [list(objective.examples(record, framing)) for record in records]
-    logits = iter(head_outputs(model, [example.arrays for own in each for example in own], batch_size))
-    cut = [place for place, own in enumerate(each) if any(example.cut for example in own)]
-    return [[(example.arrays, next(logits)) for example in own] for own in each], cut
+    logits = iter(head_outputs(model, [example.arrays for rows in each for example in rows], batch_size))
+    cut = [place for place, rows in enumerate(each) if any(example.cut for example in rows)]
+    return [[(example.arrays, next(logits)) for example in rows] for rows in each], cut
 
 
 def best_span(arrays: dict[str, Any], logits: np.ndarray, longest: int) -> tuple[float, int, int]:

@@ -53,7 +53,7 @@ class ModelConfig(StackConfig):
     head: Head = derived("vocabulary")  # The objective's.
 
     @property
-    def writes(self) -> bool:
+    def is_autoregressive(self) -> bool:
         """Whether it predicts the next token."""
         return self.head == "vocabulary" and self.family.causal
 

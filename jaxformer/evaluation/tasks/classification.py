@@ -66,8 +66,12 @@ class ClassifyTask(Prompted):
         zero_shot = self._reads_images(model.config) and model.config.family.takes_text_alone
         if self.caption and not zero_shot:
             raise UserError(f"{model.name} is no dual encoder, so eval.{self.option_name}.caption has no effect.")
-        if model.config.head != "sequence" and not zero_shot and not (model.writes and config.prompt.template):
-            ask = ", or ask it with a template such as --template='{{ text }}\\nMood:'" * model.writes
+        if (
+            model.config.head != "sequence"
+            and not zero_shot
+            and not (model.is_autoregressive and config.prompt.template)
+        ):
+            ask = ", or ask it with a template such as --template='{{ text }}\\nMood:'" * model.is_autoregressive
             raise UserError(
                 f"{model.name} has no head for the task {self.option_name}. Fine-tune it for the task{ask}."
             )

@@ -61,10 +61,10 @@ def attention_maps(model: LoadedModel, text: str, second: str | None = None) -> 
 def image_maps(model: LoadedModel, path: PathLike, question: str | None) -> tuple[np.ndarray, list[ImageMaps]]:
     """The pixels that the model sees, whole and with no tiles, and where in them each head looks."""
     family: Any = model.config.family
-    if family.modality != "image" or (question and not model.writes):
+    if family.modality != "image" or (question and not model.is_autoregressive):
         raise UserError(f"{model.name} takes no {'question about an ' * (family.modality == 'image')}image.")
     [file], ids = media.named(path), np.zeros(0, int)
-    if model.writes:
+    if model.is_autoregressive:
         ids = np.array(image_prompt(model.text, question or "", (0, 0), family.tile_tokens, family.image_token))
         features = {"inputs": ids[None], "pixels": images.tiles_of(images.read_image(file), family, (0, 0))[None]}
     else:

@@ -106,7 +106,7 @@ def _probes(subject: Subject, batch: Features) -> Iterator[Probe]:
             yield Probe(
                 ROWS, changed(half[:, None]) | changed(half[:, None], "source") | signals, real & ~half[:, None]
             )
-    if subject.programs.structure.model.writes and "inputs" in ids:
+    if subject.programs.structure.model.is_autoregressive and "inputs" in ids:
         places, prefix = np.arange(tokens.shape[1]), np.asarray(batch.get("prefix", False), bool)
         for cuts in _cuts(subject, segments * ~prefix):
             yield Probe(FUTURE, changed((places >= cuts) & real & ~prefix), real & (places < cuts))

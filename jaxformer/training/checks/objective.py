@@ -78,7 +78,7 @@ class _Checks:
         """The loss at a place must not depend on what the model makes of that place's target, or of later ones."""
         features, config = self.features, self.program.structure.model
         targets, weights = features.get("targets", ()), features.get("weights", ())
-        in_order = config.writes and not (config.family.has_source or features.keys() & {"places", "prefix"})
+        in_order = config.is_autoregressive and not (config.family.has_source or features.keys() & {"places", "prefix"})
         by_place = np.ndim(weights) == 2 and np.shape(targets)[:2] == np.shape(weights)
         if not by_place or self._loss(np.zeros_like(weights)):
             if in_order and isinstance(self.rows, Rows):
