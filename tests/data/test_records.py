@@ -237,7 +237,7 @@ def test_real_files_have_their_published_record_counts(objective, source, fields
 
 
 def test_the_cited_source_makes_conversations_with_the_configs_instruction():
-    rows = [{"question": f"Who {i}?", "context": f"It was cat {i}.", "answers": [f"cat {i}"]} for i in range(9)]
+    rows = [{"question": f"Who {i}?", "context": f"It was cat {i}.", "answers": f"cat {i}"} for i in range(9)]
     Path("qa.json").write_text(json.dumps(rows))
     for instruction in ("Cite.", "Answer."):
         config = typed({"objective.name": "sft", "rag.instruction": instruction})
