@@ -1,6 +1,7 @@
 """The commands that take a trained model: export, inspect and card."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 import jaxformer
 from jaxformer.cli.command import MODEL, Command, Result, given
@@ -16,6 +17,7 @@ def _export_flags(parser: ArgumentParser) -> None:
 def _inspect_flags(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL)
     parser.add_argument("--length", type=int, help="tokens in the row whose FLOPs are counted")
+    parser.add_argument("--weights", action="store_true", help="list each parameter's role, optimizer and sharding")
     parser.add_argument("--text", help="write the attention maps of this text")
     parser.add_argument("--second", metavar="TEXT", help="its pair or, for a model that writes, its target")
     parser.add_argument("--image", metavar="FILE", help="write where in this image each head looks; --text asks of it")
@@ -42,8 +44,22 @@ def _show_export(result: Result) -> None:
 
 
 def _inspect(arguments: Namespace) -> Result:
-    options = given(arguments, "text", "second", "image", "output", "step", "length", "overrides")
+    options = given(arguments, "text", "second", "image", "output", "step", "length", "weights", "overrides")
     return jaxformer.inspect(arguments.model, **options)
+
+
+def _show_weights(weights: dict[str, dict[str, Any]]) -> None:
+    rows = [["parameter", "shape", "role", "layer", "optimizer", "sharding"]]
+    for path, weight in weights.items():
+        layer = "" if weight["layer"] is None else str(weight["layer"])
+        rows.append([path, " x ".join(map(str, weight["shape"])), weight["role"], layer])
+        if "optimizer" in weight:
+            sides = ["+".join(axes) or "-" for axes in weight["sharding"]]
+            rows[-1] += [weight["optimizer"] or "frozen", " x ".join(sides) if any(weight["sharding"]) else "whole"]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    print()
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip())
 
 
 def _show_inspection(result: Result) -> None:
@@ -56,6 +72,8 @@ def _show_inspection(result: Result) -> None:
     print(f"FLOPs are those of the matmuls in a forward and a backward pass over {result['length']:,} tokens.")
     if "cache_bytes" in result:
         print(f"Writing as many takes a cache of {result['cache_bytes']:,} bytes for each row.")
+    if "weights" in result:
+        _show_weights(result["weights"])
     if batch := result.get("batch"):
         print(
             f"\nThe batch of step {batch['step']}. Losses are under the weights after step {batch['weights_of_step']}."

@@ -1,6 +1,8 @@
 """Learning from a teacher's distributions, on top of any objective whose loss is a cross-entropy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count
 from typing import Any
 
 import flax.linen as nn
@@ -30,8 +32,10 @@ class Distillation(Objective):
         return self.task.extra_head_inputs(config)
 
     def __call__(self, model: Model, features: Features) -> Scores:
+        model = _sharing_a_pass(model, features)
         student, teacher = (self.task.predict(each, features) for each in (model, model.others["teacher"]))
-        scores = self.task.score(student, features)
+        adds_terms = type(self.task).__call__ is not Categorical.__call__
+        scores = self.task(model, features) if adds_terms else self.task.score(student, features)
         if student.readout and teacher.readout:  # Either table may have spare rows beyond the tokenizer's.
             size = min(len(student.readout.table), len(teacher.readout.table))
             student, teacher = (
@@ -44,6 +48,12 @@ class Distillation(Objective):
         mixed = (1 - self.weight) * loss.sum + self.weight * self.temperature**2 * kl
         metrics = scores.metrics | {"teacher_divergence": Term(kl, loss.weight)}
         return Scores(scores.losses | {"loss": loss.following(mixed)}, metrics)
+
+
+def _sharing_a_pass(model: Model, features: Features) -> Model:
+    """The same model, whose first two readings of these features, by `predict` and by `__call__`, are one pass."""
+    first, readings = cache(lambda: model.read(features)), count()
+    return replace(model, forward=lambda x: first() if x is features and next(readings) < 2 else model.forward(x))
 
 
 def as_trained(config: RunSections) -> Objective:

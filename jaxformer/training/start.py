@@ -6,11 +6,12 @@ import flax.linen as nn
 import jax
 
 from jaxformer.adaptation.arrays import Values, quantized_paths
+from jaxformer.core.settings import join_traced
 from jaxformer.kernels.quantization import quantize
 from jaxformer.models.network import random_params
 from jaxformer.models.weights import EXTRA_HEAD, Tree, by_path, nested
 from jaxformer.pretrained.weight_matching import grown
-from jaxformer.training.static_config import Hyperparams, StaticConfig, Stream, key_of
+from jaxformer.training.static_config import Hyperparams, StaticConfig, Stream, extra_head_of, key_of
 
 
 def initial_params(static: StaticConfig, hyperparams: Hyperparams, pretrained: Values) -> Tree:
@@ -20,10 +21,9 @@ def initial_params(static: StaticConfig, hyperparams: Hyperparams, pretrained: V
         plain = dataclasses.replace(model, attention_backend="reference")
         random = by_path(nn.unbox(random_params(plain, key_of(hyperparams, Stream.INIT))))
         params: Values = {}
-        if layout.extra:
-            module, inputs = static.objective.extra_head(plain), static.objective.extra_head_inputs(plain)
-            made = module.init(key_of(hyperparams, Stream.EXTRA_HEAD), *inputs)  # type: ignore[union-attr]
-            params = by_path({EXTRA_HEAD: nn.unbox(made["params"])})
+        if extra_head := extra_head_of(join_traced(static.objective, hyperparams["objective"]), plain):
+            made = extra_head[0].init(key_of(hyperparams, Stream.EXTRA_HEAD), *extra_head[1])
+            params = by_path({EXTRA_HEAD: nn.unbox(made.get("params", {}))})
     for path in sorted(random.keys() - layout.borrowed):
         value = grown(path, pretrained[path], random[path].shape) if path in pretrained else random[path]
         if model.quantization != "none" and layout.plain[path].is_quantizable:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from jaxformer.adaptation.config import AdaptConfig
 from jaxformer.adaptation.layout import Layout, freezes
 from jaxformer.core.settings import split_traced
+from jaxformer.models.checks import with_verified_bias
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.precision import resolved
 from jaxformer.objectives.distillation import as_trained
@@ -58,8 +60,7 @@ class StaticConfig:
 
     @cached_property
     def layout(self) -> Layout:
-        module = self.objective.extra_head(model := resolved(self.model))
-        extra_head = None if module is None else (module, self.objective.extra_head_inputs(model))
+        extra_head = extra_head_of(self.objective, resolved(self.model))
         return Layout.of(self.model, self.adapt, dict(self.supplied), extra_head)
 
     def on(self, device: Target) -> "StaticConfig":
@@ -69,6 +70,12 @@ class StaticConfig:
         optimizer = self.optimizer.for_dtype(model.dtype)
         settled = dataclasses.replace(self, model=model, others=frozen, optimizer=optimizer)
         return self if settled == self else settled  # Its layout takes a trace to work out.
+
+
+def extra_head_of(objective: Objective, model: ModelConfig) -> tuple[nn.Module, tuple[Any, ...]] | None:
+    """The module that the objective owns, if any, with the arguments to initialise it on."""
+    module = objective.extra_head(model)
+    return None if module is None else (module, objective.extra_head_inputs(model))
 
 
 def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
@@ -81,12 +88,15 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
     objective, objective_numbers = split_traced(as_trained(config))
     optimizer, optimizer_numbers = split_traced(config.optim.name)
     # Of the dropout rate, only whether it is zero is static.
-    model = dataclasses.replace(task.model, pretrained=None, dropout=float(config.model.dropout > 0))
+    model = dataclasses.replace(
+        with_verified_bias(task.model), pretrained=None, dropout=float(config.model.dropout > 0)
+    )
+    frozen = {name: other_model(name, other, task, other is opened.base) for name, other in opened.frozen.items()}
     static = StaticConfig(
         model,
         dataclasses.replace(config.adapt, method=method),
         frozenset(supplied.items()),
-        tuple((name, other_model(name, other, task, other is opened.base)) for name, other in opened.frozen.items()),
+        tuple((name, with_verified_bias(other)) for name, other in frozen.items()),
         objective,
         optimizer,
         config.train.microbatches,

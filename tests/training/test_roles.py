@@ -10,6 +10,7 @@ from support import assert_trees_close, saved
 
 import jaxformer
 from jaxformer import UserError, register
+from jaxformer.cli import main
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models import Family
@@ -143,3 +144,25 @@ def test_an_objectives_weights_have_roles_are_sharded_and_train_under_lora(free)
     before = by_path(copy(state.params["extra_head"]))
     after = by_path(step(setup, state)[0].params["extra_head"])
     assert all((after[path] != x).any() for path, x in before.items())
+
+
+def test_a_teacher_leaves_the_objectives_own_terms(free):
+    fields = free | {"objective.name": "recall"}
+    jaxformer.train(fields | {"train.steps": 0}, "teacher")
+    alone = step(*start(fields))[1]
+    taught = step(*start(fields | {"objective.teacher": "teacher", "objective.teacher_weight": 0.0}))[1]
+    assert {name: taught[name] for name in alone} == pytest.approx(alone, rel=1e-5)
+
+
+def test_inspect_lists_roles_optimizers_and_shardings(free, capsys):
+    fields = {"optim.name": "muon", "objective.name": "recall", "adapt.freeze_layers": 1, "mesh.fsdp": 2}
+    jaxformer.train(free | fields | {"train.steps": 0}, "run")
+    assert main(["inspect", "run", "--weights"]) == 0
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert lines >= {
+        "embedding 257 x 16 embedding frozen - x fsdp",
+        "first/w 16 x 16 hidden 0 frozen fsdp x -",
+        "second/w 16 x 16 hidden 1 muon fsdp x -",
+        "extra_head/layers_0/bias 24 vector muon: adam whole",
+        "extra_head/layers_1/kernel 24 x 257 readout muon: adam whole",
+    }

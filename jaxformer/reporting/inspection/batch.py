@@ -55,10 +55,13 @@ def _corpus_of(run: RunFolder) -> Corpus:
 
 
 def _row_losses(corpus: Corpus, loaded: Any, features: Features) -> list[float | None]:
-    """The task's own loss, with no dropout. None if that takes another model too."""
+    """The task's own loss, with no dropout. None if that takes weights beside the model's."""
     objective, size = corpus.task.config.objective.name, len(next(iter(features.values())))
 
-    if objective.other_models(corpus.task.config).keys() - {"teacher"}:
+    if (
+        objective.other_models(corpus.task.config).keys() - {"teacher"}
+        or objective.extra_head(loaded.config) is not None
+    ):
         return [None] * size
 
     @jax.jit

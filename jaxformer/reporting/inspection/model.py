@@ -17,6 +17,7 @@ from jaxformer.pretrained.configured import configured_model
 from jaxformer.reporting.attention import write_attention, write_image_attention
 from jaxformer.reporting.inspection.attention import attention_maps, image_maps
 from jaxformer.reporting.inspection.batch import batch_of
+from jaxformer.reporting.inspection.weights import weights_of
 from jaxformer.reporting.output import page_path
 
 DEFAULT_LENGTH = 512
@@ -32,11 +33,15 @@ def inspect(
     step: int | None = None,
     length: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    weights: bool = False,
 ) -> dict[str, Any]:
-    """FLOPs are those of training on one row of `length`. `text` or `image` adds a page of maps, and `step` a batch."""
+    """FLOPs are those of training on one row of `length`.
+
+    `text` or `image` adds a page of maps, `step` a batch, and `weights` each parameter's role, optimizer and sharding.
+    """
     if (second is not None and (not text or image)) or (length is not None and length < 1):
         raise UserError("A second text needs a first, and a length is at least 1.")
-    _, config, arrays = configured_model(model, overrides)
+    source, config, arrays = configured_model(model, overrides)
     length = length or min(config.max_positions or DEFAULT_LENGTH, DEFAULT_LENGTH)
     parameters = Counter[str]()
     for path, array in arrays.items():
@@ -61,6 +66,8 @@ def inspect(
     }
     if config.head == "vocabulary" and config.family.option_name in ("decoder", "lstm") and config.allows("kv_cache"):
         result["cache_bytes"] = cache_bytes(config, nested(arrays), length)
+    if weights:
+        result["weights"] = weights_of(source, config)
     if step is not None:
         result["batch"] = batch_of(os.fspath(model), step)
     if text is not None or image is not None:
