@@ -7,6 +7,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,9 +54,10 @@ def index(
 
 def _taken_from(config: ConfigLike) -> Flat:
     """A training config's fields under `rag` and `decode`. If it scores the task rag, its model is the embedder."""
-    is_file = isinstance(config, str | os.PathLike)
-    flat = flatten(from_file(os.fspath(config), _merged) if isinstance(config, str | os.PathLike) else config)
-    fields = {path: value for path, value in flat.items() if path.startswith(("rag.", "decode."))}
+    spec = os.fspath(config) if isinstance(config, str | os.PathLike) else ""
+    flat = from_file(spec, lambda fields, overrides: flatten(fields) | dict(overrides)) if spec else flatten(config)
+    # A misspelt section is taken along, to be refused. The other sections are of no use here.
+    fields = {path: x for path, x in flat.items() if get_close_matches(path.partition(".")[0], ("rag", "decode"))}
     run_imports_in(flat)
     settings = build(RagSettings, typed_fields(fields, dict(all_fields(RagSettings))))
     taken = record.changed_fields(settings, ("rag.", "decode."))
@@ -63,13 +65,9 @@ def _taken_from(config: ConfigLike) -> Flat:
         return taken
     if literal(str(flat.get("train.steps"))) == 0:
         return taken | {"rag.embedder": flat.get("model.pretrained")}
-    if not (is_file and Path(str(config)).name == "config.json"):
+    if Path(spec).name != "config.json":
         raise UserError("This config trains its embedder. Train it, and give the config.json of that run.")
-    return taken | {"rag.embedder": str(Path(str(config)).parent)}
-
-
-def _merged(config: Any, overrides: Mapping[str, Any]) -> Flat:
-    return flatten(config) | dict(overrides)
+    return taken | {"rag.embedder": str(Path(spec).parent)}
 
 
 class _Stored(NamedTuple):

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from policies import ask, indexed, pdf, policy
+from policies import WORDS_ALONE, ask, indexed, pdf, policy, write
 
+import jaxformer
 from jaxformer import UserError
 from jaxformer.rag import documents, markup, store
 from jaxformer.rag.config import ChunkConfig
@@ -159,3 +160,12 @@ def test_metadata_that_is_not_read_is_refused_before_its_dates_are_lost(top):
     with pytest.raises(UserError, match="not closed, or is TOML"):
         front_matter(top + "Staff have 20 days of leave.")
     assert front_matter("---\nStaff have 20 days of leave.")[0] == []
+
+
+def test_an_index_takes_its_settings_from_a_training_config_and_refuses_a_misspelt_one():
+    docs = write({"a.md": "Staff get leave."})
+    config = jaxformer.load_config("lm_tiny", WORDS_ALONE | {"rag.chunk.size": 300})
+    jaxformer.rag.index(docs, "index", config=config)
+    assert store.facts_of(Path("index"))["settings"]["rag.chunk.size"] == 300
+    with pytest.raises(UserError, match=r"Did you mean rag\.k1"):
+        jaxformer.rag.index(docs, "index", config={"rga.k1": 1})
