@@ -20,7 +20,8 @@ PYTEST = pytest -n 2 --dist worksteal $(OPTIONS)
 QUICK := not slow and not results and not tpu_compiler and not gpu_compiler and not gpu
 # What differs between versions of JAX: Pallas, sharding, reading jaxprs and compiled programs, and stored numbers.
 VERSION_TESTS := tests/kernels/test_tpu.py tests/kernels/test_hopper.py tests/kernels/test_ring.py tests/parallel \
-	tests/planning tests/training/test_step.py tests/formats tests/test_interface.py
+	tests/planning tests/kernels/test_flops.py tests/training/test_flops.py tests/training/test_step.py tests/formats \
+	tests/test_interface.py
 
 # $(call create,VENV,PYTHON) and $(call install,VENV)
 ifeq ($(UV),)
