@@ -38,8 +38,8 @@ def weights_of(source: Pretrained, model: ModelConfig) -> dict[str, dict[str, An
     mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
 
     def sharding(info: ParamInfo) -> list[list[str]]:
-        sides = weight_sharding(mesh, info.shape, info.axes).spec
-        sides = [(side,) if isinstance(side, str) else side or () for side in sides]
+        spec = weight_sharding(mesh, info.shape, info.axes).spec
+        sides = [(side,) if isinstance(side, str) else side or () for side in spec]
         return [[axis for axis in side if sizes[axis] > 1] for side in sides]
 
     return {
