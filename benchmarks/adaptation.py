@@ -34,7 +34,7 @@ def speed(python: str, rounds: int) -> None:
     ids = np.c_[features["inputs"], features["targets"][:, -1]].tolist()
 
     def ours() -> float:
-        states[0], values = setup.programs.step(states[0], features, setup.numbers, np.float32(0))
+        states[0], values = setup.programs.step(states[0], features, setup.hyperparams, np.float32(0))
         return float(values[setup.programs.metric_names.index("train/loss")])
 
     with Transformers(python) as peer:

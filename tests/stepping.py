@@ -14,7 +14,7 @@ def start(fields):
 
 def step(setup, state, features=None, lr=0.01):
     features = features or setup.batch(state.step)
-    state, values = setup.programs.step(state, features, setup.numbers, np.float32(lr))
+    state, values = setup.programs.step(state, features, setup.hyperparams, np.float32(lr))
     return state, dict(zip(setup.programs.metric_names, values.tolist(), strict=True))
 
 
@@ -38,4 +38,4 @@ def curve(fields, steps=5):
     for _ in range(steps):
         state, metrics = step(setup, state, lr=0.1)
         numbers += metrics.values()
-    return [*numbers, *setup.validation.loss(setup.programs, setup.numbers, state.params, "eval").values()]
+    return [*numbers, *setup.validation.loss(setup.programs, setup.hyperparams, state.params, "eval").values()]

@@ -28,7 +28,7 @@ def compiled(programs: CompiledSteps, topology: Topology) -> Any:
     """The train step. It cannot run."""
     if topology.is_tpu:
         return programs.step
-    options = compiler_options("gpu", programs.structure.deterministic)
+    options = compiler_options("gpu", programs.static.deterministic)
     return compile_without_gpu(programs.traced_step, options, programs.mesh.devices.flat[0])
 
 

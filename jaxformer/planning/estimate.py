@@ -47,7 +47,7 @@ class Estimator:
         with targeting(topology.target), choosing_only():
             self.programs = blank.trace(alone, checked_mesh(alone, jax.devices("cpu")[:1]), opened)
             self._matmuls, self._calls = forward_pass(self.programs)
-        self.topology, self._model = topology, (model := self.programs.structure.model)
+        self.topology, self._model = topology, (model := self.programs.static.model)
         self._itemsize = jnp.dtype(model.dtype).itemsize
         self._scanned = model.scan_layers and repeating_period(model.layers) < model.num_layers
         parts = flops_of(self.programs)

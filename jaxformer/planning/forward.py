@@ -37,8 +37,8 @@ class Matmul(NamedTuple):
 
 def forward_pass(programs: CompiledSteps) -> tuple[list[Matmul], list[AttentionCall]]:
     """Layers are unrolled here, so that each matmul's scope is the path of its weight."""
-    model = dataclasses.replace(programs.structure.model, scan_layers=False, remat="none")
-    forward = partial(eval_step, dataclasses.replace(programs.structure, model=model))
+    model = dataclasses.replace(programs.static.model, scan_layers=False, remat="none")
+    forward = partial(eval_step, dataclasses.replace(programs.static, model=model))
     with programs.tracing(), choosing_only() as calls:
         traced = jax.make_jaxpr(forward)(programs.abstract_state.params, *programs.abstract_inputs)
     axes = {path.rpartition("/")[0]: x.axes for path, x in programs.layout.plain.items() if path.endswith("/kernel")}

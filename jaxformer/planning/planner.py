@@ -66,7 +66,7 @@ def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
 
 def _describe(outcome: Outcome, opened: OpenedModels) -> dict[str, Any]:
     config, topology, programs = outcome.config, outcome.topology, outcome.programs
-    model, lengths = programs.structure.model, config.objective.name.lengths(config)
+    model, lengths = programs.static.model, config.objective.name.lengths(config)
     bounds = timing.bounds(outcome)
     collectives: dict[str, dict[str, int]] = {}
     for each in sorted(outcome.collectives):
@@ -102,7 +102,7 @@ def _describe(outcome: Outcome, opened: OpenedModels) -> dict[str, Any]:
 def _active_parameters(programs: CompiledSteps) -> int:
     """All but those of the experts that a token does not go to."""
     params, idle = programs.layout.plain | programs.layout.added, 0
-    for index, layer in enumerate(programs.structure.model.layers):
+    for index, layer in enumerate(programs.static.model.layers):
         if layer.num_experts > 1:
             experts = sum(
                 math.prod(x.shape) for path, x in params.items() if matches(path, [f"layer_{index}/*/experts"])

@@ -77,7 +77,7 @@ def given_memory(programs: CompiledSteps, mesh: Any) -> Memory:
     state, (features, _) = programs.abstract_state, programs.abstract_inputs
     placed = state_shardings(state, programs.layout, mesh)
     weights = _bytes_on_device(state.params, placed.params)
-    others = programs.other_weights(mesh)
+    others = programs.frozen_model_weights(mesh)
     of_others = _bytes_on_device(others, jax.tree.map(lambda x: x.sharding, others))
     batch = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(features))
     parts = math.prod(mesh.shape[axis] for axis in BATCH_AXES)

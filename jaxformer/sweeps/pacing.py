@@ -126,7 +126,7 @@ def _seconds(config: Config, pace: Pace, steps: int, set_up: SetUp) -> float:
 
     def prepare(lane: int) -> None:
         trainer, stepper = shared or set_up(config), StackedStepper(Seat(stack, lane)) if pace.stacked else Stepper()
-        stepper.start(trainer.programs, trainer.numbers, trainer.init())
+        stepper.start(trainer.programs, trainer.hyperparams, trainer.init())
         ready[lane] = stepper, trainer.placed_batch(0)
 
     def take(count: int, lane: int) -> None:

@@ -30,7 +30,7 @@ from jaxformer.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_SHARED = ("base", "frozen")  # Of the hyperparameters. A stack holds these once.
+_SHARED = ("base_params", "frozen_models")  # Of the hyperparameters. A stack holds these once.
 
 
 class StackFailed(UserError):
@@ -103,7 +103,9 @@ class RunStack:
                 started = lanes.clock()
                 self._start(features)
                 self.seconds_compiling = lanes.clock() - started
-            self._state, self._outcome = self._step(self._state, features, *self._numbers, np.array(rates, np.float32))
+            self._state, self._outcome = self._step(
+                self._state, features, *self._hyperparams, np.array(rates, np.float32)
+            )
             if not self._has_started:
                 jax.block_until_ready(self._outcome)  # A device may say only now that the step does not fit.
                 self._has_started = True
@@ -115,14 +117,19 @@ class RunStack:
 
     def _start(self, features: tuple[Features, ...]) -> None:
         first = min(self._asked)
-        programs, numbers, states = zip(
+        programs, hyperparams, states = zip(
             *(self.seated[s if s in self._asked else first] for s in range(self.size)), strict=True
         )
-        per_run = [{name: x for name, x in each.items() if name not in _SHARED} for each in numbers]
-        state, self._numbers = _stacked(states), (_stacked(per_run), {name: numbers[0][name] for name in _SHARED})
+        per_run = [{name: x for name, x in each.items() if name not in _SHARED} for each in hyperparams]
+        state, self._hyperparams = (
+            _stacked(states),
+            (_stacked(per_run), {name: hyperparams[0][name] for name in _SHARED}),
+        )
         compiled = _compiled(programs[0], self.size)
         if not compiled:
-            compiled.append(_compile(programs[0], (state, features, *self._numbers, np.zeros(self.size, np.float32))))
+            compiled.append(
+                _compile(programs[0], (state, features, *self._hyperparams, np.zeros(self.size, np.float32)))
+            )
         self._step, self._state = compiled[0], state
         for array in jax.tree.leaves([self.seated[slot][2] for slot in self._asked]):
             array.delete()
@@ -157,8 +164,8 @@ class StackedStepper(LaneStepper):
     def state(self) -> TrainState:
         return self._stack.state_of(self._slot)
 
-    def start(self, programs: CompiledSteps, numbers: Hyperparams, state: TrainState) -> None:
-        self._stack.seated[self._slot] = programs, numbers, state
+    def start(self, programs: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
+        self._stack.seated[self._slot] = programs, hyperparams, state
 
     def step(self, features: Features, lr: float) -> jax.Array:
         values = self._stack.step(self._slot, features, lr)
@@ -250,7 +257,7 @@ def _compile(programs: CompiledSteps, arguments: tuple[Any, ...]) -> Any:
         state: TrainState, features: Any, per_run: Hyperparams, shared: Hyperparams, rates: Any
     ) -> tuple[TrainState, Any]:
         step = jax.vmap(
-            lambda state, features, numbers, lr: programs.packed_step(state, features, numbers | shared, lr)
+            lambda state, features, hyperparams, lr: programs.packed_step(state, features, hyperparams | shared, lr)
         )
         state, metrics = step(state, _stacked(features), per_run, rates)
         return state, list(metrics)

@@ -1,4 +1,4 @@
-"""The compiled programs of a structure on a mesh, kept for every trial that can share them."""
+"""The compiled programs of a static config on a mesh, kept for every trial that can share them."""
 
 import contextlib
 import warnings
@@ -40,67 +40,70 @@ class CompiledSteps:
 
     def __init__(
         self,
-        structure: StaticConfig,
+        static: StaticConfig,
         mesh: Mesh,
         features: Shapes,
-        numbers: Shapes,
+        hyperparams: Shapes,
         choices: tuple[tuple[str, Choice], ...] = (),
     ) -> None:
-        structure = structure.on(target_of(mesh))
-        self.structure, self.mesh = structure, mesh
+        static = static.on(target_of(mesh))
+        self.static, self.mesh = static, mesh
         self.replicated, self.by_rows = sharding(mesh), sharding(mesh, "batch")
-        self._features, self._numbers = jax.tree.unflatten(*features), jax.tree.unflatten(*numbers)
+        self._features, self._hyperparams = jax.tree.unflatten(*features), jax.tree.unflatten(*hyperparams)
         self._evaluators: dict[Shapes, Callable[..., dict[str, Term]]] = {}
         self._initialisers: dict[Shapes, Callable[..., TrainState]] = {}
-        self.layout = layout = structure.layout
+        self.layout = layout = static.layout
         trained = dict.fromkeys(layout.trained, 0)
-        check_patterns(structure.no_decay, dict.fromkeys(layout.infos, 0), "optim.no_decay")
-        check_patterns(structure.lr_patterns if trained else (), trained, "optim.lr_scales", "trained weight")
-        self.others = {name: param_infos(model) for name, model in structure.others}
-        frozen = {"base": _placed(layout.stored(True), mesh), "frozen": self.other_weights(mesh)}
-        self._number_shardings = dict.fromkeys(self._numbers, self.replicated) | jax.tree.map(
+        check_patterns(static.no_decay, dict.fromkeys(layout.infos, 0), "optim.no_decay")
+        check_patterns(static.lr_patterns if trained else (), trained, "optim.lr_scales", "trained weight")
+        self.frozen_infos = {name: param_infos(model) for name, model in static.frozen_models}
+        frozen = {"base_params": _placed(layout.stored(True), mesh), "frozen_models": self.frozen_model_weights(mesh)}
+        self._hyperparam_shardings = dict.fromkeys(self._hyperparams, self.replicated) | jax.tree.map(
             lambda x: x.sharding, frozen
         )
-        self._numbers |= frozen
+        self._hyperparams |= frozen
         with (
-            tracing_on(mesh, structure.model.matmul_precision),
+            tracing_on(mesh, static.model.matmul_precision),
             recording_choices(dict(choices)) as chosen,
             recording_requests() as requests,
         ):
             params = nested(_placed(layout.stored(False), mesh))
-            state = jax.eval_shape(partial(initial_state, structure), params, self._numbers)
+            state = jax.eval_shape(partial(initial_state, static), params, self._hyperparams)
             self._shardings = state_shardings(state, layout, mesh)
             self.abstract_state = jax.tree.map(
                 lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), state, self._shardings
             )
             self.traced_step = jax.jit(
                 self.packed_step,
-                in_shardings=(self._shardings, self.by_rows, self._number_shardings, self.replicated),
+                in_shardings=(self._shardings, self.by_rows, self._hyperparam_shardings, self.replicated),
                 out_shardings=(self._shardings, self.replicated),
                 donate_argnums=0,
-            ).trace(self.abstract_state, self._features, self._numbers, jax.ShapeDtypeStruct((), jnp.float32))
+            ).trace(self.abstract_state, self._features, self._hyperparams, jax.ShapeDtypeStruct((), jnp.float32))
         self.attention_choices, self.attention_requests = chosen, requests
         self.attention_backends = sorted({choice.backend for choice in chosen.values()})
 
     @property
     def abstract_inputs(self) -> tuple[Features, Hyperparams]:
         """The shapes of what a step takes beside its state."""
-        return self._features, self._numbers
+        return self._features, self._hyperparams
 
-    def other_weights(self, mesh: Mesh) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+    def frozen_model_weights(self, mesh: Mesh) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
         """The arrays of the models that the objective consults, as they lie on a mesh."""
-        models = dict(self.structure.others)
-        return {name: _placed(as_stored(own, models[name].quantization), mesh) for name, own in self.others.items()}
+        models = dict(self.static.frozen_models)
+        return {
+            name: _placed(as_stored(infos, models[name].quantization), mesh)
+            for name, infos in self.frozen_infos.items()
+        }
 
     def packed_step(self, *arguments: Any) -> tuple[TrainState, jax.Array]:
-        state, metrics = train_step(self.structure, *arguments)
+        state, metrics = train_step(self.static, *arguments)
         self.metric_names = list(metrics)
         # One small array to fetch, however much is logged.
         return state, jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()])
 
     @cached_property
     def step(self) -> Callable[..., tuple[TrainState, jax.Array]]:
-        """(state, features, numbers, lr) -> (state, the values of `metric_names`). The old state is consumed."""
+        """(state, features, hyperparams, lr) -> (state, the values of `metric_names`). The old state is consumed."""
         CompiledSteps.compilations += 1
         return self.compile(self.traced_step)
 
@@ -108,47 +111,47 @@ class CompiledSteps:
     def step_bytes(self) -> int:
         return bytes_of(self.step)
 
-    def initialise(self, numbers: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
+    def initialise(self, hyperparams: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
         """Creates the state straight into its shards. `pretrained` has weights by path, and is consumed."""
 
-        def create(numbers: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
-            return initial_state(self.structure, initial_params(self.structure, numbers, pretrained), numbers)
+        def create(hyperparams: Hyperparams, pretrained: dict[str, jax.Array]) -> TrainState:
+            return initial_state(self.static, initial_params(self.static, hyperparams, pretrained), hyperparams)
 
         if (shapes := shapes_of(pretrained)) not in self._initialisers:
             with self.tracing(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Some donated buffers")  # Those of a vocabulary that grows.
-                traced = jax.jit(create, out_shardings=self._shardings, donate_argnums=1).trace(numbers, pretrained)
+                traced = jax.jit(create, out_shardings=self._shardings, donate_argnums=1).trace(hyperparams, pretrained)
                 self._initialisers[shapes] = self.compile(traced, runs_once=True)
         # Waiting raises if memory ran out. On a CPU, reading any of the arrays would hang instead.
-        return jax.block_until_ready(self._initialisers[shapes](numbers, pretrained))
+        return jax.block_until_ready(self._initialisers[shapes](hyperparams, pretrained))
 
     @cached_property
     def scored_names(self) -> list[str]:
         """The terms that `evaluate` returns."""
-        step = partial(eval_step, self.structure)
-        return list(jax.eval_shape(step, self.abstract_state.params, self._features, self._numbers))
+        step = partial(eval_step, self.static)
+        return list(jax.eval_shape(step, self.abstract_state.params, self._features, self._hyperparams))
 
-    def evaluate(self, params: Tree, numbers: Hyperparams, features: Features) -> dict[str, Term]:
+    def evaluate(self, params: Tree, hyperparams: Hyperparams, features: Features) -> dict[str, Term]:
         shapes = shapes_of(features)
         if shapes not in self._evaluators:
             with self.tracing():
                 traced = jax.jit(
-                    partial(eval_step, self.structure),
-                    in_shardings=(self._shardings.params, self.by_rows, self._number_shardings),
+                    partial(eval_step, self.static),
+                    in_shardings=(self._shardings.params, self.by_rows, self._hyperparam_shardings),
                     out_shardings=self.replicated,
-                ).trace(params, features, numbers)
+                ).trace(params, features, hyperparams)
             self._evaluators[shapes] = self.compile(traced)
-        return self._evaluators[shapes](params, features, numbers)
+        return self._evaluators[shapes](params, features, hyperparams)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """On this mesh, with the step's kernels."""
-        with tracing_on(self.mesh, self.structure.model.matmul_precision), recording_choices(self.attention_choices):
+        with tracing_on(self.mesh, self.static.model.matmul_precision), recording_choices(self.attention_choices):
             yield
 
     def compile(self, traced: Any, runs_once: bool = False) -> Any:
         platform = self.mesh.devices.flat[0].platform
-        return traced.lower().compile(compiler_options(platform, self.structure.deterministic, runs_once))
+        return traced.lower().compile(compiler_options(platform, self.static.deterministic, runs_once))
 
 
 compiled_steps_for = lru_cache(maxsize=32)(CompiledSteps)
@@ -162,7 +165,7 @@ def bytes_of(step: Any) -> int:
 
 
 def _placed(arrays: dict[str, ParamInfo], mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    return {path: own.on(mesh) for path, own in arrays.items()}
+    return {path: info.on(mesh) for path, info in arrays.items()}
 
 
 def state_shardings(state: TrainState, layout: Layout, mesh: Mesh) -> TrainState:

@@ -17,33 +17,33 @@ from jaxformer.training.static_config import Hyperparams, StaticConfig
 from jaxformer.training.step import training_scores
 
 
-def step_flops(structure: StaticConfig, features: Features, numbers: Hyperparams) -> tuple[Flops, ...]:
+def step_flops(static: StaticConfig, features: Features, hyperparams: Hyperparams) -> tuple[Flops, ...]:
     """For a whole batch of these features. Only shapes are read, and each structure is traced once."""
-    numbers = {name: value for name, value in numbers.items() if name not in ("base", "frozen")}
-    leaves, tree = jax.tree.flatten((features, numbers))
+    hyperparams = {name: value for name, value in hyperparams.items() if name not in ("base_params", "frozen_models")}
+    leaves, tree = jax.tree.flatten((features, hyperparams))
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves)
-    return _traced(structure.on(target()), tree, shapes)
+    return _traced(static.on(target()), tree, shapes)
 
 
 def flops_of(programs: CompiledSteps) -> tuple[Flops, ...]:
-    return step_flops(programs.structure, *programs.abstract_inputs)
+    return step_flops(programs.static, *programs.abstract_inputs)
 
 
 @lru_cache(64)
-def _traced(structure: StaticConfig, tree: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[Flops, ...]:
-    layout, (features, numbers) = structure.layout, jax.tree.unflatten(tree, shapes)
-    if structure.model.scan_layers:  # In a scan, frozen layers would count like the trained ones beside them.
-        structure = dataclasses.replace(structure, model=dataclasses.replace(structure.model, scan_layers=False))
+def _traced(static: StaticConfig, tree: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[Flops, ...]:
+    layout, (features, hyperparams) = static.layout, jax.tree.unflatten(tree, shapes)
+    if static.model.scan_layers:  # In a scan, frozen layers would count like the trained ones beside them.
+        static = dataclasses.replace(static, model=dataclasses.replace(static.model, scan_layers=False))
     kept = _shapes(layout.stored(False))
     trained = {path: kept.pop(path) for path in sorted(layout.trained)}
-    others = {name: _shapes(as_stored(param_infos(model), model.quantization)) for name, model in structure.others}
-    numbers |= {"base": _shapes(layout.stored(True)), "frozen": others}
+    frozen = {name: _shapes(as_stored(param_infos(model), model.quantization)) for name, model in static.frozen_models}
+    hyperparams |= {"base_params": _shapes(layout.stored(True)), "frozen_models": frozen}
 
-    def losses(trained: dict[str, Any], kept: dict[str, Any], features: Features, numbers: Hyperparams) -> Any:
+    def losses(trained: dict[str, Any], kept: dict[str, Any], features: Features, hyperparams: Hyperparams) -> Any:
         keys = jax.random.split(jax.random.key(0), len(jax.tree.leaves(features)[0]))
-        return training_scores(structure, nested(trained | kept), numbers, (features, keys)).losses
+        return training_scores(static, nested(trained | kept), hyperparams, (features, keys)).losses
 
-    return tuple(count_flops(losses, trained, kept, features, numbers))
+    return tuple(count_flops(losses, trained, kept, features, hyperparams))
 
 
 def _shapes(arrays: dict[str, ParamInfo]) -> dict[str, jax.ShapeDtypeStruct]:

@@ -155,7 +155,7 @@ def _with_checked_extra(state: TrainState, like: Tree) -> TrainState:
 
 def _checked_batch(batch: Any, programs: CompiledSteps) -> Features:
     """A whole batch as the compiled step takes it. Each host keeps the rows that its devices hold."""
-    wanted, model = programs.abstract_inputs[0], programs.structure.model
+    wanted, model = programs.abstract_inputs[0], programs.static.model
     if not isinstance(batch, Mapping) or batch.keys() != wanted.keys():
         given = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
         raise UserError(

@@ -176,7 +176,7 @@ class Evaluating(Callback):
             if not is_final:
                 trainer.validation.metrics(variables, "eval", folder, chosen)
             if "test" in trainer.corpus.held_out:
-                metrics |= trainer.validation.loss(trainer.programs, trainer.numbers, params, "test")
+                metrics |= trainer.validation.loss(trainer.programs, trainer.hyperparams, params, "test")
             metrics |= trainer.validation.metrics(variables, "test", folder, chosen)
             metrics |= trainer.retention.metrics(variables, folder, chosen)
         return metrics

@@ -25,12 +25,12 @@ class PretrainedWeights:
     """Creating this checks that they fit the model. They are read when they are first needed."""
 
     def __init__(self, task: Task, opened: OpenedModels, programs: CompiledSteps) -> None:
-        self._config, self._layout, self._models = task.config, programs.layout, dict(programs.structure.others)
+        self._config, self._layout, self._models = task.config, programs.layout, dict(programs.static.frozen_models)
         self._opened, config, mesh = opened, task.config, programs.mesh
         brought = (*config.adapt.method.brings, *as_kind(config.objective.name, MediaObjective).brings)
         self._of_base = to_read(opened.base, task.model, self._layout.plain, mesh, brought) if opened.base else {}
         self._of_frozen_models = {
-            name: to_read(model, self._models[name], programs.others[name], mesh)
+            name: to_read(model, self._models[name], programs.frozen_infos[name], mesh)
             for name, model in opened.frozen.items()
         }
 
@@ -42,7 +42,10 @@ class PretrainedWeights:
     def frozen(self) -> dict[str, Any]:
         """What the step takes with its hyperparameters: the base's frozen weights, and whole frozen models."""
         base, models = self._read
-        return {"base": arrays_of(base), "frozen": {name: arrays_of(each) for name, each in models.items()}}
+        return {
+            "base_params": arrays_of(base),
+            "frozen_models": {name: arrays_of(each) for name, each in models.items()},
+        }
 
     def adaptation(self, folder: Path) -> dict[str, Any] | None:
         """What it takes, beside a checkpoint, to have the whole model again. None if that is nothing."""

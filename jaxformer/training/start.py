@@ -31,5 +31,5 @@ def initial_params(static: StaticConfig, hyperparams: Hyperparams, pretrained: V
         else:
             params[path] = value
     new = {path: info for path, info in layout.plain.items() if path not in pretrained and path not in layout.borrowed}
-    weights, key = params | hyperparams["base"], key_of(hyperparams, Stream.ADAPTATION)
+    weights, key = params | hyperparams["base_params"], key_of(hyperparams, Stream.ADAPTATION)
     return nested(params | static.adapt.method.start(model, weights, new | layout.added, key))

@@ -25,7 +25,7 @@ from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.frozen_models import other_model
 from jaxformer.training.optimizers import Optimizer
 
-Hyperparams = dict[str, Any]  # The numbers, and under "base" and "frozen" the weights that no step changes.
+Hyperparams = dict[str, Any]  # The numbers, and under "base_params" and "frozen_models" the unchanging weights.
 
 
 class Stream(enum.IntEnum):
@@ -45,7 +45,7 @@ class StaticConfig:
     model: ModelConfig
     adapt: AdaptConfig
     supplied: frozenset[tuple[str, tuple[int, ...]]]  # The pretrained model's shapes, if any weight is frozen.
-    others: tuple[tuple[str, ModelConfig], ...]  # Those that the objective consults, such as a teacher.
+    frozen_models: tuple[tuple[str, ModelConfig], ...]  # Those that the objective consults, such as a teacher.
     objective: Objective
     optimizer: Optimizer
     microbatches: int
@@ -66,9 +66,9 @@ class StaticConfig:
     def on(self, device: Target) -> "StaticConfig":
         """With the precision that "auto" means there."""
         model = resolved(self.model, device)
-        frozen = tuple((name, resolved(other, device)) for name, other in self.others)
+        frozen = tuple((name, resolved(other, device)) for name, other in self.frozen_models)
         optimizer = self.optimizer.for_dtype(model.dtype)
-        settled = dataclasses.replace(self, model=model, others=frozen, optimizer=optimizer)
+        settled = dataclasses.replace(self, model=model, frozen_models=frozen, optimizer=optimizer)
         return self if settled == self else settled  # Its layout takes a trace to work out.
 
 

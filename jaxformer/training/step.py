@@ -89,7 +89,7 @@ def compute_scores(
         return output
 
     objective = join_traced(static.objective, hyperparams["objective"])
-    frozen = {name: Model.of(model, nested(hyperparams["frozen"][name])) for name, model in static.others}
+    frozen = {name: Model.of(model, nested(hyperparams["frozen_models"][name])) for name, model in static.frozen_models}
     module = objective.extra_head(static.model)
     extra_head = None if module is None else partial(module.apply, {"params": params.get(EXTRA_HEAD, {})})
     with collecting(features.get("padding_mask")) as reported:
@@ -99,7 +99,7 @@ def compute_scores(
 
 def variables(static: StaticConfig, params: Tree, hyperparams: Hyperparams) -> Tree:
     """All that the model computes with: a state's weights, the pretrained base's, and the method's constants."""
-    weights = by_path({name: tree for name, tree in params.items() if name != EXTRA_HEAD}) | hyperparams["base"]
+    weights = by_path({name: tree for name, tree in params.items() if name != EXTRA_HEAD}) | hyperparams["base_params"]
     constants = join_traced(static.adapt.method, hyperparams["method"]).constants(weights)
     return nested(merge_bare_updates(weights | constants))
 

@@ -36,14 +36,14 @@ class Stepper:
     def state(self, state: TrainState) -> None:
         self._state = state
 
-    def start(self, programs: CompiledSteps, numbers: Hyperparams, state: TrainState) -> None:
-        self.programs, self.numbers, self._state = programs, numbers, state
+    def start(self, programs: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
+        self.programs, self.hyperparams, self._state = programs, hyperparams, state
 
     def step(self, features: Features, lr: float) -> jax.Array:
         """Queues a step, and returns the values of the programs' `metric_names` without waiting for them."""
         started, compiled, extra = self.clock(), self.programs.step, self._state.extra
         self.seconds_compiling += self.clock() - started
-        state, values = compiled(self._state._replace(extra=None), features, self.numbers, np.float32(lr))
+        state, values = compiled(self._state._replace(extra=None), features, self.hyperparams, np.float32(lr))
         self._state = state._replace(extra=extra)
         return values
 

@@ -85,7 +85,7 @@ class Trainer:
         origin = branch.origin_of(self.folder, start_from, config, opened, corpus.hashes)
         self.manifest = dataclasses.replace(manifest, started_from=origin)
         self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
-        self._static, self._numbers = separate(corpus.task, opened)
+        self._static, self._hyperparams = separate(corpus.task, opened)
         self.callbacks, self._is_checked = config.train.callbacks, False
         self.edits = guards.EditWatch(config.optim.name.averages)
         runtime.use_compilation_cache(config.cache)
@@ -95,7 +95,7 @@ class Trainer:
         if origin := self.manifest.started_from:
             state = self._not_diverged(branch.read_origin(origin, self.programs.abstract_state.durable()))
             return branch.with_extra_of(origin, guards.with_first_extra(self, state))
-        return guards.with_first_extra(self, self.programs.initialise(self.numbers, self._pretrained.initial()))
+        return guards.with_first_extra(self, self.programs.initialise(self.hyperparams, self._pretrained.initial()))
 
     def batch(self, steps_taken: int) -> Features:
         """The data's batch after so many steps, as NumPy arrays. So a state's next is `trainer.batch(state.step)`."""
@@ -116,7 +116,7 @@ class Trainer:
             check_run(self, state.params, number - 1)
             self._is_checked = True
         stepper, callbacks = Stepper(), [guards.UserCallbacks(self, state)]
-        stepper.start(self.programs, self.numbers, state)
+        stepper.start(self.programs, self.hyperparams, state)
         batch = self.batch(number - 1) if batch is None else batch
         step = self._queue(stepper, number, batch, callbacks).finish(callbacks)
         if step.divergence:
@@ -132,7 +132,7 @@ class Trainer:
 
     def evaluate(self, state: TrainState, keep_in: Path | None = None) -> Metrics:
         """The metrics of the held-out data. Given a run's folder, it saves the predictions of eval.task there."""
-        metrics = self.validation.loss(self.programs, self.numbers, guards.live(state).params, "eval")
+        metrics = self.validation.loss(self.programs, self.hyperparams, guards.live(state).params, "eval")
         if math.isfinite(metrics["eval/loss"]):  # A task would refuse other weights, and hide that they diverged.
             check_run(self, state.params, int(state.step))
             metrics |= self.validation.metrics(self.variables(state.params), "eval", keep_in, int(state.step))
@@ -162,7 +162,7 @@ class Trainer:
     def _loop(self, run: Run, restored: TrainState | None, until: int | None) -> RunResult:
         """Trains until the end, the step `until`, a divergence or a request to stop, and saves the last state."""
         stepper = run.stepper
-        stepper.start(self.programs, self.numbers, self._not_diverged(restored) if restored else self.init())
+        stepper.start(self.programs, self.hyperparams, self._not_diverged(restored) if restored else self.init())
         last = Step(self, stepper, int(stepper.state.step))
         end = self.config.train.steps if until is None else min(until, self.config.train.steps)
         queued: deque[Step] = deque()
@@ -194,7 +194,7 @@ class Trainer:
     def trace(self, choices: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> CompiledSteps:
         """Traces the step, which finds a config's remaining mistakes, and settles its attention backends."""
         blank = self.config.objective.name.features(blank_batch(self.config, self.batches.isolated), self.corpus.task)
-        traced = partial(compiled_steps_for, self._static, self.mesh, shapes_of(blank), shapes_of(self._numbers))
+        traced = partial(compiled_steps_for, self._static, self.mesh, shapes_of(blank), shapes_of(self._hyperparams))
         self.programs = settled_programs(traced, self.mesh, choices, rank)
         self._pretrained  # noqa: B018 - weights that do not fit are such a mistake.
         check_metric(self.config, self.metric_names)
@@ -205,13 +205,13 @@ class Trainer:
         return self.trace()
 
     @cached_property
-    def numbers(self) -> Hyperparams:
+    def hyperparams(self) -> Hyperparams:
         """What the compiled step takes beside the state and the batch."""
-        return spanning.from_each_host(self._numbers, self.programs.replicated) | self._pretrained.frozen()
+        return spanning.from_each_host(self._hyperparams, self.programs.replicated) | self._pretrained.frozen()
 
     def variables(self, params: Tree) -> Tree:
         """A state's weights with the rest of the model's."""
-        return variables(self.programs.structure, params, self.numbers)
+        return variables(self.programs.static, params, self.hyperparams)
 
     def metric_names(self) -> list[str]:
         """What the result of a finished run will hold."""
@@ -228,7 +228,7 @@ class Trainer:
         state = self.programs.abstract_state.durable()
         if not self.callbacks:
             return state
-        fresh = self.programs.initialise(self.numbers, self._pretrained.initial())
+        fresh = self.programs.initialise(self.hyperparams, self._pretrained.initial())
         return state._replace(extra=guards.shapes_of_extra(guards.with_first_extra(self, fresh).extra))
 
     def _features(self, steps_taken: int, rows: Sequence[int] | None) -> Features:

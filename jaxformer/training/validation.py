@@ -83,13 +83,13 @@ class Validation:
             )
         return Records(items, self._corpus.hashes["eval_data"])
 
-    def loss(self, programs: CompiledSteps, numbers: Hyperparams, params: Tree, part: str) -> dict[str, float]:
+    def loss(self, programs: CompiledSteps, hyperparams: Hyperparams, params: Tree, part: str) -> dict[str, float]:
         """The objective's metrics of "eval" or "test"."""
         config, objective, data = self.config, self.config.objective.name, self._corpus.held_out[part]
         size = config.train.batch_size // config.train.microbatches
         is_small = data.count * objective.lengths(config).tokens <= KEPT_TOKENS
         metrics = held_out_metrics(
-            lambda features: programs.evaluate(params, numbers, features),
+            lambda features: programs.evaluate(params, hyperparams, features),
             lambda rows: spanning.from_own_rows(objective.features(rows, self._corpus.task), programs.by_rows, size),
             objective,
             data,

@@ -35,7 +35,7 @@ def precisions(traced):
 @pytest.mark.parametrize(("device", "dtype"), [(CPU, "float32"), (V100, "float32"), (TPU, "bfloat16")])
 def test_auto_follows_the_device_that_the_step_is_traced_for(device, dtype):
     programs = programs_on(device, {"model.attention_backend": "blockwise"})
-    assert programs.structure.model.dtype == dtype
+    assert programs.static.model.dtype == dtype
     assert {str(x.dtype) for x in jax.tree.leaves(programs.abstract_state.params)} == {"float32"}
     assert {each.operands for each in matmuls(programs.traced_step)} == {frozenset([dtype])}
 

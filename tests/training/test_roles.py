@@ -110,7 +110,7 @@ def test_schedule_free_equals_optaxs(free):
     of_peer, gradient = peer.init(y), jax.jit(accumulate, static_argnums=0)
     for _ in range(4):
         batch = setup.batch(state.step)
-        gradients, _ = gradient(setup.programs.structure, state._replace(params=y), batch, setup.numbers)
+        gradients, _ = gradient(setup.programs.static, state._replace(params=y), batch, setup.hyperparams)
         updates, of_peer = peer.update(gradients, of_peer, y)
         y, state = optax.apply_updates(y, updates), step(setup, state, batch)[0]
     assert_trees_close(state.params, optax.contrib.schedule_free_eval_params(of_peer, y))

@@ -34,7 +34,7 @@ class Checkable(Protocol):
     def programs(self) -> CompiledSteps: ...
 
     @property
-    def numbers(self) -> Hyperparams: ...
+    def hyperparams(self) -> Hyperparams: ...
 
 
 def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = False) -> None:
@@ -43,7 +43,7 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
     The first call for a structure compiles and is thorough. Later ones try a few more changes, on the weights of the
     moment. Every host makes the call.
     """
-    task, static = run.corpus.task, run.programs.structure
+    task, static = run.corpus.task, run.programs.static
     of_model = built_in or bool(static.model.user_parts)
     of_objective = built_in or not is_builtin(type(task.config.objective.name))
     if not (of_model or of_objective):
@@ -51,7 +51,7 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
     kept, random = _kept.setdefault(run.programs, {}), np.random.default_rng([task.config.seed, step])
     size = task.config.train.batch_size
     rows = run.batches.at(step * size, range(max(size // task.config.train.microbatches, min(size, 2))))
-    subject = Subject(run.programs, kept, params, run.numbers, task, random, thorough="passed" not in kept)
+    subject = Subject(run.programs, kept, params, run.hyperparams, task, random, thorough="passed" not in kept)
     samples = [repacked(rows, random), rows] if isinstance(rows, Rows) else [rows]
     for sample in samples if of_model else ():
         for batch in model_inputs(subject, sample):
@@ -64,6 +64,8 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
         subject.thorough and static.model.is_autoregressive
     ):  # The other shortcuts are verified when they are first needed.
         verified(
-            run.validation.model(variables(static, params, run.numbers)), "kv_cache", static.model.max_positions or 0
+            run.validation.model(variables(static, params, run.hyperparams)),
+            "kv_cache",
+            static.model.max_positions or 0,
         )
     kept["passed"] = True

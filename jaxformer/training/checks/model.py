@@ -61,7 +61,7 @@ class Probe(NamedTuple):
 
 def check_model(subject: Subject, batch: Features) -> None:
     """`batch` is one that the objective gives the model."""
-    for program in subject.modes(_states, subject.programs.structure, batch):
+    for program in subject.modes(_states, subject.programs.static, batch):
         comparison = _Comparison(subject, program, batch)
         strengths = itertools.cycle((1, -1) if subject.thorough else (0, 1))
         for probe, strength in zip(_probes(subject, batch), strengths, strict=False):
@@ -70,7 +70,7 @@ def check_model(subject: Subject, batch: Features) -> None:
 
 def check_scan(subject: Subject, batch: Features) -> None:
     """A scan traces one layer for all, which is wrong for code that counts its calls or reads its module's name."""
-    program = Program(_states, subject.programs.structure, training=False)
+    program = Program(_states, subject.programs.static, training=False)
     scanned, unrolled = (
         subject.run(_with_model(_in_float32(program), scan_layers=scan), Variant(1), batch) for scan in (True, False)
     )
@@ -106,7 +106,7 @@ def _probes(subject: Subject, batch: Features) -> Iterator[Probe]:
             yield Probe(
                 ROWS, changed(half[:, None]) | changed(half[:, None], "source") | signals, real & ~half[:, None]
             )
-    if subject.programs.structure.model.is_autoregressive and "inputs" in ids:
+    if subject.programs.static.model.is_autoregressive and "inputs" in ids:
         places, prefix = np.arange(tokens.shape[1]), np.asarray(batch.get("prefix", False), bool)
         for cuts in _cuts(subject, segments * ~prefix):
             yield Probe(FUTURE, changed((places >= cuts) & real & ~prefix), real & (places < cuts))
@@ -143,7 +143,7 @@ def _cuts(subject: Subject, segments: np.ndarray) -> Iterator[np.ndarray]:
     passes = LATER_PASSES
     if subject.thorough:
         flops = mesh.size * (CPU_FLOPS if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_FLOPS)
-        weights = count(subject.params) + count(subject.numbers["base"])
+        weights = count(subject.params) + count(subject.hyperparams["base_params"])
         passes = int(np.clip(flops / (2 * weights * segments.size), FEWEST_PASSES, MOST_PASSES))
         # The largest power of two that divides a position. Such a border takes turns with a random position.
         by_border = places[np.argsort(-(places & -places), kind="stable")]
@@ -174,7 +174,7 @@ class _Comparison:
         if not np.isfinite(self._unchanged(program, Variant(strength))).all():  # As after a log of a negative weight.
             strength = 0
         moved, leaks = self._moved(program, probe, strength)
-        if moved.any() and not leaks and program.structure.model.dtype != "float32":  # Its rounding hides small leaks.
+        if moved.any() and not leaks and program.static.model.dtype != "float32":  # Its rounding hides small leaks.
             moved, leaks = self._moved(program := _in_float32(program), probe, strength)
         if leaks and probe.leak == DOCUMENTS:  # By design, a row's earlier documents may fill an expert.
             moved, leaks = self._moved(program := _with_model(program, capacity_factor=None), probe, strength)
@@ -215,7 +215,7 @@ class _Comparison:
     def _first_module(self, program: Program, probe: Probe, strength: int, row: int, watched: np.ndarray) -> str:
         """The module that makes the first activation to move."""
         program = _with_model(program._replace(function=_activations), scan_layers=False, remat="none")
-        prompt = program.structure.model.prompt_tokens
+        prompt = program.static.model.prompt_tokens
 
         @lru_cache(None)
         def differences(dither: int) -> dict[tuple[int, str], np.ndarray]:
@@ -238,33 +238,33 @@ class _Comparison:
 
 
 def _with_model(program: Program, **fields: Any) -> Program:
-    model = dataclasses.replace(program.structure.model, **fields)
-    return program._replace(structure=dataclasses.replace(program.structure, model=model))
+    model = dataclasses.replace(program.static.model, **fields)
+    return program._replace(static=dataclasses.replace(program.static, model=model))
 
 
 def _in_float32(program: Program) -> Program:
-    if program.structure.model.dtype == "float32":
+    if program.static.model.dtype == "float32":
         return _with_model(program, matmul_precision="highest")
     return _with_model(program, dtype="float32", matmul_precision="highest", attention_backend="auto")
 
 
 def _parts(program: Program) -> str:
-    return " and ".join(part.option_name for part in program.structure.model.user_parts) or "model"
+    return " and ".join(part.option_name for part in program.static.model.user_parts) or "model"
 
 
 def _states(
-    structure: StaticConfig, training: bool, params: Tree, numbers: Hyperparams, variant: Variant, batch: Features
+    static: StaticConfig, training: bool, params: Tree, hyperparams: Hyperparams, variant: Variant, batch: Features
 ) -> Float[Array, "rows places sketch"]:
-    weights = perturbed(variables(structure, params, numbers), *variant)
-    dropout = dropout_of(structure, training, numbers, batch)
-    output: Any = Network(structure.model).apply({"params": weights}, batch, dropout=dropout)
+    weights = perturbed(variables(static, params, hyperparams), *variant)
+    dropout = dropout_of(static, training, hyperparams, batch)
+    output: Any = Network(static.model).apply({"params": weights}, batch, dropout=dropout)
     states = output.hidden.astype(jnp.float32)
-    if structure.model.head == "vocabulary":  # A head of the user's may make its readout from the states too.
+    if static.model.head == "vocabulary":  # A head of the user's may make its readout from the states too.
         states = jnp.concatenate([states, output.readout.first(SKETCH_SIZE)(output.hidden)], axis=-1)
     return _sketch(states if states.ndim > 2 else states[:, None])
 
 
-def _activations(structure: StaticConfig, training: bool, *arguments: Any) -> dict[tuple[int, str], Array]:
+def _activations(static: StaticConfig, training: bool, *arguments: Any) -> dict[tuple[int, str], Array]:
     """One row of all that goes into or comes out of a module, in order, by the path of the module that made it."""
     *arguments, row = arguments  # type: ignore[assignment]
     rows = row_count(arguments[-1])
@@ -284,7 +284,7 @@ def _activations(structure: StaticConfig, training: bool, *arguments: Any) -> di
         return output
 
     with intercepting(watch):
-        _states(structure, training, *arguments)
+        _states(static, training, *arguments)
     return found
 
 

@@ -46,14 +46,14 @@ Comparison = list[
 def model_inputs(subject: Subject, rows: Rows | Batch) -> list[Features]:
     """The batches that the objective gives the model, which it may make within the step."""
     features = subject.features(rows)
-    program = Program(_model_inputs, subject.programs.structure, training=True)
+    program = Program(_model_inputs, subject.programs.static, training=True)
     return subject.run(program, Variant(0), features) or ([features] if "inputs" in features else [])
 
 
 def check_objective(subject: Subject, rows: Rows | Batch) -> None:
-    structure, config, features = subject.programs.structure, subject.task.config, subject.features(rows)
+    static, config, features = subject.programs.static, subject.task.config, subject.features(rows)
     objective = config.objective.name
-    for program in subject.modes(_terms, _without_capacity(structure), features, features):
+    for program in subject.modes(_terms, _without_capacity(static), features, features):
         checks = _Checks(subject, program, rows, features)
         if not objective.sees_targets:
             checks.check_targets()
@@ -76,7 +76,7 @@ class _Checks:
 
     def check_targets(self) -> None:
         """The loss at a place must not depend on what the model makes of that place's target, or of later ones."""
-        features, config = self.features, self.program.structure.model
+        features, config = self.features, self.program.static.model
         targets, weights = features.get("targets", ()), features.get("weights", ())
         in_order = config.is_autoregressive and not (config.family.has_source or features.keys() & {"places", "prefix"})
         by_place = np.ndim(weights) == 2 and np.shape(targets)[:2] == np.shape(weights)
@@ -176,7 +176,7 @@ class _Checks:
 
     def _with_one_answer_changed(self) -> Iterator[Features]:
         rows, random = self.rows, self.subject.random
-        while isinstance(rows, Rows) and self.program.structure.model.head == "vocabulary":
+        while isinstance(rows, Rows) and self.program.static.model.head == "vocabulary":
             chosen = random.integers((rows.documents != 0).sum(1, keepdims=True).clip(1))
             yield self._features_with_words(rows, np.arange(rows.tokens.shape[1]) == chosen)
         while isinstance(rows, Batch) and (name := next((x for x in ANSWERS if x in rows.examples[0]), None)):
@@ -264,21 +264,23 @@ def _only(counted: np.ndarray, row: int) -> np.ndarray:
     return counted & (np.arange(len(counted))[:, None] == row)
 
 
-def _without_capacity(structure: StaticConfig) -> StaticConfig:
+def _without_capacity(static: StaticConfig) -> StaticConfig:
     """By design, a row's earlier documents may fill an expert."""
-    model, *others = (
+    model, *frozen = (
         dataclasses.replace(model, capacity_factor=None)
-        for model in (structure.model, *dict(structure.others).values())
+        for model in (static.model, *dict(static.frozen_models).values())
     )
-    return dataclasses.replace(structure, model=model, others=tuple(zip(dict(structure.others), others, strict=True)))
+    return dataclasses.replace(
+        static, model=model, frozen_models=tuple(zip(dict(static.frozen_models), frozen, strict=True))
+    )
 
 
 def _scores_with(
     stand_in: Callable[[Network, Features, Callable[[], Any]], Any],
-    structure: StaticConfig,
+    static: StaticConfig,
     training: bool,
     params: Tree,
-    numbers: Hyperparams,
+    hyperparams: Hyperparams,
     features: Features,
 ) -> Scores:
     """The objective's scores, if each call of a model is `stand_in(network, batch, a function that calls it)`."""
@@ -287,28 +289,30 @@ def _scores_with(
         return stand_in(module, inputs[0], call) if isinstance(module, Network) else call()
 
     with intercepting(intercept):
-        return compute_scores(structure, params, features, numbers, dropout_of(structure, training, numbers, features))
+        return compute_scores(
+            static, params, features, hyperparams, dropout_of(static, training, hyperparams, features)
+        )
 
 
 def _model_inputs(
-    structure: StaticConfig, training: bool, params: Tree, numbers: Hyperparams, variant: Variant, features: Features
+    static: StaticConfig, training: bool, params: Tree, hyperparams: Hyperparams, variant: Variant, features: Features
 ) -> list[Features]:
     batches = []
 
     def record(network: Network, batch: Features, call: Callable[[], Any]) -> Any:
-        if network.config == structure.model:
+        if network.config == static.model:
             batches.append({name: x for name, x in batch.items() if x is not None})
         return call()
 
-    _scores_with(record, structure, training, params, numbers, features)
+    _scores_with(record, static, training, params, hyperparams, features)
     return batches
 
 
 def _terms(
-    structure: StaticConfig,
+    static: StaticConfig,
     training: bool,
     params: Tree,
-    numbers: Hyperparams,
+    hyperparams: Hyperparams,
     variant: Variant,
     read: Features,
     scored: Features,
@@ -320,8 +324,11 @@ def _terms(
         outputs.append(call())
         return outputs[-1]
 
-    weights = perturbed(params, *variant), numbers | {"base": perturbed(numbers["base"], 0, variant.dither)}
-    _scores_with(record, structure, training, *weights, read)
+    weights = (
+        perturbed(params, *variant),
+        hyperparams | {"base_params": perturbed(hyperparams["base_params"], 0, variant.dither)},
+    )
+    _scores_with(record, static, training, *weights, read)
     of_models = {name for output in outputs for name in output.scores.losses} - {"loss"}
-    scores = _scores_with(lambda *_: outputs.pop(0), structure, training, *weights, scored)
+    scores = _scores_with(lambda *_: outputs.pop(0), static, training, *weights, scored)
     return {name: term.sum for name, term in scores.losses.items() if name not in of_models}

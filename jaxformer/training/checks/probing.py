@@ -37,10 +37,10 @@ class Variant(NamedTuple):
 
 
 class Program(NamedTuple):
-    """function(structure, training, params, numbers, variant, *batches)"""
+    """function(static, training, params, hyperparams, variant, *batches)"""
 
     function: Callable[..., Any]
-    structure: StaticConfig
+    static: StaticConfig
     training: bool  # With dropout keys.
 
 
@@ -51,7 +51,7 @@ class Subject:
     programs: CompiledSteps
     compiled: dict[Any, Any]  # It outlives the run, and serves all of its structure.
     params: Tree
-    numbers: Hyperparams
+    hyperparams: Hyperparams
     task: Task[Any]
     random: np.random.Generator  # The same on every host, as the rows are.
     thorough: bool  # False once the structure has passed, when a few probes look at the weights of the moment.
@@ -70,9 +70,9 @@ class Subject:
         result = self._executable(program, batches)(*self._arguments(variant, batches))
         return jax.tree.map(spanning.whole, jax.block_until_ready(result))
 
-    def modes(self, function: Callable[..., Any], structure: StaticConfig, *batches: Any) -> list[Program]:
+    def modes(self, function: Callable[..., Any], static: StaticConfig, *batches: Any) -> list[Program]:
         """The function in evaluation, and in training too if that is another computation."""
-        both = [Program(function, structure, training) for training in (False, True)]
+        both = [Program(function, static, training) for training in (False, True)]
         return both[:1] if self._executable(both[0], batches) is self._executable(both[1], batches) else both
 
     def _arguments(self, variant: Variant, batches: Any) -> tuple[Any, ...]:
@@ -81,22 +81,22 @@ class Subject:
             return spanning.from_each_host(x, where)
 
         variant = Variant(np.float32(variant.strength), np.int32(variant.dither))
-        return self.params, self.numbers, *jax.tree.map(placed, (variant, *batches))
+        return self.params, self.hyperparams, *jax.tree.map(placed, (variant, *batches))
 
     def _executable(self, program: Program, batches: Any) -> Any:
         programs, key = self.programs, (program, shapes_of(batches))
         if key not in self.compiled:
-            function, structure, training = program
+            function, static, training = program
             with (
-                tracing_on(programs.mesh, structure.model.matmul_precision),
+                tracing_on(programs.mesh, static.model.matmul_precision),
                 recording_choices(dict(programs.attention_choices)),
             ):
-                jitted = jax.jit(partial(function, structure, training), out_shardings=programs.replicated)
+                jitted = jax.jit(partial(function, static, training), out_shardings=programs.replicated)
                 lowered = jitted.lower(*self._arguments(Variant(0), batches))
             same = function, key[1], lowered.out_tree, hash(lowered.as_text())
             if same not in self.compiled:
                 platform = programs.mesh.devices.flat[0].platform
-                self.compiled[same] = lowered.compile(compiler_options(platform, structure.deterministic, True))
+                self.compiled[same] = lowered.compile(compiler_options(platform, static.deterministic, True))
             self.compiled[key] = self.compiled[same]
         return self.compiled[key]
 
@@ -118,11 +118,11 @@ def row_count(batch: Features) -> int:
     return len(batch["inputs"]) if "inputs" in batch else max(len(x) for x in jax.tree.leaves(batch) if x.ndim)
 
 
-def dropout_of(structure: StaticConfig, training: bool, numbers: Hyperparams, batch: Features) -> Dropout:
-    if not (training and structure.objective.drops):
+def dropout_of(static: StaticConfig, training: bool, hyperparams: Hyperparams, batch: Features) -> Dropout:
+    if not (training and static.objective.drops):
         return Dropout()
     keys = jax.random.split(jax.random.key(0), row_count(batch))
-    return Dropout(keys, numbers["dropout"] if structure.model.dropout else None)
+    return Dropout(keys, hyperparams["dropout"] if static.model.dropout else None)
 
 
 @contextlib.contextmanager
