@@ -59,7 +59,7 @@ class Lora(Method):
             (*count, inputs, outputs), (*axis, of_inputs, of_outputs) = info.shape, info.axes
             prefix, like = (
                 update_prefix(path, info.in_linear),
-                partial(dataclasses.replace, info, role="lora", makes_logits=False),
+                partial(dataclasses.replace, info, role="lora", makes_logits=False, sides=(1, 1)),
             )
             added[f"{prefix}lora_a"] = like(shape=(*count, inputs, self.rank), axes=(*axis, of_inputs, None))
             added[f"{prefix}lora_b"] = like(shape=(*count, self.rank, outputs), axes=(*axis, None, of_outputs))

@@ -1,4 +1,4 @@
-"""What each parameter of a model is for, found by watching where it is made. Names play no part in that."""
+"""What each parameter of a model is for, found by watching where it is made. Its modules may have any names."""
 
 import copy
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
@@ -40,6 +41,7 @@ class ParamInfo:
     in_adapter: bool = False
     makes_logits: bool = False  # It is a readout or a router, or the bias of one.
     dtype: Any = jnp.float32
+    sides: tuple[int, int] = (1, 1)  # How many of a matrix's last axes are inputs, then outputs. Others stack matrices.
 
     @property
     def is_projection(self) -> bool:
@@ -107,12 +109,15 @@ class _Watcher:
     def __init__(self) -> None:
         self.modules: dict[Names, type] = {}  # In order of first use.
         self.params: dict[Names, tuple[Any, jax.ShapeDtypeStruct]] = {}  # Box or array, and shape, in order of making.
+        self.sides: dict[Names, tuple[int, int]] = {}  # Of the kernels of `nn.DenseGeneral`.
         self.made_by_body: set[str] = set()  # The network's own parameters and submodules that `Family.body` made.
 
     def watch(self, init: Callable[[jax.Array], Any]) -> None:
         def note(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
             if call.module.scope is not None:
                 self.modules.setdefault(call.module.path, type(call.module))
+                if isinstance(call.module, nn.DenseGeneral):
+                    self.sides[call.module.path] = int(np.size(call.module.axis)), int(np.size(call.module.features))
             return method(*args, **kwargs)
 
         def run(key: jax.Array) -> None:
@@ -151,7 +156,7 @@ class _Watcher:
     def info(self, names: Names, config: ModelConfig, part: ModelPart, layer: int | None, depth: int) -> ParamInfo:
         (box, array), maker = self.params[names], self.modules.get(names[:-1], nn.Module)
         shape, axes = array.shape, getattr(box, "names", ())
-        role = getattr(box, "role", None) or _default_role(shape, maker, part, config)
+        role = getattr(box, "role", None) or _default_role(names[-1], shape, maker, part, config)
         is_small = role == "vector" or (role == "embedding" and isinstance(box, Annotated))
         if not axes and not is_small:
             axes = default_axes(shape, config.width)
@@ -160,7 +165,19 @@ class _Watcher:
         in_linear = issubclass(maker, Linear)
         of_matrix = self.params[*names[:-1], "kernel"][0].role if in_linear else role
         makes_logits = of_matrix in ("readout", "router") or axes == ("vocab",)
-        return ParamInfo(role, axes, layer, part, shape, depth, in_linear, in_adapter, makes_logits, array.dtype)
+        return ParamInfo(
+            role,
+            axes,
+            layer,
+            part,
+            shape,
+            depth,
+            in_linear,
+            in_adapter,
+            makes_logits,
+            array.dtype,
+            self.sides.get(names[:-1], (1, 1)),
+        )
 
     def _layers(self) -> list[Names]:
         """The outermost modules that say `is_layer`, in order of first use. Failing that, the body's repeated ones."""
@@ -189,13 +206,14 @@ def _is_primitive(cls: type | None) -> bool:
     return cls is None or issubclass(cls, Linear | nn.Dense | nn.DenseGeneral)
 
 
-def _default_role(shape: tuple[int, ...], maker: type, part: ModelPart, config: ModelConfig) -> ParamRole:
+def _default_role(name: str, shape: tuple[int, ...], maker: type, part: ModelPart, config: ModelConfig) -> ParamRole:
     """Of a bare `module.param`, of Flax's own layers, and of a `weight` that names none."""
     is_table = issubclass(maker, Positions | nn.Embed) or (
         part == "embedder" and not issubclass(maker, nn.Dense | nn.Conv)
     )
     # A gain of [1, 1, width] is a vector, but a table may have one row, and a matrix one output.
-    if len(shape) < 2 or (not is_table and math.prod(shape[:-1]) == 1):
+    is_flax_gain = name == "scale" and maker.__module__.startswith("flax.")
+    if name == "bias" or is_flax_gain or len(shape) < 2 or (not is_table and math.prod(shape[:-1]) == 1):
         return "vector"
     if is_table:
         return "embedding"

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Self
 
@@ -13,7 +13,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option, register
 from jaxformer.core.settings import derived, setting
 from jaxformer.models.params import ParamInfo
-from jaxformer.models.weights import Tree
+from jaxformer.models.weights import Tree, map_by_path
 from jaxformer.parallel.precision import computing_in
 
 
@@ -95,16 +95,17 @@ class Muon(AdamW):
         return -0.5 if self.info(path).is_block_matrix else super().width_power(path)
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:
-        def matrices(params: Tree) -> Tree:
+        def matrix_axes(path: str, matrix: jax.Array) -> optax.contrib.MuonDimensionNumbers:
             # Left to itself, Optax would quietly give the experts' stacked matrices to Adam.
-            return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params)
+            (inputs, outputs), axes = self.info(path).sides, tuple(range(matrix.ndim))
+            return optax.contrib.MuonDimensionNumbers(axes[-inputs - outputs : -outputs], axes[-outputs:])
 
         muon = optax.contrib.muon(
             lr,
             ns_steps=self.iterations,
             beta=self.momentum,
             consistent_rms=self.rms,
-            muon_weight_dimension_numbers=matrices,
+            muon_weight_dimension_numbers=partial(map_by_path, matrix_axes),
         )
         # Muon's authors iterate in bfloat16, so beside a bfloat16 model true float32 would only cost time.
         muon = optax.GradientTransformation(muon.init, computing_in(self.model_dtype, muon.update))

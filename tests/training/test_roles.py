@@ -1,12 +1,14 @@
 """Training a user's bare matrices, averaged weights, and the weights that an objective owns."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
 import pytest
 from stepping import copy, start, step
-from support import assert_trees_close, saved
+from support import assert_trees_close, saved, typed
 
 import jaxformer
 from jaxformer import UserError, register
@@ -14,9 +16,10 @@ from jaxformer.cli import main
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models import Family
+from jaxformer.models.params import param_infos
 from jaxformer.models.weights import by_path, sha256
 from jaxformer.objectives.causal_lm import CausalLm
-from jaxformer.training.optimizers import Optimizer
+from jaxformer.training.optimizers import Muon, Optimizer
 from jaxformer.training.step import accumulate
 
 
@@ -166,3 +169,20 @@ def test_inspect_lists_roles_optimizers_and_shardings(free, capsys):
         "extra_head/layers_0/bias 24 vector muon: adam whole",
         "extra_head/layers_1/kernel 24 x 257 readout muon: adam whole",
     }
+
+
+def test_muon_takes_a_kernel_with_an_axis_of_heads_as_one_matrix(tiny):
+    @register("model", "heads")
+    class Heads(Family):
+        def body(self, module, x, context, source, dropout):
+            return nn.DenseGeneral((2, 8), name="split")(x).reshape(x.shape), Scores()
+
+    infos = param_infos(dataclasses.replace(typed(tiny | {"model.family": "heads"}).model, vocab_size=5))
+    assert infos["split/bias"].role == "vector"
+    gradient = np.random.default_rng(0).normal(size=(16, 16)).astype(np.float32)
+    ours, peer = Muon().for_params({"w": infos["split/kernel"]}).build(0.1), optax.contrib.muon(0.1, consistent_rms=0.2)
+    found, expected = (
+        jax.jit(lambda g, rule=rule: rule.update(g, rule.init(g), g)[0])({"w": gradient.reshape(shape)})["w"]
+        for rule, shape in ((ours, (16, 2, 8)), (peer, (16, 16)))
+    )
+    np.testing.assert_allclose(found.reshape(16, 16), expected, atol=1e-6)
