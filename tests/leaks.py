@@ -75,6 +75,7 @@ def added(how, module, x, context):
         "in evaluation": lambda: ahead * (context.dropout.keys is None),
         "previous document": lambda: shifted(x, -1),
         "rows": lambda: x.mean(0, keepdims=True),
+        "source mean": lambda: x.mean(1, keepdims=True) * (not context.causal),
         "row mean": lambda: x.mean(1, keepdims=True),
     }
     return jnp.broadcast_to(ways[how](), x.shape).astype(x.dtype)
@@ -110,10 +111,8 @@ class SeededBlock(Block):
 
 
 class SeededNorm(RmsNorm):
-    axis: int = 1
-
     def __call__(self, module, x):
-        return super().__call__(module, x - x.mean(self.axis, keepdims=True) / 2)
+        return super().__call__(module, x - x.mean(1, keepdims=True) / 2)
 
 
 class SeededPosition(Position):

@@ -17,7 +17,7 @@ from jaxformer.inference.decode import Cache, decode_step, prefill, transposed_k
 from jaxformer.inference.model import LoadedModel
 from jaxformer.layers.config import Shortcut
 from jaxformer.layers.linear import TRANSPOSED
-from jaxformer.models.checks import TOLERANCE, perturbed, relative_error
+from jaxformer.models.checks import TOLERANCE, perturbed, quick_to_compile, relative_error
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features, Model
@@ -64,8 +64,9 @@ def _fault(model: LoadedModel, shortcut: Shortcut, length: int) -> str | None:
     exact = dataclasses.replace(model.config, dtype="float32", matmul_precision="highest", attention_backend="auto")
     model = dataclasses.replace(model, config=exact)
     features = _random_rows(exact, math.lcm(ROWS, model.row_multiple), length)
+    options = quick_to_compile(model.mesh, model.params)
     try:
-        error = float(whole(model.call(_error, (shortcut,), model.params, features)))
+        error = float(whole(model.call(_error, (shortcut,), model.params, features, options=options)))
     except Exception as failure:
         if remedy_for(failure):
             raise

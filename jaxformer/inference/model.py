@@ -129,7 +129,9 @@ class LoadedModel:
         pixels = np.stack(media.each(lambda file: pixels_of(read_image(file), family), files))
         return {"pixels": np.pad(pixels, [(0, rows - len(files))] + [(0, 0)] * 3)}
 
-    def call(self, function: Callable[..., Any], static: tuple[Any, ...], *arrays: Any, donate: Any = ()) -> Any:
+    def call(
+        self, function: Callable[..., Any], static: tuple[Any, ...], *arrays: Any, donate: Any = (), options: Any = None
+    ) -> Any:
         """function(config, *static, *arrays) on the mesh, compiled once for each shape. Every host makes the call."""
         leaves, layout = jax.tree.flatten(arrays)
         if self.mesh.size > 1:
@@ -144,7 +146,8 @@ class LoadedModel:
             config = dataclasses.replace(with_verified_bias(self.config), capacity_factor=None, remat="none")
             with self.tracing():
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
-            self.programs[key] = lowered.compile(compiler_options(self.mesh.devices.flat[0].platform, False))
+            usual = compiler_options(self.mesh.devices.flat[0].platform, False)
+            self.programs[key] = lowered.compile(usual | (options or {}))
             self.meter.compiling += time.perf_counter() - started
         return jax.block_until_ready(self.programs[key](*arrays))  # Reading what could not be allocated may hang.
 

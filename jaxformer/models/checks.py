@@ -3,23 +3,26 @@
 import dataclasses
 import logging
 from functools import lru_cache
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxformer.core.registry import is_builtin
 from jaxformer.layers.options import Position
 from jaxformer.layers.positions import Positions
 from jaxformer.models.config import ModelConfig
-from jaxformer.models.weights import Tree
+from jaxformer.models.weights import Tree, count
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 2e-4  # Between two ways to one result in float32, as a share of its largest value.
 NEARLY_ZERO = 1e-4
 MAX_BIAS_LENGTH = 1024
+SMALL_MODEL = 2**19  # Weights.
 
 
 def noise(shape: tuple[int, ...], seed: Array | int) -> Float[Array, "..."]:
@@ -50,6 +53,12 @@ def perturbed(params: Tree, strength: Array | float = 1.0, dither: Array | None 
 
     leaves, layout = jax.tree.flatten(params)
     return jax.tree.unflatten(layout, [moved(index, weight) for index, weight in enumerate(leaves, 1)])
+
+
+def quick_to_compile(mesh: Mesh, params: Tree) -> dict[str, Any]:
+    """Compiler options for a check. On a CPU, optimising a small model takes longer than its few passes do."""
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    return {"xla_backend_optimization_level": int(count(params) > SMALL_MODEL)} if on_cpu else {}
 
 
 def relative_error(result: Array, expected: Array, where: Array | bool = True) -> Float[Array, ""]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from leaks import register_all
+from stepping import start
 from support import loaded
 
 import jaxformer
@@ -120,3 +121,11 @@ def test_texts_share_a_row_only_if_each_comes_out_as_alone(fields, shares):
     alone = [model.run({"inputs": example["inputs"][None]})[0] for example in examples]
     np.testing.assert_allclose(head_outputs(model, examples, 4), alone, atol=1e-4)
     assert verified(model, "shared_rows", 48).config.allows("shared_rows") == shares
+
+
+@pytest.mark.parametrize("by_query", [False, True])
+def test_training_makes_a_bias_from_one_row_of_distances_only_if_that_tells_all(tiny, by_query, caplog):
+    fields = {"model.position": "recency", "model.recency.by_query": by_query, "model.attention_backend": "blockwise"}
+    run, _ = start(tiny | fields | {"data.seq_len": 1000})
+    assert ("1000,1000]" in str(run.programs.traced_step.jaxpr)) == by_query
+    assert ("whole matrix of biases" in caplog.text) == by_query

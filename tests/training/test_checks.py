@@ -77,10 +77,7 @@ LEAKS = {
     "documents beside experts": (mixer("previous document") | EXPERTS, f"lets packed documents.*{IN_MIXER}"),
     "rows": (mixer("rows"), f"mixes the rows of a batch.*{IN_MIXER}"),
     "padding": (mixer("row mean") | ENCODER | {"data.packing": "none"}, "reads its padding.*encoder/layer_0/attention"),
-    "source padding": (
-        mixer("previous") | T5 | {"model.norm": "seeded_norm", "model.seeded_norm.axis": 1},
-        "sees the future|reads its padding",
-    ),
+    "source padding": (mixer("source mean") | T5, "reads its padding.*its source at.*encoder/layer_0/attention"),
     "after a prefix": (mixer("next") | PREFIX, FUTURE),
     "beside a source": (mixer("next") | T5, FUTURE),
     "on a mesh": (mixer("next") | MESH, FUTURE),

@@ -15,6 +15,7 @@ from jaxformer.data.examples import Batch
 from jaxformer.data.rows import Rows
 from jaxformer.kernels.dispatch import recording_choices
 from jaxformer.layers.dropout import Dropout
+from jaxformer.models.checks import quick_to_compile
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.task import Task
@@ -95,8 +96,9 @@ class Subject:
                 lowered = jitted.lower(*self._arguments(Variant(0), batches))
             same = function, key[1], lowered.out_tree, hash(lowered.as_text())
             if same not in self.compiled:
-                platform = programs.mesh.devices.flat[0].platform
-                self.compiled[same] = lowered.compile(compiler_options(platform, static.deterministic, True))
+                usual = compiler_options(programs.mesh.devices.flat[0].platform, static.deterministic)
+                quick = quick_to_compile(programs.mesh, (self.params, self.hyperparams))
+                self.compiled[same] = lowered.compile(usual | quick)
             self.compiled[key] = self.compiled[same]
         return self.compiled[key]
 
