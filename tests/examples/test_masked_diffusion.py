@@ -1,4 +1,5 @@
 import itertools
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,10 +68,11 @@ def test_with_exact_conditionals_the_sampler_draws_from_the_joint_distribution()
     assert p_value(1) < 1e-6  # One step draws the two tokens independently.
 
 
+@pytest.mark.slow
 def test_a_run_generates_what_it_memorised_with_no_flag(tiny, forget_imports):
-    texts = ["the cat sat", "a dog ran off"]
+    texts = ["the cat sat up", "a dog ran away"]
     Path("train.txt").write_text("\n".join(texts * 20))
-    Path("asked.jsonl").write_text('{"source": "the", "target": "cat sat"}\n{"source": "a d", "target": "og ran off"}')
+    Path("asked.jsonl").write_text("\n".join(json.dumps({"source": text[:3], "target": text[3:]}) for text in texts))
     fields = {"imports": [str(EXAMPLE)], "objective.name": "masked_diffusion", "model.family": "encoder"}
     fields |= {"data.train": ["train.txt"], "data.eval": ["train.txt"], "data.packing": "none", "log.every": 100}
     fields |= {"model.position": "learned", "model.width": 32, "train.steps": 300, "train.batch_size": 16}
@@ -83,8 +85,8 @@ def test_a_run_generates_what_it_memorised_with_no_flag(tiny, forget_imports):
     overrides = {"decode.unmask.steps": 4, "mesh.data": 1}
     generated = jaxformer.generate("run", ["the", "a d"], temperature=0, max_new_tokens=12, overrides=overrides)
     assert [(each["text"], each["stop_reason"]) for each in generated["outputs"]] == [
-        (" cat sat", "eos"),
-        ("og ran off", "eos"),
+        (" cat sat up", "eos"),
+        ("og ran away", "eos"),
     ]
     assert generated["cost"]["tokens"] == 4 * 2 * 16  # Steps x rows x length.
     with pytest.raises(UserError, match="autoregressive"):
