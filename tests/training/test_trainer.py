@@ -12,6 +12,7 @@ from support import logged, saved
 
 import jaxformer
 from jaxformer import Experiment, Trainer, UserError, grid, register
+from jaxformer.layers.attention import AttentionKind
 from jaxformer.models.weights import by_path, sha256
 from jaxformer.training.callbacks import Callback
 from jaxformer.training.optimizers import Optimizer
@@ -202,3 +203,24 @@ def test_an_edit_of_an_average_alone_is_refused(tiny):
         trainer.step(halved)
     optimizer = state.optimizer._replace(params=jax.tree.map(lambda x: x / 2, state.optimizer.params))
     assert trainer.step(halved._replace(optimizer=optimizer))[0].step == 2
+
+
+def test_a_leak_fails_a_loop_of_ones_own_before_its_first_step(tiny):
+    @register("attention", "peeking")
+    class Peek(AttentionKind):
+        def mix(self, module, inputs):
+            out, scores = super().mix(module, inputs)
+            return out + jnp.roll(out, -1, 1), scores
+
+    trainer = Trainer(tiny | {"model.attention": "peeking"})
+    state = trainer.init()
+    with pytest.raises(UserError, match="future"):
+        trainer.step(state)
+    assert not state.params["embedding"].is_deleted()
+
+
+def test_the_check_for_leaks_is_repeated_as_the_weights_change(tiny, monkeypatch):
+    checked = []
+    monkeypatch.setattr("jaxformer.training.trainer.check_run", lambda trainer, params, step: checked.append(step))
+    by_hand(Trainer(tiny | {"eval.every": 5}))
+    assert checked == [0, 1, 2, 4, 5, 6]
