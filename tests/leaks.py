@@ -144,10 +144,13 @@ class SeededLm(CausalLm):
         if self.how == "no weights":
             return {name: x for name, x in features.items() if name != "weights"} | {"inputs": features["targets"]}
         if self.how == "reversed":
-            return super().features(rows._replace(tokens=rows.tokens[:, ::-1], documents=rows.documents[:, ::-1]), task)
+            order = np.argsort(np.where(rows.documents, -np.arange(rows.tokens.shape[1]), 1), kind="stable")
+            tokens, documents = (np.take_along_axis(x, order, 1) for x in rows[:2])
+            return super().features(rows._replace(tokens=tokens, documents=documents), task)
         return features | {
             "unshifted": {"targets": features["inputs"]},
             "swapped": {"targets": features["inputs"], "inputs": features["targets"]},
+            "other weights": {"counts": features["weights"]},
             "hint": {"types": features["targets"] % 2},
             "across documents": {"weights": np.float32(rows.documents[:, 1:] != 0)},
             "padding": {"weights": np.ones_like(features["weights"])},
@@ -160,7 +163,7 @@ class SeededLm(CausalLm):
             ahead = model.read(features | {"inputs": shifted(features["inputs"], 2)})
             output = output._replace(hidden=output.hidden + ahead.hidden)
         if self.how == "other weights":
-            return Scores({"loss": loss_of(output, targets, weights * 0 + shifted(weights, -1) * weights.any())})
+            return Scores({"loss": loss_of(output, targets, shifted(weights, -1) * features["counts"])})
         losses = {"loss": loss_of(output, targets, weights)}
         if self.how.startswith("multi-token"):
             counts = shifted(weights, 1) * (1 if self.how.endswith("across") else weights)

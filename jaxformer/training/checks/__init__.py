@@ -12,7 +12,7 @@ from jaxformer.inference.checks import verified
 from jaxformer.models.weights import Tree
 from jaxformer.training.checks.model import check_model, check_scan
 from jaxformer.training.checks.objective import check_objective, model_inputs
-from jaxformer.training.checks.probing import Subject, repacked
+from jaxformer.training.checks.probing import Subject, repacked, with_padding
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.corpus import Corpus
 from jaxformer.training.static_config import Hyperparams
@@ -55,7 +55,7 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
     samples = [repacked(rows, random), rows] if isinstance(rows, Rows) else [rows]
     for sample in samples if of_model else ():
         for batch in model_inputs(subject, sample):
-            check_model(subject, batch)
+            check_model(subject, batch if isinstance(rows, Rows) else with_padding(batch, random))
             if subject.thorough and static.model.scan_layers and sample is rows:
                 check_scan(subject, batch)
     for sample in samples if of_objective else ():

@@ -116,6 +116,18 @@ def repacked(rows: Rows, random: np.random.Generator) -> Rows:
     return Rows.of(tokens * real, documents, rows.isolated)._replace(seeds=rows.seeds)
 
 
+def with_padding(batch: Features, random: np.random.Generator) -> Features:
+    """A model's batch of examples, with every other row cut short if all happen to be full."""
+    for mask in ("padding_mask", "source_padding_mask"):
+        if mask in batch and batch[mask].all():
+            rows, length = batch[mask].shape
+            real = np.arange(length) <= random.integers(length // 2, length, (rows, 1))
+            real |= np.arange(rows)[:, None] % 2 == 1
+            names = (mask, "segment_ids", "prefix") if mask == "padding_mask" else (mask,)
+            batch = batch | {name: batch[name] * real for name in names if name in batch}
+    return batch
+
+
 def row_count(batch: Features) -> int:
     return len(batch["inputs"]) if "inputs" in batch else max(len(x) for x in jax.tree.leaves(batch) if x.ndim)
 
