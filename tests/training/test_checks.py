@@ -144,7 +144,7 @@ def test_what_only_looks_like_a_leak_passes(tiny, fields):
         ("classify", {"objective.name": "telling_classify"}, SHOWN),
         ("classify", part("model.mlp", "seeded_mlp", "row mean"), "reads its padding.*encoder/layer_0/feed_forward"),
         ("vision_language", mixer("next"), "sees the future"),
-        ("vit", mixer("rows"), "mixes the rows"),
+        ("vit", mixer("rows") | {"model.num_layers": 2}, "mixes the rows"),
     ],
 )
 @pytest.mark.sampled(2)
