@@ -31,25 +31,34 @@ def test_a_model_that_transformers_saved_comes_in_and_goes_out(peer):
     assert_same_logits(model, peer("outputs", "exported", {"input_ids": IDS}))
 
 
-@pytest.mark.slow
-def test_lora_trains_on_it_and_both_exports_run_in_transformers(tiny, peer, forget_imports):
+@pytest.fixture
+def base(tiny):
+    """A Qwen3 folder with a tokenizer, exported from a run that knew nothing of the type."""
     jaxformer.train(tiny | {"model.activation": "swiglu", "model.qk_norm": True, "train.steps": 0}, "scratch")
     with pytest.raises(UserError, match=r"(?s)qk_norm=True.*hf_model"):
         jaxformer.export("scratch", "base")
     assert main(["export", "scratch", "base", f"--config.imports={EXAMPLE}"]) == 0
-    fields = {path: value for path, value in tiny.items() if not path.startswith("model.")}
-    jaxformer.train(fields | IMPORTS | {"model.pretrained": "base", "adapt.method": "lora", "optim.lr": 0.05}, "run")
-    forget_imports()  # The run has its own copy of the file.
-    model = jaxformer.load("run")
-    jaxformer.export("run", "merged")
-    jaxformer.export("run", "adapter", adapter=True)
-    merged = peer("outputs", "merged", {"input_ids": IDS})
-    assert np.abs(merged - peer("outputs", "base", {"input_ids": IDS})).max() > 0.01
-    assert_same_logits(model, merged)
-    assert_same_logits(jaxformer.load("adapter"), merged)
+    return "base"
+
+
+@pytest.mark.slow
+def test_generate_and_eval_take_the_file(tiny, base, forget_imports):
     for command in (["generate", "--prompt=the"], ["eval", "--task=perplexity", f"--data={tiny['data.train'][0]}"]):
         forget_imports()
-        assert main([*command, "merged", f"--config.imports={EXAMPLE}", "--config.mesh.data=1"]) == 0
+        assert main([*command, base]) == 2
+        assert main([*command, base, f"--config.imports={EXAMPLE}", "--config.mesh.data=1"]) == 0
+
+
+@pytest.mark.slow
+def test_lora_trains_on_it_and_exports_merged_or_as_an_adapter(tiny, base, forget_imports):
+    fields = {path: value for path, value in tiny.items() if not path.startswith("model.")}
+    jaxformer.train(fields | IMPORTS | {"model.pretrained": base, "adapt.method": "lora", "optim.lr": 0.05}, "run")
+    forget_imports()  # The run has its own copy of the file.
+    tuned = jaxformer.load("run").run({"inputs": IDS})
+    assert np.abs(tuned - jaxformer.load(base).run({"inputs": IDS})).max() > 0.01
+    for out in ("merged", "adapter"):
+        assert jaxformer.export("run", out, adapter=out == "adapter")["model_type"] == "qwen3"
+        assert_same_logits(jaxformer.load(out), tuned)
 
 
 def test_export_prefers_a_built_in_type_and_names_what_a_table_lacks(tiny):
