@@ -1,5 +1,8 @@
 """A step's FLOPs against closed forms. Nothing here is compiled."""
 
+import json
+from pathlib import Path
+
 import pytest
 from support import prose, tiny_fields
 from tasks import write
@@ -97,6 +100,10 @@ def other_model(tmp_path_factory):
     (folder / "lines.txt").write_text("\n".join(prose(40)))
     jaxformer.train(tiny_fields(folder / "lines.txt") | {"train.steps": 0}, folder / "run")
     return str(folder / "run")
+
+
+def test_a_manifest_has_the_count(other_model):
+    assert json.loads(Path(other_model, "manifest.json").read_text())["flops_per_step"] == 6 * ROWS * (LAYER + HEAD)
 
 
 def test_a_teacher_and_a_reference_count_their_forward_passes(fields, other_model):
