@@ -151,6 +151,7 @@ class SeededLm(CausalLm):
             "unshifted": {"targets": features["inputs"]},
             "swapped": {"targets": features["inputs"], "inputs": features["targets"]},
             "other weights": {"counts": features["weights"]},
+            "unseeded": {"weights": features["weights"] * np.random.default_rng().random(dtype=np.float32)},
             "hint": {"types": features["targets"] % 2},
             "across documents": {"weights": np.float32(rows.documents[:, 1:] != 0)},
             "padding": {"weights": np.ones_like(features["weights"])},

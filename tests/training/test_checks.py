@@ -97,6 +97,7 @@ LEAKS = {
     "prediction": ({"objective.name": "peeking_lm"}, SHOWN),
     **{how: (objective(how), "meet in its term 'loss'") for how in ("no segments", "across documents")},
     "second target": (objective("multi-token across"), "meet in its term 'second'"),
+    "unseeded": (objective("unseeded"), "makes another feature 'weights' each time"),
     "weighted padding": (objective("padding"), "depends on the tokens in the padding"),
     "micro-batches": (objective("batch variance") | {"train.microbatches": 2}, "micro-batches would change"),
     "unmasked diffusion": (

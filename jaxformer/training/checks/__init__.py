@@ -60,12 +60,8 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
                 check_scan(subject, batch)
     for sample in samples if of_objective else ():
         check_objective(subject, sample)
-    if (
-        subject.thorough and static.model.is_autoregressive
-    ):  # The other shortcuts are verified when they are first needed.
-        verified(
-            run.validation.model(variables(static, params, run.hyperparams)),
-            "kv_cache",
-            static.model.max_positions or 0,
-        )
+    # The other shortcuts are verified when they are first needed.
+    if subject.thorough and static.model.is_autoregressive:
+        model = run.validation.model(variables(static, params, run.hyperparams))
+        verified(model, "kv_cache", model.usual_tokens)
     kept["passed"] = True

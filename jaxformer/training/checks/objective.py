@@ -53,6 +53,13 @@ def model_inputs(subject: Subject, rows: Rows | Batch) -> list[Features]:
 def check_objective(subject: Subject, rows: Rows | Batch) -> None:
     static, config, features = subject.programs.static, subject.task.config, subject.features(rows)
     objective = config.objective.name
+    again = subject.features(rows)
+    if unrepeatable := [name for name, x in features.items() if not np.array_equal(x, again[name], equal_nan=True)]:
+        raise UserError(
+            f"objective.name={objective.option_name} makes another feature {unrepeatable[0]!r} each time from the same"
+            " rows, so its run could not be checked, resumed or repeated. Draw random numbers from each row's own"
+            " generator, which rows.each() gives."
+        )
     for program in subject.modes(_terms, _without_capacity(static), features, features):
         checks = _Checks(subject, program, rows, features)
         if not objective.sees_targets:
