@@ -1,4 +1,4 @@
-"""Ways to ask. Each gives a list of arms, so they are joined with + and crossed with `product`."""
+"""Grids, ablations and searches. Each gives a list of arms, so they are joined with + and crossed with `product`."""
 
 import itertools
 import math
@@ -16,15 +16,15 @@ MAX_TRIALS = 10_000
 NAME = "name"  # An arm's key for what reports call it. It is no config field.
 
 Arms = list[dict[str, Any]]
-Axes = Mapping[str, Iterable[Any]]
+AxisValues = Mapping[str, Iterable[Any]]
 
 
-def grid(axes: Axes) -> Arms:
+def grid(axes: AxisValues) -> Arms:
     """Every combination of the axes' values. The last axis varies fastest."""
     return product(*([{path: value} for value in values] for path, values in _lists(axes).items()))
 
 
-def zipped(axes: Axes) -> Arms:
+def zipped(axes: AxisValues) -> Arms:
     """The axes' first values together, then their second, and so on."""
     lists = _lists(axes)
     if len(set(map(len, lists.values()))) > 1:
@@ -40,7 +40,7 @@ def named(arms: Mapping[str, Mapping[str, Any]]) -> Arms:
     return [{NAME: str(name), **arm} for name, arm in arms.items()]
 
 
-def one_at_a_time(axes: Axes) -> Arms:
+def one_at_a_time(axes: AxisValues) -> Arms:
     """The config as it is, then each value of each axis alone. List only values that the config does not have."""
     return [{}, *({path: value} for path, values in _lists(axes).items() for value in values)]
 
@@ -52,7 +52,7 @@ def leave_one_out(changes: Mapping[str, Any]) -> Arms:
         for name, value in changes.items()
     }
     without = {f"without {name}": [part for part in parts.values() if part is not parts[name]] for name in parts}
-    return named({name: _joined(own) for name, own in ({"all": list(parts.values())} | without).items()})
+    return named({name: _joined(kept) for name, kept in ({"all": list(parts.values())} | without).items()})
 
 
 def product(*lists: Iterable[Mapping[str, Any]]) -> Arms:
@@ -92,14 +92,14 @@ def search(axes: Mapping[str, Range | Iterable[Any]], count: int, seed: int = 0)
     if not axes or not isinstance(count, int) or count < 1:
         raise UserError(f"A search needs an axis and a count of at least 1, not {count!r}.")
     check_size(count)
-    choices = _lists({path: own for path, own in axes.items() if not isinstance(own, Range)})
+    choices = _lists({path: axis for path, axis in axes.items() if not isinstance(axis, Range)})
     # The plain sequence with its bits flipped, since SciPy's own scrambling may change between its versions.
     points = qmc.Sobol(len(axes), scramble=False).random_base2(math.ceil(math.log2(count)))[:count]
     shares = ((points * 2**30).astype(np.int64) ^ np.random.default_rng(seed).integers(2**30, size=len(axes))) / 2**30
     arms = (
         {
-            path: own.at(share) if isinstance(own, Range) else choices[path][int(share * len(choices[path]))]
-            for (path, own), share in zip(axes.items(), point, strict=True)
+            path: axis.at(share) if isinstance(axis, Range) else choices[path][int(share * len(choices[path]))]
+            for (path, axis), share in zip(axes.items(), point, strict=True)
         }
         for point in shares.tolist()
     )
@@ -123,7 +123,7 @@ def labels(arms: Sequence[Flat], names: Sequence[str | None]) -> list[str]:
         counts[name] += 1
         for path, value in arm.items():
             values[name, path].append(repr(value))
-    common = {key for key, own in values.items() if len(own) == counts[key[0]] and len(set(own)) == 1}
+    common = {key for key, seen in values.items() if len(seen) == counts[key[0]] and len(set(seen)) == 1}
     return [
         ", ".join([name, *(f"{path}={x}" for path, x in arm.items() if (name, path) not in common)])
         if name
@@ -132,7 +132,7 @@ def labels(arms: Sequence[Flat], names: Sequence[str | None]) -> list[str]:
     ]
 
 
-def _lists(axes: Axes) -> dict[str, list[Any]]:
+def _lists(axes: AxisValues) -> dict[str, list[Any]]:
     if not isinstance(axes, Mapping):
         raise UserError(f'Axes are a dict, such as {{"optim.lr": [1e-3, 3e-3]}}, not {axes!r}.')
     lists = {}

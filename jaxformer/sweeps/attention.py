@@ -23,7 +23,7 @@ def rankings(workdir: Path, requests: Mapping[str, AttentionRequest], device: An
         found = first_use.rankings({kind: requests[kind] for kind, key in keys.items() if key not in known}, device)
         with storage.owning_when_free(workdir):
             everything = storage.read_json(path) or {}  # Another launcher may have been faster.
-            stored = {keys[kind]: own for kind, own in found.items()} | known | everything.get(device_kind, {})
+            stored = {keys[kind]: choice for kind, choice in found.items()} | known | everything.get(device_kind, {})
             storage.write_json(path, everything | {device_kind: stored})
     return {kind: stored[key] for kind, key in keys.items()}
 
@@ -34,7 +34,7 @@ def _key(kind: str, setting: str) -> str:
 
 
 def _of_trials(workdir: Path, device_kind: str) -> Rankings:
-    """What was taken in the trials that are older than the file."""
+    """The backends of trials that ran before attention.json existed."""
     found: Rankings = {}
     for folder in (RunFolder(child) for child in storage.children(workdir) if child.is_dir()):
         manifest, config = folder.manifest(), folder.config()

@@ -43,16 +43,18 @@ def read_benchmarks(plan: Plan) -> Benchmarks:
     return benchmarks
 
 
-class Subject(NamedTuple):
+class ModelToScore(NamedTuple):
     """Weights to score."""
 
     model: Callable[[], LoadedModel]
-    weights: str  # It changes whenever they do.
+    weights: str  # A digest that changes whenever the weights do.
     under: str  # Where in the sweep's folder their evaluations go.
 
     def folders(self, benchmarks: Benchmarks) -> dict[str, str]:
-        """Each is named by all that decides it, so only what is new or changed is scored."""
-        return {name: f"{self.under}/{name_for(name, identity(own, self.weights))}" for name, own in benchmarks.items()}
+        """Each benchmark's folder, named by all that decides its result, so only what is new or changed is scored."""
+        return {
+            name: f"{self.under}/{name_for(name, identity(each, self.weights))}" for name, each in benchmarks.items()
+        }
 
     def score(self, benchmarks: Benchmarks, workdir: Path) -> dict[str, str]:
         model, folders = cache(self.model), self.folders(benchmarks)
@@ -66,21 +68,21 @@ class Subject(NamedTuple):
         return folders
 
 
-def trained(trial: Trial, workdir: Path, result: RunResult) -> Subject:
+def trained(trial: Trial, workdir: Path, result: RunResult) -> ModelToScore:
     mesh = {f"mesh.{name}": size for name, size in vars(trial.config.mesh).items()}
     folder = RunFolder(workdir / trial.name)
 
     def as_trained() -> LoadedModel:
         return load(folder.path, mesh | {"model.dtype": (folder.config() or {})["model.dtype"]})
 
-    return Subject(as_trained, result.params_sha256 or "", f"{trial.name}/evaluations")
+    return ModelToScore(as_trained, result.params_sha256 or "", f"{trial.name}/evaluations")
 
 
-def untrained(trial: Trial, workdir: Path, data: str) -> Subject:
+def untrained(trial: Trial, workdir: Path, data: str) -> ModelToScore:
     """`data` is a digest of the trial's data and source."""
     opened = within(trial.opened, workdir)
     weights = record.digest([trial.name, data, opened.identities(trial.config.cache)])
-    return Subject(lambda: _as_it_starts(Trainer(trial.config, opened=opened)), weights, "untrained")
+    return ModelToScore(lambda: _as_it_starts(Trainer(trial.config, opened=opened)), weights, "untrained")
 
 
 def first_of_each_base(plan: Plan) -> list[Trial]:
@@ -93,7 +95,7 @@ def first_of_each_base(plan: Plan) -> list[Trial]:
 
 
 def _as_it_starts(trainer: Trainer) -> LoadedModel:
-    """A pretrained model is asked as it was trained to be, not as its trials will be."""
+    """The model before training. A pretrained one keeps its original input format, and not its trials'."""
     config, base = trainer.config, trainer.opened.base
     as_it_was = base and base.weights and not base.lacks and base.head == config.model.head
     if base and as_it_was and freezes(config.adapt):  # A prompt, a prefix or quantising would change it already.

@@ -49,7 +49,7 @@ class Budget:
 
     @property
     def tokens(self) -> int:
-        """With padding."""
+        """The tokens trained on, padding included."""
         config = self.trial.config
         return config.train.steps * config.train.batch_size * config.objective.name.lengths(config).tokens
 
@@ -84,7 +84,7 @@ class Budget:
 
 @lru_cache(64)
 def _shared(static: StaticConfig) -> StaticConfig:
-    """One object for equal structures, since each object traces the model to find its layout."""
+    """Shares one object among equal static configs, since each object traces the model to find its layout."""
     return static
 
 

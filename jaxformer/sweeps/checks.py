@@ -42,10 +42,12 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
     hosts.run_on_main(check_folder, plan, workdir)
     if any(trial.config.log.wandb for trial in plan.kinds.values()):
         from_extra("wandb", "wandb")
-    names = [f"{name}/{own}" for name, evaluation in benchmarks.items() for own in evaluation.task.metrics]
+    names = [f"{name}/{each}" for name, evaluation in benchmarks.items() for each in evaluation.task.metrics]
     if (of_benchmark := metric.partition("/")[0] in benchmarks) and metric not in names:
         raise UserError(f"No benchmark has the metric {metric}. They have: {', '.join(names)}.")
-    needed = [metric] * (not of_benchmark) + [chooser(metric, True)[0]] * bool(plan.experiment.tuned)
+    needed = [] if of_benchmark else [metric]
+    if plan.experiment.tuned:
+        needed.append(chooser(metric, True)[0])
 
     present = set(hosts.run_on_main(lambda: [child.name for child in storage.children(workdir)]))
     begun: dict[str, list[Any]] = {kind: [] for kind in plan.kinds}
@@ -64,8 +66,8 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
             if all(checked.decisions[trial.name].action != "answer" for trial in begun[kind]):
                 _check_step(trainer, [] if first.stage else needed, f"checking {first.name}")
     for trial in plan.trials if on_change == "keep" else ():
-        own, *stages = (checked.decisions.get(each.name, Decision("start")) for each in (trial, *trial.stages))
-        if own.action == "start" and any(stage.stale for stage in stages):
+        decision, *stages = (checked.decisions.get(each.name, Decision("start")) for each in (trial, *trial.stages))
+        if decision.action == "start" and any(stage.stale for stage in stages):
             raise UserError("A new trial cannot start from a stage that is out of date. Use --on_change=rerun.")
     if checked.directions[metric] is None:
         raise UserError(f"Nothing says which way {metric} is better. Set higher_is_better in the Experiment.")
@@ -75,20 +77,22 @@ def check(plan: Plan, workdir: Path, on_change: OnChange, benchmarks: Benchmarks
 
 
 def _warn_of_scales(plan: Plan, checked: Checked) -> None:
-    """What the report would say only once the compute is spent."""
+    """Warns of arms that cannot be compared with the baseline, before any compute is spent on them."""
     metric, firsts = plan.experiment.metric, [trial for trial in plan.kinds.values() if not trial.stage]
-    baseline, *others = (
-        Arm({}, [Outcome(Path(), 0, RunResult("pending"), checked.manifests[own.kind], record.to_flat(own.config))])
-        for own in firsts
+    baseline, *variants = (
+        Arm({}, [Outcome(Path(), 0, RunResult("pending"), checked.manifests[first.kind], record.to_flat(first.config))])
+        for first in firsts
     )
-    for trial, arm in zip(firsts[1:], others, strict=True):
+    for trial, arm in zip(firsts[1:], variants, strict=True):
         if trial.name not in checked.decisions and (why := obstacle_between(baseline, arm, metric)):
             logger.warning("Arm %s will get no verdict on %s: %s.", plan.labels[trial.arm], metric, why)
 
 
 def _directions(plan: Plan, benchmarks: Benchmarks) -> dict[str, bool | None]:
-    """The sweep's folder keeps them, since a report does not import the user's tasks."""
-    tasks = [(part, own.config.eval.task) for own in plan.kinds.values() if not own.stage for part in ("eval", "test")]
+    """Whether higher is better, by metric. It is stored, since a report does not import the user's tasks."""
+    tasks = [
+        (part, trial.config.eval.task) for trial in plan.kinds.values() if not trial.stage for part in ("eval", "test")
+    ]
     tasks += [(name, evaluation.task) for name, evaluation in benchmarks.items()]
     found = {f"{part}/{name}": rises for part, task in tasks for name, rises in task.metrics.items()}
     for trial in plan.kinds.values():
@@ -129,7 +133,7 @@ def check_folder(plan: Plan, workdir: Path) -> dict[str, Any] | None:
             raise UserError(f"{workdir} holds a report.html that belongs to no sweep. Choose another --workdir.")
         return None
     # Arms and seeds may come and go, as long as the sweep is still about the same runs.
-    swept = {path for arm in (*plan.arms, *(own["overrides"] for own in stored["arms"])) for path in arm}
+    swept = {path for arm in (*plan.arms, *(entry["overrides"] for entry in stored["arms"])) for path in arm}
     deciding = record.deciding(plan.base).keys() - swept
     changed = {path: pair for path, pair in record.changes(stored["base"], plan.base).items() if path in deciding}
     if changed and not any(entry["name"] in plan.by_name for entry in stored["trials"]):

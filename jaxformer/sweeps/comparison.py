@@ -28,13 +28,13 @@ def compare(results: Results) -> dict[str, Any]:
     scores = [arm.scores(metric) for arm in results.arms]
     obstacles = [obstacle_between(baseline, arm, metric) for arm in results.arms[1:]]
     deltas = []
-    for own, why in zip(scores[1:], obstacles, strict=True):
-        paired = [] if why else [value - scores[0][seed] for seed, value in own.items() if seed in scores[0]]
-        deltas.append((estimate(paired, max(map(abs, own.values()), default=0.0)), paired))
+    for by_seed, why in zip(scores[1:], obstacles, strict=True):
+        paired = [] if why else [value - scores[0][seed] for seed, value in by_seed.items() if seed in scores[0]]
+        deltas.append((estimate(paired, max(map(abs, by_seed.values()), default=0.0)), paired))
     adjusted = holm([delta.p for delta, _ in deltas])
 
     arms = [_entry(baseline, scores[0], Estimate(None), None, "baseline", "")]
-    for arm, own, why, (delta, paired), p in zip(
+    for arm, by_seed, why, (delta, paired), p in zip(
         results.arms[1:], scores[1:], obstacles, deltas, adjusted, strict=True
     ):
         verdict, pairs, needed = "inconclusive", len(paired), None
@@ -43,15 +43,15 @@ def compare(results: Results) -> dict[str, Any]:
         elif p < LEVEL:
             ahead = (delta.mean > 0) == results.higher_is_better
             # The seeds that survive are the lucky ones, so the side that lost some cannot be the winner.
-            winner = (arm, own) if ahead else (baseline, scores[0])
-            if len(winner[1]) == len(winner[0].outcomes) and (not ahead or scores[0].keys() <= own.keys()):
+            winner = (arm, by_seed) if ahead else (baseline, scores[0])
+            if len(winner[1]) == len(winner[0].outcomes) and (not ahead or scores[0].keys() <= by_seed.keys()):
                 verdict = "better" if ahead else "worse"
             else:
                 why = f"{'it' if ahead else 'the baseline'} leads, but not every seed finished"
         else:
             why = "not significant after Holm's correction" if delta.p is not None and delta.p < LEVEL else why
             needed = pairs_needed(delta.mean / float(np.std(paired, ddof=1)), LEVEL / len(deltas))
-        arms.append(_entry(arm, own, delta, p, verdict, why) | {"seeds_needed": needed and max(needed, pairs + 1)})
+        arms.append(_entry(arm, by_seed, delta, p, verdict, why) | {"seeds_needed": needed and max(needed, pairs + 1)})
     if results.unit == "example":
         for place, entry in over_examples(results.arms, metric, ["", *obstacles]).items():
             arms[place] |= entry
@@ -69,7 +69,7 @@ def compare(results: Results) -> dict[str, Any]:
     ]
     (found, of_effects), (fitted, of_laws) = effects(results, obstacles), laws(results, ["", *obstacles])
     started = [each for arm in results.arms for each in arm.started]
-    flattered = [FLATTERED.format(metric)] * (bool(results.tuning) and metric.startswith("eval/"))
+    flattered = [FLATTERED.format(metric)] if results.tuning and metric.startswith("eval/") else []
     summary = {
         "question": results.question,
         "metric": metric,
@@ -94,7 +94,7 @@ def _benchmark_table(results: Results, called: list[str]) -> list[dict[str, Any]
     """Each row's metrics by benchmark. An interval is over seeds if several were asked for, and else over examples."""
 
     def cell(evaluations: list[dict[str, Any]], metric: str, planned: int) -> dict[str, Any]:
-        values = [own["metrics"][metric] for own in evaluations if own["metrics"][metric] is not None]
+        values = [each["metrics"][metric] for each in evaluations if each["metrics"][metric] is not None]
         if planned == 1:
             return {
                 "n": 1,
@@ -108,10 +108,10 @@ def _benchmark_table(results: Results, called: list[str]) -> list[dict[str, Any]
         return {"n": len(values), "of": planned, "mean": found.mean, "ci95": found.interval, "unit": "seed"}
 
     def row(each: list[dict[str, Any]]) -> dict[str, Any]:
-        by_name = {name: [own[name] for own in each if name in own] for scored in each for name in scored}
+        by_name = {name: [of_seed[name] for of_seed in each if name in of_seed] for scored in each for name in scored}
         return {
-            name: {metric: cell(own, metric, len(each)) for metric in own[0]["metrics"]}
-            for name, own in by_name.items()
+            name: {metric: cell(evaluations, metric, len(each)) for metric in evaluations[0]["metrics"]}
+            for name, evaluations in by_name.items()
         }
 
     rows = [base | {"untrained": True, "benchmarks": row([base["benchmarks"]])} for base in results.bases]
@@ -124,22 +124,22 @@ def _benchmark_table(results: Results, called: list[str]) -> list[dict[str, Any]
 def _entry(
     arm: Arm, scores: dict[int, float], delta: Estimate, p: float | None, verdict: str, why: str
 ) -> dict[str, Any]:
-    own, forgetting = (estimate(list(each.values())) for each in (scores, arm.scores("retain/forgetting")))
+    score, forgetting = (estimate(list(each.values())) for each in (scores, arm.scores("retain/forgetting")))
     lost = Counter(
         o.status if o.status != "done" else "without the metric" for o in arm.outcomes if o.seed not in scores
     )
     return {
         "overrides": arm.overrides,
         "n": len(scores),
-        "mean": own.mean,
-        "ci95": own.interval,
+        "mean": score.mean,
+        "ci95": score.interval,
         "delta": delta.mean,
         "delta_ci95": delta.interval,
         "p": delta.p,
         "p_holm": p,
         "verdict": verdict,
         "seeds_needed": None,
-        "note": "; ".join([f"{count} {status}" for status, count in lost.items()] + [why] * bool(why)),
+        "note": "; ".join([f"{count} {status}" for status, count in lost.items()] + ([why] if why else [])),
         "parameters": arm.started[0].manifest.parameters if arm.started else None,
         "trainable_parameters": arm.started[0].manifest.trainable_parameters if arm.started else None,
         "forgetting": forgetting.mean,
@@ -148,7 +148,7 @@ def _entry(
 
 
 def _cost(arm: Arm) -> dict[str, Any]:
-    """Over the seeds that are done. It varies from run to run, so it is no part of the arm's entry."""
+    """An arm's cost over its finished seeds. It varies from run to run, so it is no part of the arm's entry."""
     done = [each for each in arm.outcomes if each.status == "done" and each.cost]
     costs = [each.cost or {} for each in done]
     return {
@@ -169,7 +169,7 @@ def _warnings(outcomes: list[Outcome], arms: list[Arm]) -> list[str]:
     kept = {part for o in outcomes for entry in o.manifest.history for part in entry["kept_despite"]}
     kept |= {part for outcome in outcomes for part in outcome.result.stale or ()}
     trained = [outcome for outcome in outcomes if outcome.config.get("train.steps") != 0]
-    own_source = {o.manifest.hashes["source"] for o in outcomes} - {digest([])}
+    source_hashes = {o.manifest.hashes["source"] for o in outcomes} - {digest([])}
     checks = {
         "These trials ran on different versions of jaxformer.": varies(outcomes, "code", "sha256"),
         "These trials ran on different versions of the libraries.": varies(outcomes, "libraries"),
@@ -181,7 +181,7 @@ def _warnings(outcomes: list[Outcome], arms: list[Arm]) -> list[str]:
         > 1
         and not any("data.packing" in arm.overrides for arm in arms),
         "The seeds of one arm ran on different data or source.": any(varies(arm.started, "hashes") for arm in arms),
-        "These trials ran on different versions of your Python source.": len(own_source) > 1,
+        "These trials ran on different versions of your Python source.": len(source_hashes) > 1,
         f"Some results were kept although this had changed: {', '.join(sorted(kept))}.": kept,
     }
     of_runs = dict.fromkeys(warning for outcome in outcomes for warning in outcome.manifest.warnings)

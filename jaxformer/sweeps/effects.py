@@ -25,12 +25,12 @@ def factors_of(results: Results) -> tuple[list[list[Flat]], list[tuple[int, ...]
         if len(seen) > 1:
             paths_of.setdefault(levels, []).append(path)
     places = list(zip(*paths_of, strict=True))
-    if len(paths_of) < 2 or not math.prod(max(own) + 1 for own in paths_of) == len(set(places)) == len(arms):
+    if len(paths_of) < 2 or not math.prod(max(levels) + 1 for levels in paths_of) == len(set(places)) == len(arms):
         return [], []
     factors = []
     for levels, paths in paths_of.items():
         overrides = {level: arm.overrides for level, arm in zip(levels, arms, strict=True)}
-        factors.append([{path: own[path] for path in paths if path in own} for _, own in sorted(overrides.items())])
+        factors.append([{path: flat[path] for path in paths if path in flat} for _, flat in sorted(overrides.items())])
     return factors, places
 
 
@@ -46,7 +46,7 @@ def effects(results: Results, obstacles: list[str]) -> tuple[list[dict[str, Any]
         values[place] = [scores.get(seed, np.nan) for seed in seeds]
     if np.isnan(values).any():
         lost = Counter(o.status for arm in results.arms for o in arm.outcomes)["diverged"]
-        return [], ["The grid has no main effects, since they would average over trials that diverged."] * bool(lost)
+        return [], ["The grid has no main effects, since they would average over trials that diverged."] if lost else []
 
     subsets: list[tuple[int, ...]] = [(axis,) for axis in range(len(factors))]
     pairs = list(itertools.combinations(range(len(factors)), 2))
@@ -58,14 +58,14 @@ def effects(results: Results, obstacles: list[str]) -> tuple[list[dict[str, Any]
         for axis in range(len(axes)):
             contrasts = contrasts - contrasts.take([0], axis)
         for levels in itertools.product(*(range(1, len(factors[axis])) for axis in axes)):
-            own = estimate(contrasts[levels].tolist(), float(abs(values).max()))
+            contrast = estimate(contrasts[levels].tolist(), float(abs(values).max()))
             chosen = [factors[axis][level] for axis, level in zip(axes, levels, strict=True)]
             found.append(
                 {"kind": "interaction" if axes[1:] else "main", "label": " x ".join(map(describe_arm, chosen))}
                 | {"levels": chosen, "against": [factors[axis][0] for axis in axes]}
-                | {"delta": own.mean, "delta_ci95": own.interval, "p": own.p}
+                | {"delta": contrast.mean, "delta_ci95": contrast.interval, "p": contrast.p}
             )
     adjusted = holm([effect["p"] for effect in found])
     return [
-        own | {"p_holm": p, "clear": p is not None and p < LEVEL} for own, p in zip(found, adjusted, strict=True)
+        effect | {"p_holm": p, "clear": p is not None and p < LEVEL} for effect, p in zip(found, adjusted, strict=True)
     ], []

@@ -56,9 +56,8 @@ class Experiment:
             value = getattr(self, name)
             value = [value] if isinstance(value, str) and name in ("tuned", "match") else value
             if not isinstance(value, Iterable) or isinstance(value, str):
-                raise UserError(
-                    f"{name} must be a list{', such as range(3)' * ('seeds' in name)}, but it is {value!r}."
-                )
+                example = ", such as range(3)" if "seeds" in name else ""
+                raise UserError(f"{name} must be a list{example}, but it is {value!r}.")
             object.__setattr__(self, name, list(itertools.islice(value, MAX_TRIALS + 1)))
         if not (self.arms and self.seeds and self.tuning_seeds):
             raise UserError("An experiment needs at least one arm and one seed.")
@@ -67,7 +66,7 @@ class Experiment:
         if not all(isinstance(arm, Mapping) for arm in self.arms):
             raise UserError('Each arm must be a dict of overrides, such as {"optim.lr": 1e-3}.')
         if len(set(map(str, seeds))) < len(seeds):
-            among = " with the tuning seeds" * bool(self.tuned)
+            among = " with the tuning seeds" if self.tuned else ""
             raise UserError(f"The seeds{among}, {seeds}, repeat, and a repeated run is no new evidence.")
         self._check_fairness()
         self._check_parts()

@@ -26,7 +26,7 @@ class Race(NamedTuple):
 
 def race(candidates: Sequence[Candidate], rounds: int, factor: int | None) -> Race:
     """`rounds` is the number of pauses. A candidate that drops out later leaves its place to the next best."""
-    alive, places = [index for index, own in enumerate(candidates) if not own.is_out], len(candidates)
+    alive, places = [index for index, candidate in enumerate(candidates) if not candidate.is_out], len(candidates)
     for number in range(rounds + 1):
         if waiting := [index for index in alive if len(candidates[index].scores) <= number]:
             return Race(number, waiting, [])

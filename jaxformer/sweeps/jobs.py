@@ -42,7 +42,7 @@ class Job(NamedTuple):
 
     @property
     def task(self) -> str:
-        return f"{self.name}{' untrained' * bool(self.base)}"
+        return f"{self.name} untrained" if self.base else self.name
 
 
 def _crash_of(job: Job) -> str | None:
@@ -74,7 +74,7 @@ class Sweep:
         self.plan = with_precision(self.plan, decide_precision(self.workdir))
 
     def raced(self, index: dict[str, Any], tried: Collection[Job]) -> tuple[list[Job], dict[int, int]]:
-        """The tuning that is due, and by its first candidate the winner of each arm that has one."""
+        """The tuning jobs that are due, and each decided arm's winner, keyed by the arm's first candidate."""
         results, failed = read_sweep(self.workdir, index, only_tuning=True), {job.name for job in tried}
         places = {id(arm): place for place, arm in enumerate(results.arms)}
         jobs, winners = [], {}
@@ -86,10 +86,10 @@ class Sweep:
                 winners[places[id(group[0])]] = places[id(group[state.ranking[0]])]
         return jobs, winners
 
-    def due(self, wanted: list[Job], tried: Collection[Job]) -> list[Job]:
-        """Those that are neither complete nor tried. One that must wait for a stage gives that in its place."""
+    def due(self, jobs: list[Job], tried: Collection[Job]) -> list[Job]:
+        """The jobs that are neither complete nor tried. A job that waits for a stage is replaced by the stage's."""
         due: dict[Job, None] = {}
-        for job in (job for job in wanted if job not in tried and self.needs(job)):
+        for job in (job for job in jobs if job not in tried and self.needs(job)):
             stages = (Job(stage.name) for stage in self.plan.by_name[job.name].stages)
             due[next((stage for stage in stages if stage not in tried and self.needs(stage)), job)] = None
         return list(due)

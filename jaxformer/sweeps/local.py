@@ -51,7 +51,7 @@ class Local:
         return any(hosts.gather(bool(self._stop), "going on to the next trial"))
 
     def run(self, sweep: Sweep, jobs: list[Job]) -> list[Job]:
-        """Returns those that it tried, and so not those that another launcher holds."""
+        """Returns the jobs that it tried, which leaves out those that another launcher holds."""
         tried: list[Job] = []
         groups = defaultdict(list)
         for job in jobs:

@@ -34,17 +34,17 @@ class Outcome:
         return self.result.status
 
     def has_reached(self, step: int | None) -> bool:
-        """None is its end."""
+        """A step of None stands for the trial's end."""
         is_past = step is not None and (str(step) in self.pauses or (self.result.step or 0) > step)
         return is_past or self.status in FINISHED
 
     def metrics_at(self, step: int | None) -> dict[str, Any] | None:
-        """Of a pause, or its last ones if it had ended by then."""
+        """The metrics at a pause, or the trial's last ones if it had ended by then."""
         has_ended = self.status == "done" and (step is None or (self.result.step or 0) <= step)
         return self.result.metrics if has_ended else self.pauses.get(str(step))
 
     def spent(self, what: str) -> float | None:
-        """Its parameters, or the flops or tokens of its own steps, which for a branch are not all."""
+        """Its parameters, or the flops or tokens of its steps. A branch does not count the steps that it inherits."""
         if not (manifest := self.stored_manifest):
             return None
         if what == "parameters":
@@ -67,7 +67,7 @@ class Arm:
         return [outcome for outcome in self.outcomes if outcome.config]
 
     def scores(self, metric: str) -> dict[int, float]:
-        """By seed, of the trials that are done and have it."""
+        """The metric by seed, for the trials that are done and have it."""
         values = {each.seed: each.result.metrics.get(metric) for each in self.outcomes if each.status == "done"}
         return {seed: value for seed, value in values.items() if value is not None}
 

@@ -28,7 +28,7 @@ SetUp = Callable[[Config], Trainer]
 FEWEST_STEPS = 400  # Of all the trials together. With fewer, measuring costs more than it can save.
 SECONDS = 0.25  # Of each measurement.
 FILLS_DEVICE = 0.1  # Seconds of a step that leaves no room for another.
-GAIN = 1.15  # A smaller one may be noise.
+GAIN = 1.15  # The least speed-up that counts. A smaller one may be noise.
 MOST_AT_ONCE = 8
 
 
@@ -58,7 +58,7 @@ def copies_for(config: Config, trials: int) -> int | None:
 
 
 def side_by_side(config: Config, count: int, copies: int | None = None) -> Pace:
-    """On devices of their own, as far as those go. Programs that span devices could deadlock if they shared them."""
+    """Separate devices for each trial, if possible. Programs that span devices could deadlock if they shared them."""
     size = checked_mesh(with_copies(config, copies)).size
     if (room := jax.device_count() // size) > 1 and count > 1:
         return Pace(min(count, room), size, copies=copies)
@@ -120,7 +120,7 @@ def _on_accelerator() -> bool:
 
 
 def _seconds(config: Config, pace: Pace, steps: int, set_up: SetUp) -> float:
-    """For each step of each trial. The weights are scratch ones, and the rate is 0."""
+    """Seconds for one step of one trial, timed on scratch weights with a learning rate of 0."""
     shared = None if pace.devices_each else set_up(config)
     stack, ready = RunStack(pace.lanes, range(pace.lanes)), dict[int, tuple[Stepper, Any]]()
 

@@ -31,16 +31,16 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
     if (metric := (metric or names[0]).removeprefix("eval/")) not in names:
         raise UserError(f"These evaluations have no metric {metric}. They have: {', '.join(names)}.")
     rows = [EvalFolder(folder).rows() for folder in folders]
-    for folder, result, own in zip(folders, results, rows, strict=True):
-        if len(own) != result["rows"]:
+    for folder, result, predictions in zip(folders, results, rows, strict=True):
+        if len(predictions) != result["rows"]:
             raise UserError(
-                f"{folder} has {len(own):,} of its {result['rows']:,} predictions. Evaluate into a new folder."
+                f"{folder} has {len(predictions):,} of its {result['rows']:,} predictions. Evaluate into a new folder."
             )
         differing = obstacle(metric, [first["scale"], result["scale"]])
         if (
             differing
             or metric not in result["metrics"]
-            or list(bootstrap.units_of(own)) != list(bootstrap.units_of(rows[0]))
+            or list(bootstrap.units_of(predictions)) != list(bootstrap.units_of(rows[0]))
         ):
             raise UserError(
                 f"{folder} cannot be paired with {folders[0]}: they differ in {differing or 'what they scored'}."
@@ -48,10 +48,10 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
     # Holm's correction needs p-values finer than the level over the number of comparisons.
     resamples = max(config.resamples, round(10 * len(folders) / LEVEL))
     draws = [
-        bootstrap.resampled(task.statistic(own), list(bootstrap.units_of(own).values()), resamples)[metric]
-        for own in rows
+        bootstrap.resampled(task.statistic(of_model), list(bootstrap.units_of(of_model).values()), resamples)[metric]
+        for of_model in rows
     ]
-    p_values = [bootstrap.p_value(own - draws[0]) for own in draws[1:]]
+    p_values = [bootstrap.p_value(drawn - draws[0]) for drawn in draws[1:]]
     arms = []
     for result, drawn, p, adjusted in zip(results, draws, [None, *p_values], [None, *holm(p_values)], strict=True):
         value, base = (each["metrics"][metric] for each in (result, first))
@@ -85,17 +85,17 @@ def compare_evaluations(folders: Sequence[Path], metric: str | None = None) -> d
 
 
 def over_examples(arms: Sequence[Arm], metric: str, obstacles: Sequence[str]) -> dict[int, dict[str, Any]]:
-    """For arms that ran once because no seed changes them: by their place, what their saved predictions say."""
+    """Compares arms that no seed changes, and so ran once, by their saved predictions. Keyed by the arm's index."""
     part, _, name = metric.partition("/")
     folders = {}
     for place, (arm, why) in enumerate(zip(arms, obstacles, strict=True)):
-        own = arm.outcomes[0]
+        outcome = arm.outcomes[0]
         folder = (
-            storage.path(own.benchmarks[part]["workdir"])
-            if part in own.benchmarks
-            else own.workdir / "evaluations" / part
+            storage.path(outcome.benchmarks[part]["workdir"])
+            if part in outcome.benchmarks
+            else outcome.workdir / "evaluations" / part
         )
-        if not why and own.status == "done" and name in (EvalFolder(folder).result() or {}).get("metrics", ()):
+        if not why and outcome.status == "done" and name in (EvalFolder(folder).result() or {}).get("metrics", ()):
             folders[place] = folder
     if 0 not in folders:
         return {}

@@ -53,13 +53,13 @@ class Plan:
 
     @cached_property
     def by_name(self) -> dict[str, Trial]:
-        """With the stages, each before its first trial."""
+        """Every trial and stage by name, with each stage before its first trial."""
         stages = {stage.name: dataclasses.replace(stage, arm=t.arm) for t in self.trials[::-1] for stage in t.stages}
         return {each.name: stages.get(each.name, each) for last in self.trials for each in (*last.stages, last)}
 
     @cached_property
     def kinds(self) -> dict[str, Trial]:
-        """The first run of each."""
+        """The first run of each kind."""
         firsts: dict[str, Trial] = {}
         for trial in self.by_name.values():
             firsts.setdefault(trial.kind, trial)
@@ -67,7 +67,7 @@ class Plan:
 
     @cached_property
     def numbered(self) -> list[Trial]:
-        """As --trial counts them. The first candidate's trials stand for those of whichever wins."""
+        """The trials as --trial counts them. The first candidate's trials stand for those of whichever wins."""
         scored = [trial for trial in self.trials if not trial.tunes and self.groups[trial.arm] == trial.arm]
         return [trial for trial in self.trials if trial.tunes] + scored
 
@@ -126,7 +126,7 @@ def matched_by_formula(workdir: Path) -> dict[str, Any] | None:
 
 
 def _pauses(configs: list[Config], groups: list[int], factor: int | None) -> list[list[int]]:
-    """Rivals are looked at after the same share of their steps, so all wait for the longest warm-up."""
+    """Halving compares candidates after the same share of their steps, so all wait for the longest warm-up."""
     sizes, warm = Counter(groups), dict.fromkeys(groups, Fraction())
     for config, group in zip(configs, groups, strict=True):
         warm[group] = max(warm[group], Fraction(config.optim.warmup_steps, config.train.steps or 1))
@@ -153,4 +153,4 @@ def _ignores_seed(trial: Trial, experiment: Experiment) -> bool:
         return False
     task = corpus_of(config, trial.opened).task
     offered = base.offers(task.model.head, task.labels)
-    return all(offered.get(path) == own.shape for path, own in param_infos(task.model).items())
+    return all(offered.get(path) == info.shape for path, info in param_infos(task.model).items())

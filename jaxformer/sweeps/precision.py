@@ -18,13 +18,13 @@ FILE = "precision.json"
 
 
 def stored_precision(workdir: Path) -> Precision | None:
-    """None if no trial has run yet."""
+    """The sweep's precision, or None if no trial has run yet."""
     stored = hosts.run_on_main(_read, workdir)
     return stored and Precision(*stored)
 
 
 def decide_precision(workdir: Path) -> Precision:
-    """Records this machine's, unless the sweep has one already."""
+    """Records this machine's precision, unless the sweep has one already."""
     usual = precision_on(target())
     if not hosts.run_on_main((workdir / FILE).exists):
         with sharing.owning_when_free(workdir):

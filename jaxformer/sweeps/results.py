@@ -25,25 +25,25 @@ INDEX = "sweep.json"
 def read_results(folders: Sequence[Path], metric: str | None = None) -> Results:
     """The first folder gives the baseline, and the metric unless one is named."""
     distinct = {storage.absolute(folder): folder for folder in folders}.values()
-    results, *others = (_read_folder(folder) for folder in distinct)
-    for arm in (arm for other in others for arm in other.arms):
+    results, *rest = (_read_folder(folder) for folder in distinct)
+    for arm in (arm for other in rest for arm in other.arms):
         if twin := next((known for known in results.arms if _more_seeds_of(known, arm)), None):
             # A seed that both have counts once, by its finished run if there is one.
             by_seed = {o.seed: o for o in sorted(arm.outcomes + twin.outcomes, key=lambda o: o.status == "done")}
-            twin.tuning += [own for own in arm.tuning if own.seed not in {o.seed for o in twin.tuning}]
+            twin.tuning += [trial for trial in arm.tuning if trial.seed not in {o.seed for o in twin.tuning}]
             twin.outcomes = [by_seed[seed] for seed in sorted(by_seed)]
         else:
             results.arms.append(arm)
-    if others:
+    if rest:
         _label_by_differences(results.arms)
         results.question, results.origin, results.matched, results.matched_fields = "", {}, {}, []
-        results.unit = "example" if all(each.unit == "example" for each in (results, *others)) else "seed"
-        results.tuning += [own for other in others for own in other.tuning if own not in results.tuning]
-        results.bases += [base for other in others for base in other.bases if base not in results.bases]
-        results.passed_over += [arm for other in others for arm in other.passed_over]
-        results.directions = {name: way for own in (*others, results) for name, way in own.directions.items()}
-        results.warnings += [warning for other in others for warning in other.warnings]
-        results.compilations += sum(other.compilations for other in others)
+        results.unit = "example" if all(each.unit == "example" for each in (results, *rest)) else "seed"
+        results.tuning += [race for other in rest for race in other.tuning if race not in results.tuning]
+        results.bases += [base for other in rest for base in other.bases if base not in results.bases]
+        results.passed_over += [arm for other in rest for arm in other.passed_over]
+        results.directions = {name: way for each in (*rest, results) for name, way in each.directions.items()}
+        results.warnings += [warning for other in rest for warning in other.warnings]
+        results.compilations += sum(other.compilations for other in rest)
     if metric and metric != results.metric:
         known = sorted({name for arm in results.arms for o in arm.outcomes for name in o.result.metrics})
         ways = {name: results.directions.get(name, direction(name)) for name in known}
@@ -67,7 +67,7 @@ def _read_folder(folder: Path) -> Results:
 def read_sweep(folder: Path, index: dict[str, Any], only_tuning: bool = False) -> Results:
     """Every candidate as an arm."""
     reader = _Reader(folder, index["benchmarks"])
-    arms = [Arm(own["overrides"], [], own["name"], own["group"], [], own["pauses"]) for own in index["arms"]]
+    arms = [Arm(arm["overrides"], [], arm["name"], arm["group"], [], arm["pauses"]) for arm in index["arms"]]
     for entry in index["trials"]:
         if entry["tunes"] or not only_tuning:
             arm = arms[entry["arm"]]

@@ -34,7 +34,7 @@ Executor = Local | Slurm
 
 
 class Launch:
-    """Any number may work on one folder. Making one checks the sweep, and changes nothing."""
+    """One launch of a sweep. Several may share a folder. Constructing one checks the sweep, and changes nothing."""
 
     def __init__(self, plan: Plan, workdir: Path, on_change: OnChange, executor: Executor) -> None:
         self.plan, self.workdir, self._executor = plan, workdir, executor
@@ -55,15 +55,15 @@ class Launch:
         # The bases come first, so that a record which a benchmark refuses costs no training.
         bases = [Job(trial.name, base=digests[trial.kind]) for trial in first_of_each_base(self.plan)]
 
-        def wanted(tried: set[Job]) -> list[Job]:
+        def all_jobs(tried: set[Job]) -> list[Job]:
             tuning, winners = self.sweep.raced(self.index, tried)
             chosen = set(winners.values())
             return bases + tuning + [Job(t.name) for t in self.plan.trials if t.arm in chosen and not t.tunes]
 
-        self._run(wanted)
+        self._run(all_jobs)
 
     def run_one(self, number: int) -> Trial:
-        """To its end, since no other trial is waited for."""
+        """Runs one trial to its end with no pause for halving, since no other trial is waited for."""
         numbered = self.plan.numbered
         if not (isinstance(number, int) and 0 <= number < len(numbered)):
             raise UserError(f"--trial counts from 0 to {len(numbered) - 1}, not {number}. --dry_run lists them.")
@@ -91,19 +91,19 @@ class Launch:
         return facts | {"tunes": trial.tunes} | outcome.result.to_json()
 
     def compilations(self) -> int:
-        """Of train steps, by the jobs that this launch has handed out."""
+        """Compilations of the train step, by the jobs that this launch has handed out."""
         return sum(self._compilations(name) - before for name, before in self._compiled_before.items())
 
     def _compilations(self, name: str) -> int:
         return notes.read(self.workdir / name).get("compilations", 0)
 
-    def _run(self, wanted: Callable[[set[Job]], list[Job]]) -> None:
+    def _run(self, list_jobs: Callable[[set[Job]], list[Job]]) -> None:
         tried, pause = set[Job](), 0.0
         with self._executor.running():
             self._record()
             if self._executor.is_here:
                 self.sweep.settle_precision()
-            while jobs := [Job(*job) for job in hosts.run_on_main(lambda: self.sweep.due(wanted(tried), tried))]:
+            while jobs := [Job(*job) for job in hosts.run_on_main(lambda: self.sweep.due(list_jobs(tried), tried))]:
                 for job in jobs if hosts.is_first() else ():
                     self._compiled_before.setdefault(job.name, self._compilations(job.name))
                 tried.update(taken := self._executor.run(self.sweep, jobs))

@@ -5,7 +5,7 @@ from jaxformer.sweeps.outcomes import Arm
 
 
 def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
-    """Why they are not, if they are not."""
+    """Why the two arms' values of the metric cannot be compared. Empty if they can."""
     outcomes = baseline.started + arm.started
     part = metric.partition("/")[0]
 
@@ -26,20 +26,20 @@ def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
     # A task's metric is one scale for any objective.
     scales = [outcome.benchmarks[part]["scale"] for outcome in outcomes if part in outcome.benchmarks]
     of_runs = [outcome.manifest.evaluation or {} for outcome in outcomes]
-    if any(metric in own.get("metrics", ()) for own in of_runs):
-        scales = [own.get("scales", {}).get(part) for own in of_runs]
+    if any(metric in evaluation.get("metrics", ()) for evaluation in of_runs):
+        scales = [evaluation.get("scales", {}).get(part) for evaluation in of_runs]
     if scales:
         differing = obstacle(metric.partition("/")[2], scales)
         return differing and f"another {differing} than the baseline's"
     if len({outcome.config["objective.name"] for outcome in outcomes}) > 1:
         return "another objective than the baseline's"
     tasks = [outcome.manifest.task for outcome in outcomes]
-    for key in ("settings", *["of_loss"] * metric.endswith("loss")):
+    for key in ("settings", "of_loss") if metric.endswith("loss") else ("settings",):
         if names := [name for task in tasks for name, value in task[key].items() if value != tasks[0][key].get(name)]:
             return f"another {names[0]} than the baseline's, which changes what {metric} measures"
     if differ(f"{part}_data"):
         return f"other {part} data than the baseline's"
     if differ("tokenizer") and tasks[0]["counts_tokens"] and not metric.endswith("bits_per_byte"):
         has_bits = all("eval/bits_per_byte" in o.result.metrics for o in outcomes if o.status == "done")
-        return "another tokenizer than the baseline's" + ": compare eval/bits_per_byte" * has_bits
+        return "another tokenizer than the baseline's" + (": compare eval/bits_per_byte" if has_bits else "")
     return ""

@@ -29,7 +29,7 @@ def fit(sizes: Sequence[float], values: Sequence[float]) -> dict[str, Any]:
     """
     x, y, count = np.array(sizes, float), np.array(values), len(sizes)
     shown = np.geomspace(x.min(), REACH * x.max(), 40)
-    terms, at = ((own / x.min()) ** -EXPONENTS[:, None] for own in (x, np.append(shown, np.inf)))
+    terms, at = ((points / x.min()) ** -EXPONENTS[:, None] for points in (x, np.append(shown, np.inf)))
     centre = terms.mean(1, keepdims=True)
     spread = ((terms - centre) ** 2).sum(1, keepdims=True)
     slope = ((terms - centre) * y).sum(1, keepdims=True) / spread
@@ -53,7 +53,7 @@ def fit(sizes: Sequence[float], values: Sequence[float]) -> dict[str, Any]:
 
 
 def laws(results: Results, obstacles: list[str]) -> tuple[list[dict[str, Any]], list[str]]:
-    """One for each family of arms, and warnings."""
+    """A fitted law for each family of arms, and warnings."""
     if not (budget := results.scaling):
         return [], []
     families, warnings = defaultdict(list), []

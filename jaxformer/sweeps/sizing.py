@@ -27,8 +27,8 @@ def plan_sweep(
         if (steps := trial.config.train.steps) and trial.config.seed == whole.trials[0].config.seed:
             label = f"{trial.stage} of {called[trial.arm]}" if trial.stage else called[trial.arm]
             with blaming(label):
-                own = plan_as_it_is(trial.config, trial.opened, hardware)
-            runs.append({"label": label, "steps": steps, "min_seconds": steps * own["min_step_seconds"]} | own)
+                planned = plan_as_it_is(trial.config, trial.opened, hardware)
+            runs.append({"label": label, "steps": steps, "min_seconds": steps * planned["min_step_seconds"]} | planned)
     if not runs:
         raise UserError("No arm of this experiment trains, so there is no step to plan.")
     return {"topology": hardware.name, "fits": all(run["fits"] for run in runs), "runs": runs}

@@ -104,7 +104,7 @@ class Slurm:
 
 def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
     """For submitit. Each option becomes one #SBATCH line, and must stay on it."""
-    own, more = dict[str, Any](DEFAULTS), dict[str, Any](requeue=True)
+    known, more = dict[str, Any](DEFAULTS), dict[str, Any](requeue=True)
     for given, value in options.items():
         key = given.strip().lstrip("-").replace("-", "_")
         if not re.fullmatch(r"[a-z_]+", key) or key in _OURS or re.search(r"['\x00-\x1f]", str(value)):
@@ -113,9 +113,9 @@ def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
                 " each on one line and with no apostrophe."
             )
         if key in _COUNTS and not str(value).isdecimal():
-            raise UserError(f"--slurm={key} is a whole number{' of minutes' * (key == 'time')}, not {value!r}.")
-        (own if key in (*DEFAULTS, *_COUNTS) else more)[key] = int(value) if key in _COUNTS else value
-    return own | {"additional_parameters": more}
+            raise UserError(f"--slurm={key} is a whole number{' of minutes' if key == 'time' else ''}, not {value!r}.")
+        (known if key in (*DEFAULTS, *_COUNTS) else more)[key] = int(value) if key in _COUNTS else value
+    return known | {"additional_parameters": more}
 
 
 def _queued(batch: Mapping[str, Job]) -> set[str]:

@@ -200,7 +200,7 @@ def stepper_for(trainer: Trainer, offered: Seat | None, **options: Any) -> Stepp
 
 
 def stepper_like(manifest: Manifest) -> Stepper:
-    """One that repeats the attention backends and the place in a stack that a run had."""
+    """Repeats a run's attention backends, and its stack's size and index, since `vmap` changes rounding."""
     choices = manifest.attention_choices
     return StackedStepper(Seat.alone(manifest.stack), choices=choices) if manifest.stack else Stepper(choices=choices)
 

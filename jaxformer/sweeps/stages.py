@@ -30,8 +30,8 @@ class Promised:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {path: info.shape for path, info in param_infos(self.model).items()}
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self._kept.read(wanted)
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self._kept.read(shapes)
 
     def address(self) -> str:
         return self._kept.address()

@@ -49,7 +49,7 @@ def power(effect: float, pairs: int, level: float = LEVEL) -> float:
 
 
 def pairs_needed(effect: float, level: float = LEVEL) -> int | None:
-    """The fewest that give the test POWER. None if that is more than any sweep can have."""
+    """The fewest paired seeds that give the test POWER. None if that is more than any sweep can have."""
     # A known deviation would need this many, and an estimated one a few more.
     fewest = ((scipy.special.ndtri(1 - level / 2) + scipy.special.ndtri(POWER)) / max(abs(effect), 1e-9)) ** 2
     if fewest > MOST_PAIRS:

@@ -94,7 +94,7 @@ class Maker:
                     raise UserError(
                         "Only the first stage can have a model.pretrained. Each later one starts from the last."
                     )
-                # This makes the config forget its own architecture, which the command line's fields must survive.
+                # Setting model.pretrained resets the architecture, so the command line's fields are applied again.
                 fields = with_overrides(fields, {"model.pretrained": base.spec} | self._common[stage])
             fields = with_overrides(fields, changes[stage] | {"seed": seed})
             config, opened = resolve(fields, base=base)
@@ -105,7 +105,8 @@ class Maker:
             trial = Trial(name, config, opened, kind if stage == LAST else name, stage, tuple(stages))
             if stage != LAST:
                 base = result_of(config, opened, name, stage not in skipped)
-                stages += [trial] * (stage not in skipped)
+                if stage not in skipped:
+                    stages.append(trial)
         return trial, fields, execution
 
     def _skipped(self, arm: Mapping[str, Any]) -> set[str]:

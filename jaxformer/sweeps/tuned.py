@@ -42,12 +42,12 @@ def race_of(group: list[Arm], results: Results, given_up: Callable[[Outcome], bo
 
 
 def _values(arm: Arm, metric: str) -> Iterator[float | None]:
-    """The mean over the tuning seeds, for each round that all are through. NaN stands for no number."""
+    """The mean over the tuning seeds, for each round that all of them have finished. NaN stands for no number."""
     for step in (*arm.pauses, None):
         if not all(outcome.has_reached(step) for outcome in arm.tuning):
             return
         seen = [outcome.metrics_at(step) for outcome in arm.tuning]
-        values = [math.nan if own.get(metric) is None else own[metric] for own in seen if own is not None]
+        values = [math.nan if row.get(metric) is None else row[metric] for row in seen if row is not None]
         yield statistics.fmean(values) if len(values) == len(seen) else None
 
 
@@ -121,8 +121,8 @@ def _doubts(group: list[Arm], best: Arm | None, state: Race, results: Results) -
         yield f"{failed} of its candidates failed, so its best may change when they are tried again."
     if any(outcome.result.metrics.get(metric) is None for outcome in best.tuning):
         yield f"no candidate has {metric} to choose by, so the first is shown."
-    first, *others = (Arm(arm.overrides, arm.tuning) for arm in group)
-    if why := next(filter(None, (obstacle_between(first, arm, metric) for arm in others)), ""):
+    first, *rivals = (Arm(arm.overrides, arm.tuning) for arm in group)
+    if why := next(filter(None, (obstacle_between(first, arm, metric) for arm in rivals)), ""):
         yield f"{metric} cannot choose among its values, since one has {why}. Do not tune that."
     for path in results.tuned:
         tried = {value for arm in group if type(value := arm.overrides.get(path)) in (int, float)}

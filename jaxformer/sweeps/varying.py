@@ -21,7 +21,7 @@ class Template:
     def __init__(self, fields: ConfigDict, config: Config, numbers: Mapping[str, Any]) -> None:
         self._config, references = config, dict(_references(fields, ""))
         self._identity, self._defaults = record.identity(config), record.defaults(config)
-        # No field can follow one that is not a reference.
+        # Only a field that is a reference can have other fields computed from it.
         self._followed = {path: references.pop(path) for path in numbers if path in references}
         self._others = list(references.values())
         self._values = [reference.get() for reference in self._others]
