@@ -24,7 +24,7 @@ class Maps(NamedTuple):
 
 def write_attention(path: Path, model: str, maps: list[Maps]) -> None:
     def packed(weights: np.ndarray) -> str:
-        # Most weights are small, and a byte of their root tells those apart.
+        # Most weights are small, and storing their square root as a byte tells those apart.
         return base64.b64encode(np.round(255 * np.sqrt(weights.clip(0, 1))).astype(np.uint8).tobytes()).decode()
 
     layers = [each._asdict() | {"weights": list(map(packed, each.weights))} for each in maps]

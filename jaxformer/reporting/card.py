@@ -26,20 +26,20 @@ def card_text(run: RunFolder, evaluations: Sequence[Path], words: dict[str, Any]
         raise UserError(f"{run.path} is no finished run. A card describes one, such as a sweep's trial.")
     config |= words
     step = result.chosen_step or result.step
-    own = [found for folder in storage.children(run.path / "evaluations") if (found := EvalFolder(folder).result())]
+    in_run = [found for folder in storage.children(run.path / "evaluations") if (found := EvalFolder(folder).result())]
     given = [EvalFolder(folder).result() for folder in evaluations]
-    ours = [{"step": str(step)}, result.params_sha256]
+    by_step, sha256 = {"step": str(step)}, result.params_sha256
     from_checkpoint = {"step": str(step), "sha256": stamp(run.checkpoints / str(step))}
 
     def of_these_weights(found: dict[str, Any] | None, inside: bool) -> bool:
         model = found and found["identity"]["model"]
         named = isinstance(model, dict) and {k: v for k, v in model.items() if k not in ("fields", "base")}
-        return (inside and model in ours) or named in (from_checkpoint, {"sha256": ours[1]}) or model == ours[1]
+        return (inside and model == by_step) or named in (from_checkpoint, {"sha256": sha256}) or model == sha256
 
     for folder, found in zip(evaluations, given, strict=True):
         if not of_these_weights(found, False):
             raise UserError(f"{folder} holds no evaluation of the weights that {run.path} ended with.")
-    scored = {each["workdir"]: each for each in (*(e for e in own if of_these_weights(e, True)), *given) if each}
+    scored = {each["workdir"]: each for each in (*(e for e in in_run if of_these_weights(e, True)), *given) if each}
     environment = templates().overlay(autoescape=False, finalize=_as_text, trim_blocks=True, lstrip_blocks=True)
     environment.globals |= {"bracketed": bracketed, "number": number, "describe_cost": describe_cost}
     return environment.get_template("card.md.jinja").render(

@@ -25,12 +25,12 @@ def curves(arms: Mapping[str, Arm], metric: str) -> Figure:
     figure = with_legend(5.6, arms)
     logs = [[(o.status, _log(o)) for o in arm.started[:MOST_SEEDS]] for arm in arms.values()]
     held_out = f"eval/{metric.partition('/')[2]}"
-    if not any(held_out in row for own in logs for _, rows in own for row in rows):
+    if not any(held_out in row for arm_logs in logs for _, rows in arm_logs for row in rows):
         held_out = "eval/loss"
     panels = [("step", "train/loss"), *((x, held_out) for x in ("step", "FLOPs", "seconds of steps"))]
     for axes, (x, y) in zip(figure.subplots(2, 2).flat, panels, strict=True):
-        for index, own in enumerate(logs):
-            _draw_arm(axes, own, x, y, colour(index))
+        for index, arm_logs in enumerate(logs):
+            _draw_arm(axes, arm_logs, x, y, colour(index))
         axes.set(xlabel=x, ylabel=y)
         if x == "FLOPs":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

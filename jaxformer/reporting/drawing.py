@@ -31,7 +31,7 @@ def short(label: str, lines: int = 2) -> str:
     text = textwrap.fill(
         "".join(char if char.isprintable() else " " for char in label), 56, max_lines=lines, placeholder="…"
     )
-    return " " * text.startswith("_") + text
+    return f" {text}" if text.startswith("_") else text
 
 
 def with_legend(height: float, labels: Iterable[str]) -> Figure:
@@ -45,7 +45,7 @@ def with_legend(height: float, labels: Iterable[str]) -> Figure:
 
 
 def logarithmic(axes: Any, counts: bool) -> None:
-    """Of the horizontal axis. The usual labels need the mathematics that the style turns off."""
+    """Makes the horizontal axis logarithmic, with plain labels: the usual ones need mathtext, which is off."""
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(
@@ -64,7 +64,7 @@ def svg(figure: Figure) -> bytes:
 
 @mpl.rc_context(STYLE)
 def pdf(figures: Iterable[Figure]) -> bytes:
-    """A page for each."""
+    """One page for each figure."""
     content = io.BytesIO()
     with PdfPages(content, metadata={"CreationDate": None}) as pages:
         for figure in figures:

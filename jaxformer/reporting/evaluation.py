@@ -34,9 +34,10 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
     main = next(iter(result["metrics"]))
     for field, values in result.get("slices", {}).items():
         yield f"{main} by {field}:"
-        for value, own in values.items():
-            yield f"  {repr(value)[1:-1]:<21} {bracketed(own['metrics'][main], own['ci95'][main])}  n={own['count']:,}"
-    for stage, own in result.get("latency", {}).items():
-        yield f"  seconds, {stage:<13}{own['median']:.3f}, and {own['p95']:.3f} at the 95th percentile"
+        for value, group in values.items():
+            score = bracketed(group["metrics"][main], group["ci95"][main])
+            yield f"  {repr(value)[1:-1]:<21} {score}  n={group['count']:,}"
+    for stage, seconds in result.get("latency", {}).items():
+        yield f"  seconds, {stage:<13}{seconds['median']:.3f}, and {seconds['p95']:.3f} at the 95th percentile"
     yield f"Brackets give 95% bootstrap intervals over {result['units']:,} units."
     yield f"Cost: {describe_cost(result['cost'])}."

@@ -6,14 +6,14 @@ import re
 from typing import Any
 
 from jaxformer.reporting import table
-from jaxformer.reporting.table import Rows, Summary
+from jaxformer.reporting.table import Summary, TextTable
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 _LATEX |= {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}  # These may follow \\.
 
 
-def _tables(summary: Summary) -> dict[str, tuple[Rows, str]]:
+def _tables(summary: Summary) -> dict[str, tuple[TextTable, str]]:
     rows = table.arm_rows(summary)
     if any(notes := [table.note_of(arm) for arm in summary["arms"]]):
         rows = [[*row, note] for row, note in zip(rows, ["note", *notes], strict=True)]
@@ -26,7 +26,7 @@ def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*<>|#&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
-def markdown_table(rows: Rows) -> str:
+def markdown_table(rows: TextTable) -> str:
     header, *lines = (f"| {' | '.join(map(markdown_text, row))} |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *lines])
 
@@ -51,7 +51,7 @@ def as_latex(summary: Summary) -> str:
         parts += [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{text(title)}{'.' * title[-1].isalnum()} {text(note)}}}",
+            rf"\caption{{{text(title)}{'.' if title[-1].isalnum() else ''} {text(note)}}}",
         ]
         parts += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\toprule", header, r"\midrule", *lines]
         parts += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
@@ -68,18 +68,18 @@ def as_csv(summary: Summary) -> str:
 
     records, content = arm_records(summary), io.StringIO()
     names = list(dict.fromkeys(name for record in records for name in record))
-    csv.writer(content).writerows(map(cell, row) for row in [names, *(map(own.get, names) for own in records)])
+    csv.writer(content).writerows(map(cell, row) for row in [names, *(map(record.get, names) for record in records)])
     return content.getvalue()
 
 
 def arm_records(summary: Summary) -> list[dict[str, Any]]:
     def record(arm: dict[str, Any], cost: dict[str, Any]) -> dict[str, Any]:
-        own = {"arm": arm["label"], "metric": summary["metric"], "n": arm["n"]}
+        columns = {"arm": arm["label"], "metric": summary["metric"], "n": arm["n"]}
         for name, interval in (("mean", "ci95"), ("delta", "delta_ci95"), ("forgetting", "forgetting_ci95")):
             low, high = arm.get(interval) or (None, None)
-            own |= {name: arm.get(name), f"{name}_low": low, f"{name}_high": high}
+            columns |= {name: arm.get(name), f"{name}_low": low, f"{name}_high": high}
         plain = ("p", "p_holm", "verdict", "seeds_needed", "note", "parameters", "trainable_parameters")
-        return own | {key: arm.get(key) for key in plain} | cost | arm["overrides"]
+        return columns | {key: arm.get(key) for key in plain} | cost | arm["overrides"]
 
     costs = summary.get("costs") or [{}] * len(summary["arms"])
     return list(map(record, summary["arms"], costs))

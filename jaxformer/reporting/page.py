@@ -12,7 +12,7 @@ from jaxformer.reporting import formats, plots, table
 from jaxformer.reporting.curves import curves
 from jaxformer.reporting.drawing import MOST_COLOURS, pdf, svg
 from jaxformer.reporting.evaluation import describe_cost
-from jaxformer.reporting.table import Rows, Summary
+from jaxformer.reporting.table import Summary, TextTable
 from jaxformer.reporting.templates import templates
 from jaxformer.reporting.terminal import trial_label
 from jaxformer.sweeps.outcomes import Results
@@ -23,7 +23,7 @@ TEXTS = {".md": formats.as_markdown, ".csv": formats.as_csv, ".tex": formats.as_
 
 
 def figures(results: Results | None, whole: Summary) -> dict[str, Figure]:
-    """By the title of their section. With no `results`, the summary is of evaluations."""
+    """The figures, by the title of their section. With no `results`, the summary is of evaluations."""
     summary, few, drawn = table.narrowed(whole, MOST_ARMS)[0], table.narrowed(whole, MOST_COLOURS)[0], {}
     if any(arm["delta"] is not None for arm in summary["arms"]):
         drawn["Differences"] = plots.differences(summary)
@@ -32,7 +32,7 @@ def figures(results: Results | None, whole: Summary) -> dict[str, Figure]:
         drawn["Curves"] = curves(arms, whole["metric"])
     if calibrated := {arm["label"]: arm["reliability"] for arm in few["arms"] if "reliability" in arm}:
         drawn["Calibration"] = plots.reliability(calibrated)
-    if any(each["scores"] for own in summary.get("tuning", ()) for each in own["candidates"]):
+    if any(each["scores"] for race in summary.get("tuning", ()) for each in race["candidates"]):
         drawn["Tuning"] = plots.sensitivity(summary)
     if summary.get("scaling"):
         drawn["Scaling"] = plots.scaling(summary)
@@ -41,16 +41,17 @@ def figures(results: Results | None, whole: Summary) -> dict[str, Figure]:
     return drawn
 
 
-def config_rows(results: Results, whole: Summary) -> Rows:
+def config_rows(results: Results, whole: Summary) -> TextTable:
     """The resolved fields that differ between arms, so also those that an arm changes by way of another."""
     places = [place for place in table.foremost(whole, MOST_ARMS) if results.arms[place].started]
     configs = [results.arms[place].started[0].config for place in places]
     paths = dict.fromkeys(path for config in configs for path in config if path != "seed")
     differing = [path for path in paths if len({repr(config[path]) for config in configs if path in config}) > 1]
-    return [["arm", *differing]] * bool(differing) + [
+    if not differing:
+        return []
+    return [["arm", *differing]] + [
         [whole["arms"][place]["label"], *(str(config.get(path, "-")) for path in differing)]
         for place, config in zip(places, configs, strict=True)
-        if differing
     ]
 
 
@@ -93,4 +94,4 @@ def _encoded(write: Callable[[Summary], str]) -> Callable[[Any, Summary], bytes]
     return lambda _, summary: write(summary).encode()
 
 
-WRITERS = {".html": as_html, ".htm": as_html, ".pdf": as_pdf} | {end: _encoded(own) for end, own in TEXTS.items()}
+WRITERS = {".html": as_html, ".htm": as_html, ".pdf": as_pdf} | {end: _encoded(text) for end, text in TEXTS.items()}

@@ -53,14 +53,14 @@ def sensitivity(summary: Summary) -> Figure:
     """The validation metric over each tuned field: a row for each field, and a column for each round of halving."""
     tuning = summary["tuning"][:MOST_COLOURS]
     paths = list(tuning[0]["candidates"][0]["values"])
-    rounds = max(len(own["candidates"][0]["pauses"]) for own in tuning)
-    figure = with_legend(2.7 * len(paths), (own["label"] for own in tuning))
+    rounds = max(len(race["candidates"][0]["pauses"]) for race in tuning)
+    figure = with_legend(2.7 * len(paths), (race["label"] for race in tuning))
     for path, row in zip(paths, figure.subplots(len(paths), rounds + 1, squeeze=False, sharex="row"), strict=True):
-        values = [each["values"][path] for own in tuning for each in own["candidates"]]
+        values = [each["values"][path] for race in tuning for each in race["candidates"]]
         are_numbers = all(type(value) in (int, float) for value in values)
         for left, axes in zip(range(rounds, -1, -1), row, strict=True):
-            for index, own in enumerate(tuning):
-                _draw_round(axes, own, path, left, colour(index), are_numbers)
+            for index, race in enumerate(tuning):
+                _draw_round(axes, race, path, left, colour(index), are_numbers)
             axes.set(xlabel=path, title=f"round {rounds + 1 - left}" if left else "at the end")
             axes.tick_params("x", labelrotation=45 * (rounds > 1))
         if are_numbers and 0 < 4 * min(values) <= max(values):
@@ -69,20 +69,20 @@ def sensitivity(summary: Summary) -> Figure:
     return figure
 
 
-def _draw_round(axes: Any, own: dict[str, Any], path: str, left: int, tint: Any, are_numbers: bool) -> None:
+def _draw_round(axes: Any, race: dict[str, Any], path: str, left: int, tint: Any, are_numbers: bool) -> None:
     """`left` rounds before the end. A star is the winner, and a cross at the top diverged or failed."""
-    points, number = [], len(own["candidates"][0]["pauses"]) - left
-    for each in own["candidates"] if number >= 0 else ():
+    points, number = [], len(race["candidates"][0]["pauses"]) - left
+    for each in race["candidates"] if number >= 0 else ():
         x = each["values"][path] if are_numbers else short(str(each["values"][path]), 1)
         if len(each["scores"]) > number and each["status"] != "diverged" and each["scores"][number] is not None:
             points.append((x, each["scores"][number]))
-            if own["chosen"] == {
-                name: value for name, value in each["values"].items() if name in (own["chosen"] or ())
+            if race["chosen"] == {
+                name: value for name, value in each["values"].items() if name in (race["chosen"] or ())
             }:
                 axes.plot(*points[-1], "*", color=tint, markersize=11)
         elif each["status"] in ("diverged", "failed"):
             axes.plot(x, 1, "x", color=tint, transform=axes.get_xaxis_transform(), clip_on=False)
-    joined = are_numbers and len(own["candidates"][0]["values"]) == 1
+    joined = are_numbers and len(race["candidates"][0]["values"]) == 1
     if points:
         axes.plot(*zip(*sorted(points), strict=True), "o-" if joined else "o", color=tint, markersize=3, linewidth=1)
 

@@ -7,7 +7,7 @@ from jaxformer.reporting.evaluation import bracketed
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.statistics import POWER
 
-Rows = list[list[str]]
+TextTable = list[list[str]]
 Summary = dict[str, Any]
 
 UNRANKED = 12
@@ -36,14 +36,14 @@ def method(summary: Summary) -> str:
 
 
 def foremost(summary: Summary, most: int) -> list[int]:
-    """The places of the baseline and the best arms. A few stay in the order that they were asked for."""
+    """The indices of the baseline and the best arms. If there are few arms, they keep their given order."""
     arms, sign = summary["arms"], -1 if summary["higher_is_better"] else 1
     ranked = sorted(range(1, len(arms)), key=lambda i: math.inf if arms[i]["mean"] is None else sign * arms[i]["mean"])
     return [0, *(ranked if len(arms) > UNRANKED else sorted(ranked))[: most - 1]]
 
 
 def narrowed(summary: Summary, most: int) -> tuple[Summary, str]:
-    """With at most so many arms, and a sentence that says so."""
+    """The summary cut to its foremost arms, and a sentence that says so."""
     count, places = len(summary["arms"]), foremost(summary, most)
     if count <= UNRANKED:
         return summary, ""
@@ -55,7 +55,7 @@ def narrowed(summary: Summary, most: int) -> tuple[Summary, str]:
     return summary | kept, some if count > most else "Arms are ranked by their means."
 
 
-def arm_rows(summary: Summary) -> Rows:
+def arm_rows(summary: Summary) -> TextTable:
     unit = summary["unit"]
     return [["arm", "n", summary["metric"], "vs baseline", "verdict"]] + [
         [
@@ -84,59 +84,59 @@ def _forgets(summary: Summary) -> bool:
     return any(arm.get("forgetting") is not None for arm in summary["arms"])
 
 
-def price_rows(summary: Summary) -> Rows:
+def price_rows(summary: Summary) -> TextTable:
     priced = zip(summary["arms"], summary.get("costs", ()), strict=False)
     arms = [arm | cost for arm, cost in priced if arm["trainable_parameters"] is not None]
     forgets = _forgets(summary)
-    header = ["arm", "trained", "tokens", "FLOPs", "seconds", "memory", *["forgetting"] * forgets]
-    return [header] * bool(arms) + [
+    header = ["arm", "trained", "tokens", "FLOPs", "seconds", "memory", *(["forgetting"] if forgets else [])]
+    rows = [
         [
             arm["label"],
             f"{arm['trainable_parameters']:,}",
             f"{arm['tokens']:,.0f}" if arm["tokens"] else "-",
             f"{arm['flops']:.3g}" if arm["flops"] else "-",
-            f"{arm['seconds']:,.1f}{' (shared)' * arm['shared']}" if arm["seconds"] else "-",
+            f"{arm['seconds']:,.1f}{' (shared)' if arm['shared'] else ''}" if arm["seconds"] else "-",
             f"{arm['memory_bytes'] / 2**20:,.1f} MiB" if arm["memory_bytes"] else "-",
-            *[with_interval(arm["forgetting"], arm["forgetting_ci95"], "+", "seed")] * forgets,
+            *([with_interval(arm["forgetting"], arm["forgetting_ci95"], "+", "seed")] if forgets else []),
         ]
         for arm in arms
     ]
+    return [header, *rows] if rows else []
 
 
-def effect_rows(summary: Summary) -> Rows:
-    effects = summary.get("effects", ())
-    return [["change", "effect", "p (Holm)", "verdict"]] * bool(effects) + [
+def effect_rows(summary: Summary) -> TextTable:
+    rows = [
         [
-            " x ".join(map(_change, own["against"], own["levels"])),
-            with_interval(own["delta"], own["delta_ci95"], "+", "seed"),
-            "-" if own["p_holm"] is None else f"{own['p_holm']:.2g}",
-            "clear" if own["clear"] else "inconclusive",
+            " x ".join(map(_change, effect["against"], effect["levels"])),
+            with_interval(effect["delta"], effect["delta_ci95"], "+", "seed"),
+            "-" if effect["p_holm"] is None else f"{effect['p_holm']:.2g}",
+            "clear" if effect["clear"] else "inconclusive",
         ]
-        for own in effects
+        for effect in summary.get("effects", ())
     ]
+    return [["change", "effect", "p (Holm)", "verdict"], *rows] if rows else []
 
 
 def _change(first: dict[str, Any], level: dict[str, Any]) -> str:
     return ", ".join(f"{path}: {first.get(path, 'base')} to {level.get(path, 'base')}" for path in first | level)
 
 
-def tuning_rows(summary: Summary) -> Rows:
-    tuning = summary.get("tuning", ())
-    return [["arm", "chosen", "candidates", "diverged or failed", "steps"]] * bool(tuning) + [
+def tuning_rows(summary: Summary) -> TextTable:
+    rows = [
         [
-            own["label"],
-            "-" if own["chosen"] is None else describe_arm(own["chosen"]),
-            f"{len(own['candidates']):,}",
-            f"{sum(each['status'] in ('diverged', 'failed') for each in own['candidates']):,}",
-            f"{own['steps']:,} of {own['steps_without_halving']:,}",
+            race["label"],
+            "-" if race["chosen"] is None else describe_arm(race["chosen"]),
+            f"{len(race['candidates']):,}",
+            f"{sum(each['status'] in ('diverged', 'failed') for each in race['candidates']):,}",
+            f"{race['steps']:,} of {race['steps_without_halving']:,}",
         ]
-        for own in tuning
+        for race in summary.get("tuning", ())
     ]
+    return [["arm", "chosen", "candidates", "diverged or failed", "steps"], *rows] if rows else []
 
 
-def scaling_rows(summary: Summary) -> Rows:
-    laws = summary.get("scaling", ())
-    return [["arms", "size", "exponent", "scale", "floor"]] * bool(laws) + [
+def scaling_rows(summary: Summary) -> TextTable:
+    rows = [
         [
             law["label"],
             law["against"],
@@ -144,11 +144,12 @@ def scaling_rows(summary: Summary) -> Rows:
             f"{law['scale']:.4g}",
             bracketed(law["floor"], law["floor_ci95"]) if law["floor_ci95"] else "open",
         ]
-        for law in laws
+        for law in summary.get("scaling", ())
     ]
+    return [["arms", "size", "exponent", "scale", "floor"], *rows] if rows else []
 
 
-def benchmark_rows(summary: Summary) -> Rows:
+def benchmark_rows(summary: Summary) -> TextTable:
     """Arms by benchmarks, each by its first metric."""
     rows = summary.get("benchmarks", ())
     columns = {name: next(iter(metrics)) for row in rows for name, metrics in row["benchmarks"].items()}
@@ -158,18 +159,18 @@ def benchmark_rows(summary: Summary) -> Rows:
         label = row.get("label")
         if row["untrained"]:
             label = f"untrained: {describe_arm(row['overrides']) if several else row['model'] or 'random weights'}"
-        own = (row["benchmarks"].get(name, {}).get(metric) for name, metric in columns.items())
-        lines.append([label, *(_benchmark_cell(cell) if cell else "-" for cell in own)])
+        cells = (row["benchmarks"].get(name, {}).get(metric) for name, metric in columns.items())
+        lines.append([label, *(_benchmark_cell(cell) if cell else "-" for cell in cells)])
     return lines
 
 
 def _benchmark_cell(cell: dict[str, Any]) -> str:
-    lost = f" ({cell['n']} of {cell['of']} seeds)" * (cell["n"] < cell["of"])
+    lost = f" ({cell['n']} of {cell['of']} seeds)" if cell["n"] < cell["of"] else ""
     return with_interval(cell["mean"], cell["ci95"], "", cell["unit"]) + lost
 
 
-def more_tables(summary: Summary) -> dict[str, tuple[Rows, str]]:
-    """Beside the arms', those that have rows, by title and with their notes."""
+def more_tables(summary: Summary) -> dict[str, tuple[TextTable, str]]:
+    """Every non-empty table other than the arms', by title and with its note."""
     tables = {
         "Effects": (effect_rows(summary), EFFECTS),
         "Tuning": (tuning_rows(summary), TUNING),

@@ -22,9 +22,9 @@ def comparison(whole: table.Summary) -> Group:
     arms = _table()
     for index, name in enumerate(header):
         arms.add_column(Text(name), justify="right" if 0 < index < 4 else "left", no_wrap=index > 0, overflow="fold")
-    for *others, verdict in rows:
-        arms.add_row(*map(Text, others), Text(verdict, _COLOURS.get(verdict, "")))
-    parts: list[Any] = [*[Text(summary["question"], "bold")] * bool(summary["question"]), arms]
+    for *cells, verdict in rows:
+        arms.add_row(*map(Text, cells), Text(verdict, _COLOURS.get(verdict, "")))
+    parts: list[Any] = [Text(summary["question"], "bold"), arms] if summary["question"] else [arms]
     parts += [Text(f"{arm['label']}: {arm['note']}.") for arm in summary["arms"] if arm["note"]]
     parts += [Text(f"{table.method(summary)} {left_out}".strip(), "dim")]
     for title, ((header, *rows), note) in table.more_tables(summary).items():
@@ -45,11 +45,11 @@ def _table() -> Table:
 
 def dry_run(result: dict[str, Any]) -> Iterator[str]:
     yield f"{'trial':>5}  {'status':<12}  {'seed':>5}  {'parameters':>14}  {'FLOPs':>8}  {'time':>8}  arm"
-    for own in (*result["stages"], *result["trials"]):
-        role = f"stage {own['stage']} of " if "stage" in own else "tuning " * own["tunes"]
+    for run in (*result["stages"], *result["trials"]):
+        role = f"stage {run['stage']} of " if "stage" in run else "tuning " if run["tunes"] else ""
         yield (
-            f"{own.get('trial', '-'):>5}  {own['status']:<12}  {own['seed']:>5}  {own['parameters']:>14,}"
-            f"  {own['flops']:>8.2g}  {_time(own['estimated_seconds']):>8}  {role}{trial_label(own)}"
+            f"{run.get('trial', '-'):>5}  {run['status']:<12}  {run['seed']:>5}  {run['parameters']:>14,}"
+            f"  {run['flops']:>8.2g}  {_time(run['estimated_seconds']):>8}  {role}{trial_label(run)}"
         )
     yield f"All {len(result['trials']):,} trials are valid. None was run."
     yield (
@@ -59,7 +59,7 @@ def dry_run(result: dict[str, Any]) -> Iterator[str]:
 
 
 def trial_label(trial: dict[str, Any]) -> str:
-    return f"{trial['name']}: " * bool(trial["name"]) + describe_arm(trial["overrides"])
+    return (f"{trial['name']}: " if trial["name"] else "") + describe_arm(trial["overrides"])
 
 
 def _time(seconds: float) -> str:

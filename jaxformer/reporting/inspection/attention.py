@@ -62,7 +62,7 @@ def image_maps(model: LoadedModel, path: PathLike, question: str | None) -> tupl
     """The pixels that the model sees, whole and with no tiles, and where in them each head looks."""
     family: Any = model.config.family
     if family.modality != "image" or (question and not model.is_autoregressive):
-        raise UserError(f"{model.name} takes no {'question about an ' * (family.modality == 'image')}image.")
+        raise UserError(f"{model.name} takes no {'question about an ' if family.modality == 'image' else ''}image.")
     [file], ids = media.named(path), np.zeros(0, int)
     if model.is_autoregressive:
         ids = np.array(image_prompt(model.text, question or "", (0, 0), family.tile_tokens, family.image_token))
@@ -71,14 +71,16 @@ def image_maps(model: LoadedModel, path: PathLike, question: str | None) -> tupl
         features = model.image_features([file], 1)
     maps, (rows, columns) = [], family.grid
     for stack, _, layer, weights in _weights(model, features):
-        own = np.asarray(weights, np.float32)
-        if stack == "vision" and own.shape[-1] >= family.tokens:
-            own = own[-family.tokens :]
-            asker, looks = ("the class token", own[0]) if family.class_token else ("all patches", own.mean(0))
+        attention = np.asarray(weights, np.float32)
+        if stack == "vision" and attention.shape[-1] >= family.tokens:
+            attention = attention[-family.tokens :]
+            asker, looks = (
+                ("the class token", attention[0]) if family.class_token else ("all patches", attention.mean(0))
+            )
             by_place = looks[:, -rows * columns :].reshape(-1, rows, columns)
             maps.append(ImageMaps(f"The image encoder, from {asker}", layer, by_place))
-        elif stack == "decoder" and own.shape[-1] >= len(ids):
-            by_place = own[-1, :, -len(ids) :][:, ids == IMAGE].reshape(
+        elif stack == "decoder" and attention.shape[-1] >= len(ids):
+            by_place = attention[-1, :, -len(ids) :][:, ids == IMAGE].reshape(
                 -1, rows // family.merge, columns // family.merge
             )
             maps.append(ImageMaps("The decoder, from the prompt's last token", layer, by_place))

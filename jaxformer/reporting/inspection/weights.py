@@ -29,8 +29,8 @@ def weights_of(source: Pretrained, model: ModelConfig) -> dict[str, dict[str, An
         run.required_manifest(),
         validate(load_config((run.config() or {}) | {"imports": run.saved_imports()})),
     )
-    infos, borrowed = param_infos(model), (manifest.adaptation or {}).get("borrowed", ())
-    supplied = {path: infos[path].shape for path in borrowed if path in infos}
+    infos, base_paths = param_infos(model), (manifest.adaptation or {}).get("borrowed", ())
+    supplied = {path: infos[path].shape for path in base_paths if path in infos}
     plain = dataclasses.replace(model, quantization="none")
     layout = Layout.of(plain, config.adapt, supplied, extra_head_of(config.objective.name, model))
     rules = _rules(config.optim.name, {path: layout.infos[path] for path in layout.trained})
