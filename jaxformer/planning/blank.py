@@ -39,11 +39,11 @@ class _StandIn(Tokenizer):
 
 def trace(config: Config, mesh: Mesh, opened: OpenedModels | None = None) -> CompiledSteps:
     opened = opened or open_models(config)
-    blank = task(config, opened)
-    structure, numbers = separate(blank, opened, borrows=False)
-    features = config.objective.name.features(blank_batch(config, is_packed(config)), blank)
+    dummy_task = task(config, opened)
+    static, hyperparams = separate(dummy_task, opened, borrows=False)
+    features = config.objective.name.features(blank_batch(config, is_packed(config)), dummy_task)
     with expecting_checks():
-        return CompiledSteps(structure, mesh, shapes_of(features), shapes_of(numbers))
+        return CompiledSteps(static, mesh, shapes_of(features), shapes_of(hyperparams))
 
 
 def task(config: Config, opened: OpenedModels) -> Task:
@@ -59,7 +59,7 @@ def is_packed(config: Config) -> bool:
 
 
 def _tokenizer(config: Config, opened: OpenedModels) -> tuple[Tokenizer, bool]:
-    """The real one or one of its size, and whether the data could change the size of the embedding table."""
+    """The real tokenizer or a stand-in of its size, and whether the data could change the embedding table's size."""
     settings, rows = config.tokenizer, config.model.vocab_size
 
     def no_text(limit: int | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from jaxformer.planning.absent_gpus import compile_without_gpu
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.topology import Topology, devices_of
-from jaxformer.planning.usage import Outcome, given_memory
+from jaxformer.planning.usage import StepUsage, given_memory
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps, bytes_of
 from jaxformer.training.config import Config
@@ -25,19 +25,19 @@ def traced_for(config: Config, topology: Topology, opened: OpenedModels | None =
 
 
 def compiled(programs: CompiledSteps, topology: Topology) -> Any:
-    """The train step. It cannot run."""
+    """The train step, compiled for absent devices. It can be analysed, but not run."""
     if topology.is_tpu:
         return programs.step
     options = compiler_options("gpu", programs.static.deterministic)
     return compile_without_gpu(programs.traced_step, options, programs.mesh.devices.flat[0])
 
 
-def measure(config: Config, topology: Topology, opened: OpenedModels | None = None) -> Outcome:
+def measure(config: Config, topology: Topology, opened: OpenedModels | None = None) -> StepUsage:
     """Where there is too little memory to make a program, the estimate stands in for what that would have shown."""
     programs = traced_for(config, topology, opened)
     sizes, given = dict(programs.mesh.shape), given_memory(programs, programs.mesh)
 
-    def too_large() -> Outcome:
+    def too_large() -> StepUsage:
         return Estimator(config, topology, opened)(config, sizes)._replace(
             backends=programs.attention_backends, fits=False
         )
@@ -51,7 +51,7 @@ def measure(config: Config, topology: Topology, opened: OpenedModels | None = No
     code = step.memory_analysis().generated_code_size_in_bytes if topology.is_tpu else 0  # A GPU has it elsewhere.
     memory = given._replace(temporaries=bytes_of(step) - sum(given), code=code)
     program, fits = Program(step.as_text(), programs.mesh.size), sum(memory) <= topology.bytes_available
-    return Outcome(
+    return StepUsage(
         config,
         topology,
         sizes,
@@ -64,7 +64,7 @@ def measure(config: Config, topology: Topology, opened: OpenedModels | None = No
     )
 
 
-def _after_running_out(guess: Outcome, error: Exception) -> Outcome:
+def _after_running_out(guess: StepUsage, error: Exception) -> StepUsage:
     """The TPU compiler gives no program then, but its message has the temporaries, the total, or one array's size."""
     text, memory = str(error), guess.memory
     if found := re.search(r"(temporaries \(|Used )([\d.]+)([KMGT])(?:\) exceeds available HBM| of \S+ hbm)", text):

@@ -21,7 +21,7 @@ from jaxformer.parallel.target import targeting
 from jaxformer.planning import blank
 from jaxformer.planning.forward import Matmul, forward_pass
 from jaxformer.planning.topology import Topology
-from jaxformer.planning.usage import Collective, Memory, Outcome, Sizes, given_memory
+from jaxformer.planning.usage import Collective, DeviceMemory, Sizes, StepUsage, given_memory
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.config import Config
 from jaxformer.training.flops import flops_of
@@ -52,9 +52,9 @@ class Estimator:
         self._scanned = model.scan_layers and repeating_period(model.layers) < model.num_layers
         parts = flops_of(self.programs)
         self._passes = total(parts) / (sum(part.forward for part in parts) or 1)  # 3 if every weight is trained.
-        self._layouts: dict[tuple[int, ...], tuple[Memory, Counter[Weight]]] = {}
+        self._layouts: dict[tuple[int, ...], tuple[DeviceMemory, Counter[Weight]]] = {}
 
-    def __call__(self, config: Config, sizes: Sizes) -> Outcome:
+    def __call__(self, config: Config, sizes: Sizes) -> StepUsage:
         if (key := tuple(sizes.values())) not in self._layouts:
             mesh: Any = AbstractMesh(key, tuple(sizes))
             self._layouts[key] = given_memory(self.programs, mesh), self._weights(mesh)
@@ -72,7 +72,7 @@ class Estimator:
         flops = share * parts * self._flops(remat) / sizes["tensor"]
         fits = sum(memory) <= self.topology.bytes_available
         backends = self.programs.attention_backends
-        return Outcome(
+        return StepUsage(
             config, self.topology, sizes, self.programs, backends, memory, fits, collectives, flops, ("memory", "work")
         )
 
@@ -94,10 +94,10 @@ class Estimator:
             repeated = remat == "full" or (remat == "matmuls" and matmul.of_experts)
             return 0 if repeated else matmul.output_bytes / tensor
 
-        own = [each for each in self._matmuls if each.in_model]
+        matmuls = [each for each in self._matmuls if each.in_model]
         blocks = self._model.num_layers + (self._model.encoder_layers or 0)
-        at_work = 2 * sum(kept(each, "none") for each in own) / blocks  # One block's arrays, and their gradients.
-        return sum(kept(each, remat) for each in own) + at_work
+        at_work = 2 * sum(kept(each, "none") for each in matmuls) / blocks  # One block's arrays, and their gradients.
+        return sum(kept(each, remat) for each in matmuls) + at_work
 
     def _beside_activations(self, weights: Counter[Weight], parts: int) -> float:
         """Gradients, copies of the blocks' weights, and the largest table with its gradient."""

@@ -17,13 +17,13 @@ from jaxformer.training.step import eval_step
 
 
 class Matmul(NamedTuple):
-    """Over the whole batch, and over all passes of the loops around it."""
+    """One matmul, counted over the whole batch and over all passes of the loops around it."""
 
     flops: float
     input_bytes: int
     output_bytes: int
     axes: tuple[str | None, ...]  # The logical axes of its weight. Empty if it has none.
-    in_model: bool  # The others are the loss's.
+    in_model: bool  # False for a matmul of the loss.
 
     @property
     def writes_stream(self) -> bool:

@@ -59,7 +59,7 @@ class Program:
                     current[found[1]] = Instruction(found[2], found[3], found[4], found[5] or "", backend_config)
 
     def flops(self) -> float:
-        """Of the matmuls. Kernels are opaque."""
+        """The FLOPs of the matmuls. Those inside custom kernels cannot be seen."""
         walk = self._walk(self.entry, self.entry, 1)
         return sum(times * _flops(instruction, self.computations[name]) for instruction, name, _, times in walk)
 

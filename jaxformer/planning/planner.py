@@ -14,7 +14,7 @@ from jaxformer.planning.compiler import measure
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.search import candidates, examine
 from jaxformer.planning.topology import Topology, devices_of, gpu_memory_fraction, topology_named
-from jaxformer.planning.usage import Outcome, searched_fields
+from jaxformer.planning.usage import StepUsage, searched_fields
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.config import Config
@@ -64,43 +64,43 @@ def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
         raise UserError(f"{asked} does not divide the {topology.chips} devices of {topology.name}.")
 
 
-def _describe(outcome: Outcome, opened: OpenedModels) -> dict[str, Any]:
-    config, topology, programs = outcome.config, outcome.topology, outcome.programs
+def _describe(usage: StepUsage, opened: OpenedModels) -> dict[str, Any]:
+    config, topology, programs = usage.config, usage.topology, usage.programs
     model, lengths = programs.static.model, config.objective.name.lengths(config)
-    bounds = timing.bounds(outcome)
+    bounds = timing.bounds(usage)
     collectives: dict[str, dict[str, int]] = {}
-    for each in sorted(outcome.collectives):
+    for each in sorted(usage.collectives):
         totals = collectives.setdefault(each.kind, {"count": 0, "bytes": 0})
         totals["count"] += each.times
         totals["bytes"] += round(each.received)
     return {
         "topology": topology.name,
         "device_kind": topology.target.kind,
-        "devices": outcome.devices,
-        "mesh": outcome.sizes,
-        "estimated": list(outcome.estimated),
+        "devices": usage.devices,
+        "mesh": usage.sizes,
+        "estimated": list(usage.estimated),
         "parameters": programs.layout.count(),
         "trainable_parameters": programs.layout.count(trained_only=True),
         "active_parameters": _active_parameters(programs),
         "dtype": model.dtype,
-        "attention_backends": outcome.backends,
-        "memory": outcome.memory._asdict(),
-        "bytes_per_device": outcome.size,
+        "attention_backends": usage.backends,
+        "memory": usage.memory._asdict(),
+        "bytes_per_device": usage.size,
         "bytes_available": topology.bytes_available,
-        "bytes_over": max(outcome.size - topology.bytes_available, 0),
-        "fits": outcome.fits,
+        "bytes_over": max(usage.size - topology.bytes_available, 0),
+        "fits": usage.fits,
         "tokens_per_step": config.train.batch_size * lengths.tokens,
         "flops_per_step": total(flops_of(programs)),
-        "executed_flops_per_step": outcome.flops * outcome.devices,
+        "executed_flops_per_step": usage.flops * usage.devices,
         "collectives": collectives,
         "bounds": bounds,
         "min_step_seconds": max(bounds.values()),
-        "notes": [*blank.assumptions(config, opened), *_notes(outcome)],
+        "notes": [*blank.assumptions(config, opened), *_notes(usage)],
     }
 
 
 def _active_parameters(programs: CompiledSteps) -> int:
-    """All but those of the experts that a token does not go to."""
+    """The parameters that one token uses: all but those of the experts that it is not routed to."""
     params, idle = programs.layout.plain | programs.layout.added, 0
     for index, layer in enumerate(programs.static.model.layers):
         if layer.num_experts > 1:
@@ -111,11 +111,11 @@ def _active_parameters(programs: CompiledSteps) -> int:
     return programs.layout.count() - idle
 
 
-def _notes(outcome: Outcome) -> Iterator[str]:
-    topology = outcome.topology
-    if outcome.devices < topology.chips:
-        yield f"The mesh uses only {outcome.devices} of the {topology.chips} devices. Set one of its axes to -1."
+def _notes(usage: StepUsage) -> Iterator[str]:
+    topology = usage.topology
+    if usage.devices < topology.chips:
+        yield f"The mesh uses only {usage.devices} of the {topology.chips} devices. Set one of its axes to -1."
     if not topology.is_tpu:
         yield f"JAX takes {gpu_memory_fraction():.0%} of a GPU's memory. XLA_PYTHON_CLIENT_MEM_FRACTION changes that."
-    if outcome.estimated:
+    if usage.estimated:
         yield "For lack of memory no program was made, so what the compiler had not worked out is estimated."

@@ -12,7 +12,7 @@ from jaxformer.parallel.config import MeshConfig
 from jaxformer.parallel.mesh import axis_sizes
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.timing import score
-from jaxformer.planning.usage import Outcome, searched_fields
+from jaxformer.planning.usage import StepUsage, searched_fields
 from jaxformer.training.config import Config
 from jaxformer.training.mesh import check_fits_mesh
 
@@ -23,7 +23,7 @@ REMATS = ("none", "matmuls", "full")
 MIN_RING_TOKENS = 512  # With fewer on a device, a ring has too little work to hide its hops.
 
 
-def candidates(config: Config, estimator: Estimator, kept: Mapping[str, Any]) -> list[Outcome]:
+def candidates(config: Config, estimator: Estimator, kept: Mapping[str, Any]) -> list[StepUsage]:
     """Every valid setting that uses all the devices and agrees with `kept`, best first by its estimate."""
     topology, found = estimator.topology, []
     cause = f"Make train.batch_size a multiple of {topology.chips}, and leave mesh.* to the search."
@@ -44,9 +44,9 @@ def candidates(config: Config, estimator: Estimator, kept: Mapping[str, Any]) ->
     return sorted(found, key=_rank)
 
 
-def examine(ranked: list[Outcome], measure: Callable[[Outcome], Outcome]) -> list[Outcome]:
+def examine(ranked: list[StepUsage], measure: Callable[[StepUsage], StepUsage]) -> list[StepUsage]:
     """Measures the best that seem to fit, or else the smallest. A surprise corrects the estimates of the rest."""
-    tried: list[Outcome] = []
+    tried: list[StepUsage] = []
     waiting, correction = list(ranked), 1.0
     while waiting and len(tried) < MOST_TRIED and sum(each.fits for each in tried) < WANTED:
         likely = [each for each in waiting if correction * each.size <= each.topology.bytes_available]
@@ -63,9 +63,9 @@ def examine(ranked: list[Outcome], measure: Callable[[Outcome], Outcome]) -> lis
     return sorted(tried, key=lambda each: (0, *_rank(each)) if each.fits else (1, each.size))
 
 
-def _rank(outcome: Outcome) -> tuple[float, int]:
+def _rank(usage: StepUsage) -> tuple[float, int]:
     """The score leaves out the elementwise work that rematerialising repeats, so a tie goes to less of it."""
-    return score(outcome), REMATS.index(outcome.config.model.remat)
+    return score(usage), REMATS.index(usage.config.model.remat)
 
 
 def _variations(config: Config, count: int, kept: Mapping[str, Any]) -> Iterator[Config]:

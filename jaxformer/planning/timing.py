@@ -6,40 +6,40 @@ from jaxformer.kernels.dispatch import PAIRS
 from jaxformer.kernels.flops import total
 from jaxformer.planning.absent_gpus import GPUS_PER_HOST
 from jaxformer.planning.topology import Topology
-from jaxformer.planning.usage import Collective, Outcome
+from jaxformer.planning.usage import Collective, StepUsage
 from jaxformer.training.flops import flops_of
 
 GPU_NETWORK = 50e9  # Bytes a second from other hosts: one 400 Gbit/s card for each GPU.
 LATENCY = 20e-6  # About the seconds that a collective takes however small it is.
 
 
-def bounds(outcome: Outcome) -> dict[str, float]:
+def bounds(usage: StepUsage) -> dict[str, float]:
     """Each resource alone at its peak rate. They may overlap, so only the largest bounds the step."""
-    config, topology, devices = outcome.config, outcome.topology, outcome.devices
-    chip, layout, memory = topology.chip, outcome.programs.layout, outcome.memory
-    written = 4 * layout.count(trained_only=True) / (devices / outcome.sizes["data"]) + memory.optimizer
+    config, topology, devices = usage.config, usage.topology, usage.devices
+    chip, layout, memory = topology.chip, usage.programs.layout, usage.memory
+    written = 4 * layout.count(trained_only=True) / (devices / usage.sizes["data"]) + memory.optimizer
     # Kernels skip what short documents cannot see, so attention's own work may not be counted on.
     is_packed = config.objective.name.isolates(config)
-    needed = total(part for part in flops_of(outcome.programs) if not (is_packed and PAIRS in part.scope))
+    needed = total(part for part in flops_of(usage.programs) if not (is_packed and PAIRS in part.scope))
     links = chip.interconnect + GPU_NETWORK * (not topology.is_tpu and devices > GPUS_PER_HOST)
     # NVIDIA's switches can add, and then an all-reduce is received only once.
     received = sum(
-        each.received / (1 + (each.kind == "all-reduce" and not topology.is_tpu)) for each in outcome.collectives
+        each.received / (1 + (each.kind == "all-reduce" and not topology.is_tpu)) for each in usage.collectives
     )
     return {
-        "compute": max(needed / devices, outcome.flops) / chip.flops,
+        "compute": max(needed / devices, usage.flops) / chip.flops,
         "memory": (memory.weights + memory.optimizer + written) / chip.bandwidth,  # All is read once.
         "network": received / links,
     }
 
 
-def score(outcome: Outcome) -> float:
+def score(usage: StepUsage) -> float:
     """Matmuls, collectives and passes over the weights, one after another. Attention's own work hardly varies."""
-    topology, chip, memory = outcome.topology, outcome.topology.chip, outcome.memory
+    topology, chip, memory = usage.topology, usage.topology.chip, usage.memory
     # Each micro-batch reads the weights twice, and reads and writes their gradients.
-    traffic = 2 * (memory.weights + memory.optimizer) + 3 * outcome.config.train.microbatches * memory.weights
-    network = sum(each.received / _rate(topology, each) + each.times * LATENCY for each in outcome.collectives)
-    return outcome.flops / chip.flops + traffic / chip.bandwidth + network
+    traffic = 2 * (memory.weights + memory.optimizer) + 3 * usage.config.train.microbatches * memory.weights
+    network = sum(each.received / _rate(topology, each) + each.times * LATENCY for each in usage.collectives)
+    return usage.flops / chip.flops + traffic / chip.bandwidth + network
 
 
 def _rate(topology: Topology, collective: Collective) -> float:

@@ -14,8 +14,8 @@ from jaxformer.training.config import Config
 Sizes = dict[str, int]  # Of the mesh's axes.
 
 
-class Memory(NamedTuple):
-    """Bytes."""
+class DeviceMemory(NamedTuple):
+    """Bytes on one device, by what they hold."""
 
     weights: int
     optimizer: int
@@ -40,15 +40,15 @@ class Collective(NamedTuple):
         return self.times * self.size * passes * (self.group - 1) / self.group
 
 
-class Outcome(NamedTuple):
-    """A config on a topology."""
+class StepUsage(NamedTuple):
+    """What one train step of a config needs of each device of a topology."""
 
     config: Config
     topology: Topology
     sizes: Sizes
     programs: CompiledSteps
     backends: list[str]
-    memory: Memory
+    memory: DeviceMemory
     fits: bool
     collectives: list[Collective]
     flops: float  # Of one device's matmuls outside attention kernels, rematerialised ones included.
@@ -72,16 +72,16 @@ def searched_fields(config: Config) -> dict[str, Any]:
     return mesh | {"model.remat": config.model.remat, "train.microbatches": config.train.microbatches}
 
 
-def given_memory(programs: CompiledSteps, mesh: Any) -> Memory:
-    """What a step is given on a mesh, which needs no compiler. The weights include a teacher's."""
+def given_memory(programs: CompiledSteps, mesh: Any) -> DeviceMemory:
+    """The memory of a step's arguments on a mesh, which needs no compiler. The weights include a teacher's."""
     state, (features, _) = programs.abstract_state, programs.abstract_inputs
     placed = state_shardings(state, programs.layout, mesh)
     weights = _bytes_on_device(state.params, placed.params)
-    others = programs.frozen_model_weights(mesh)
-    of_others = _bytes_on_device(others, jax.tree.map(lambda x: x.sharding, others))
+    frozen = programs.frozen_model_weights(mesh)
+    frozen_bytes = _bytes_on_device(frozen, jax.tree.map(lambda x: x.sharding, frozen))
     batch = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(features))
     parts = math.prod(mesh.shape[axis] for axis in BATCH_AXES)
-    return Memory(weights + of_others, _bytes_on_device(state, placed) - weights, batch // parts, 0, 0)
+    return DeviceMemory(weights + frozen_bytes, _bytes_on_device(state, placed) - weights, batch // parts, 0, 0)
 
 
 def _bytes_on_device(arrays: Tree, shardings: Tree) -> int:
