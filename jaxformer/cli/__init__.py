@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _runs_trials_here(arguments: Namespace) -> bool:
-    """Of several hosts, one cannot start again alone."""
+    """Whether this is a local sweep on one host. With several hosts, a supervisor could not restart just one."""
     alone = os.environ.get("JAXFORMER_HOSTS", "") in ("", "1")
     return alone and arguments.command == "sweep" and arguments.executor == "local" and not arguments.dry_run
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result, add_flag, given
+from jaxformer.cli.command import Command, CommandResult, add_flag, given
 
 
 def names(text: str) -> list[str]:
@@ -36,12 +36,12 @@ def _flags(parser: ArgumentParser) -> None:
         add_flag(parser, name, type=read, help=summary)
 
 
-def _run(arguments: Namespace) -> Result:
+def _run(arguments: Namespace) -> CommandResult:
     options = given(arguments, *_FLAGS)
     return jaxformer.bench_attention(timeout=options.pop("timeout", 600), **options)
 
 
-def show(result: Result) -> None:
+def show(result: CommandResult) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -64,7 +64,7 @@ def show(result: Result) -> None:
     print(f"* auto now takes these. Stored in {result['stored']}" if result["stored"] else "Nothing was stored.")
 
 
-def succeeded(result: Result) -> bool:
+def succeeded(result: CommandResult) -> bool:
     return not any(record["status"] in ("wrong", "crashed") for record in result["results"])
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-Result = dict[str, Any]
+CommandResult = dict[str, Any]
 
 CONFIG = "a shipped name or a file, with optional arguments: NAME:key=value,..."
 MODEL = "a run (RUN, RUN@STEP, RUN@best), a Hugging Face or PEFT folder, or a hub id (ID, ID@REVISION)"
@@ -13,9 +13,9 @@ MODEL = "a run (RUN, RUN@STEP, RUN@best), a Hugging Face or PEFT folder, or a hu
 class Command(NamedTuple):
     summary: str
     add_flags: Callable[[ArgumentParser], None]
-    run: Callable[[Namespace], Result]  # Calls one public function.
-    show: Callable[[Result], None]  # Prints its result, unless --json is given.
-    succeeded: Callable[[Result], bool] = lambda result: True
+    run: Callable[[Namespace], CommandResult]  # Calls one public function.
+    show: Callable[[CommandResult], None]  # Prints its result, unless --json is given.
+    succeeded: Callable[[CommandResult], bool] = lambda result: True
     takes_fields: bool = True  # As --config.FIELD=VALUE.
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import jaxformer
 from jaxformer.cli import bench, data, inference, machine, models, plan, rag, sweeps
-from jaxformer.cli.command import CONFIG, Command, Result, add_workdir_flags, given
+from jaxformer.cli.command import CONFIG, Command, CommandResult, add_workdir_flags, given
 from jaxformer.core import shipped
 
 
@@ -12,7 +12,7 @@ def _list_flags(parser: ArgumentParser) -> None:
     parser.add_argument("what", nargs="?", choices=["fields"], help="show the config fields")
 
 
-def _list(arguments: Namespace) -> Result:
+def _list(arguments: Namespace) -> CommandResult:
     if arguments.what == "fields":
         from jaxformer.cli.config_reference import field_reference
 
@@ -21,7 +21,7 @@ def _list(arguments: Namespace) -> Result:
     return {kind: {name: shipped.summary(path) for name, path in shipped.shipped(kind).items()} for kind in kinds}
 
 
-def _show_list(result: Result) -> None:
+def _show_list(result: CommandResult) -> None:
     for entry in result.pop("fields", ()):
         print(f"{entry['path']} = {entry['default']!r}\n    {entry['doc']} Takes {entry['takes']}.")
     for kind, summaries in result.items():
@@ -36,12 +36,12 @@ def _train_flags(parser: ArgumentParser) -> None:
     add_workdir_flags(parser)
 
 
-def _train(arguments: Namespace) -> Result:
+def _train(arguments: Namespace) -> CommandResult:
     options = given(arguments, "config", "workdir", "overrides", "on_change")
     return jaxformer.train(**options, start_from=vars(arguments)["from"])
 
 
-def _show_run(result: Result) -> None:
+def _show_run(result: CommandResult) -> None:
     print(f"{result['status'].capitalize()} at step {result['step']}. {result.get('reason', '')}".strip())
     if "chosen_step" in result:
         print(f"The result is the checkpoint of step {result['chosen_step']}.")

@@ -45,6 +45,6 @@ def as_markdown() -> str:
         choices = "".join(f"<br>`{name}`: {doc}" for name, doc in entry["options"].items())
         if not choices and entry["takes"].startswith("one of"):
             choices = f" Takes {entry['takes']}."
-        marks = "R" * entry["execution"] + "L" * entry["per_layer"]
+        marks = ("R" if entry["execution"] else "") + ("L" if entry["per_layer"] else "")
         lines.append(f"| `{entry['path']}` | `{entry['default']!r}` | {marks} | {entry['doc']}{choices} |")
     return "\n".join(lines) + "\n"

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import CONFIG, Command, Result
+from jaxformer.cli.command import CONFIG, Command, CommandResult
 from jaxformer.core.errors import UserError
 
 PARTS = ("train", "eval", "test")
@@ -19,11 +19,11 @@ def _prepare_flags(parser: ArgumentParser) -> None:
     _check_flags(parser)
 
 
-def _prepare(arguments: Namespace) -> Result:
+def _prepare(arguments: Namespace) -> CommandResult:
     return jaxformer.prepare_data(arguments.config, overrides=arguments.overrides, workers=arguments.workers)
 
 
-def _show_counts(result: Result) -> None:
+def _show_counts(result: CommandResult) -> None:
     for part in (*PARTS, "replay", "removed"):
         if result.get(part):
             print(
@@ -32,11 +32,11 @@ def _show_counts(result: Result) -> None:
     print(f"Vocabulary: {result['vocab_size']:,}." + (f" Cache: {result['cache']}" if "cache" in result else ""))
 
 
-def _check(arguments: Namespace) -> Result:
+def _check(arguments: Namespace) -> CommandResult:
     return jaxformer.check_data(arguments.config, overrides=arguments.overrides)
 
 
-def _show_check(result: Result) -> None:
+def _show_check(result: CommandResult) -> None:
     _show_counts(result)
     print(f"\nTokens of a document or a record, before any are cut (data.seq_len={result['seq_len']}):")
     for part, lengths in result["lengths"].items():
@@ -64,11 +64,11 @@ def _train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--config", help=f"{CONFIG} (default: just the fields that are set)")
 
 
-def _train(arguments: Namespace) -> Result:
+def _train(arguments: Namespace) -> CommandResult:
     return jaxformer.train_tokenizer(arguments.config or {}, arguments.out, overrides=arguments.overrides)
 
 
-def _show_tokenizer(result: Result) -> None:
+def _show_tokenizer(result: CommandResult) -> None:
     print(f"Wrote {result['vocab_size']:,} pieces to {result['folder']}.")
     print(f"Use them with --config.tokenizer.kind=file --config.tokenizer.file.path={result['folder']}")
 
@@ -80,7 +80,7 @@ def _compare_flags(parser: ArgumentParser) -> None:
     )
 
 
-def _compare(arguments: Namespace) -> Result:
+def _compare(arguments: Namespace) -> CommandResult:
     parts = [each.partition("=") for each in arguments.data]
     named = [
         (name, path) if equals and "/" not in name else (name + equals + path,) * 2 for name, equals, path in parts
@@ -90,7 +90,7 @@ def _compare(arguments: Namespace) -> Result:
     return jaxformer.compare_tokenizers(arguments.tokenizers, dict(named), overrides=arguments.overrides)
 
 
-def _show_comparison(result: Result) -> None:
+def _show_comparison(result: CommandResult) -> None:
     for tokenizer in result["tokenizers"]:
         width = max(map(len, tokenizer["languages"]))
         print(f"{tokenizer['name']}: {tokenizer['vocab_size']:,} pieces")

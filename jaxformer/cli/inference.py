@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import MODEL, Command, Result, add_flag
+from jaxformer.cli.command import MODEL, Command, CommandResult, add_flag
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import from_text
 
@@ -73,7 +73,7 @@ def _eval_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
 
 
-def _generate(arguments: Namespace) -> Result:
+def _generate(arguments: Namespace) -> CommandResult:
     def show(index: int, text: str) -> None:
         print(harmless(text), end="", file=arguments.stdout, flush=True)
 
@@ -94,7 +94,7 @@ def harmless(text: str) -> str:
     )
 
 
-def _show_outputs(result: Result) -> None:
+def _show_outputs(result: CommandResult) -> None:
     from jaxformer.reporting.evaluation import describe_cost
 
     outputs = result["outputs"]
@@ -107,12 +107,12 @@ def _show_outputs(result: Result) -> None:
     print(f"Cost: {describe_cost(result['cost'])}.", file=sys.stderr)
 
 
-def _evaluate(arguments: Namespace) -> Result:
+def _evaluate(arguments: Namespace) -> CommandResult:
     options = {"overrides": _fields(arguments, _SCORING), "workdir": arguments.workdir}
     return jaxformer.evaluate(arguments.model, arguments.task, arguments.data, **options)
 
 
-def show_evaluation(result: Result) -> None:
+def show_evaluation(result: CommandResult) -> None:
     from jaxformer.reporting.evaluation import lines
 
     print(*lines(result), f"Predictions: {result['workdir']}", sep="\n")

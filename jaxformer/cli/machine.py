@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import jaxformer
 from jaxformer.cli import bench
-from jaxformer.cli.command import Command, Result, given
+from jaxformer.cli.command import Command, CommandResult, given
 
 # The figures that fit on a check's line. The file has all of them.
 _SHOWN = {
@@ -24,11 +24,11 @@ def _flags(parser: ArgumentParser) -> None:
     parser.add_argument("--tiny", action="store_true", help="rehearse at sizes for a CPU")
 
 
-def _run(arguments: Namespace) -> Result:
+def _run(arguments: Namespace) -> CommandResult:
     return jaxformer.bench_machine(**given(arguments, "output", "budget", "tiny"))
 
 
-def _show(result: Result) -> None:
+def _show(result: CommandResult) -> None:
     if "results" in (attention := result["checks"]["attention"]):
         bench.show(attention)
     print(f"\n{result['devices']} x {result['device']}{', at tiny sizes' if result['tiny'] else ''}:")
@@ -38,7 +38,7 @@ def _show(result: Result) -> None:
     print(f"This took {result['seconds']:.0f} s. Every figure is in {result['file']}")
 
 
-def _succeeded(result: Result) -> bool:
+def _succeeded(result: CommandResult) -> bool:
     return not any(check["status"] == "failed" for check in result["checks"].values())
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import MODEL, Command, Result, given
+from jaxformer.cli.command import MODEL, Command, CommandResult, given
 from jaxformer.cli.data import show_rows
 
 
@@ -31,19 +31,19 @@ def _card_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", help="the card (default: card.md in the run's folder)")
 
 
-def _card(arguments: Namespace) -> Result:
+def _card(arguments: Namespace) -> CommandResult:
     return jaxformer.model_card(**given(arguments, "run", "evaluations", "output", "overrides"))
 
 
-def _export(arguments: Namespace) -> Result:
+def _export(arguments: Namespace) -> CommandResult:
     return jaxformer.export(arguments.model, arguments.out, arguments.overrides, adapter=arguments.adapter)
 
 
-def _show_export(result: Result) -> None:
+def _show_export(result: CommandResult) -> None:
     print(f"Wrote a {result['class']} to {result['folder']}: {', '.join(result['files'])}")
 
 
-def _inspect(arguments: Namespace) -> Result:
+def _inspect(arguments: Namespace) -> CommandResult:
     options = given(arguments, "text", "second", "image", "output", "step", "length", "weights", "overrides")
     return jaxformer.inspect(arguments.model, **options)
 
@@ -62,7 +62,7 @@ def _show_weights(weights: dict[str, dict[str, Any]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip())
 
 
-def _show_inspection(result: Result) -> None:
+def _show_inspection(result: CommandResult) -> None:
     labels = f" ({', '.join(result['labels'])})" if result["labels"] else ""
     print(f"{result['model']}: {result['family']}, {result['head']} head{labels}")
     print(f"\n{'part':<26}{'parameters':>16}{'':8}{'FLOPs':>10}")

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import jaxformer
-from jaxformer.cli.command import CONFIG, Command, Result
+from jaxformer.cli.command import CONFIG, Command, CommandResult
 from jaxformer.core.errors import UserError
 
 
@@ -14,7 +14,7 @@ def _flags(parser: ArgumentParser) -> None:
     parser.add_argument("--search", action="store_true", help="find a mesh, remat and micro-batches that fit")
 
 
-def _run(arguments: Namespace) -> Result:
+def _run(arguments: Namespace) -> CommandResult:
     if bool(arguments.experiment) == bool(arguments.config) or (arguments.experiment and arguments.search):
         raise UserError("Give either an experiment, or --config. Only a config takes --search.")
     if arguments.experiment:
@@ -22,11 +22,11 @@ def _run(arguments: Namespace) -> Result:
     return jaxformer.plan(arguments.config, arguments.topology, overrides=arguments.overrides, search=arguments.search)
 
 
-def _show(result: Result) -> None:
+def _show(result: CommandResult) -> None:
     (_show_runs if "runs" in result else _show_one)(result)
 
 
-def _show_runs(result: Result) -> None:
+def _show_runs(result: CommandResult) -> None:
     print(f"{'a device needs':>14}{'parameters':>16}{'steps':>9}{'at least':>12}  run")
     for run in result["runs"]:
         sizes = f"{_bytes(run['bytes_per_device']):>14}{run['parameters']:>16,}"
@@ -36,7 +36,7 @@ def _show_runs(result: Result) -> None:
     print(f"On {result['topology']} {f'these do not fit: {over}' if over else 'every run fits'}.")
 
 
-def _show_one(plan: Result) -> None:
+def _show_one(plan: CommandResult) -> None:
     def section(title: str, part: str, rows: dict[str, str]) -> None:
         print(f"\n{title}{' (estimate)' if part in plan['estimated'] else ''}")
         print(*(f"  {name:<20}{value:>12}" for name, value in rows.items()), sep="\n")
@@ -64,7 +64,7 @@ def _show_one(plan: Result) -> None:
     print(_verdict(plan))
 
 
-def _show_search(search: Result) -> None:
+def _show_search(search: CommandResult) -> None:
     print(f"\nOf {search['candidates']:,} settings, these were compiled:")
     print(f"  {'a device':>12}{'rank':>11}")
     for tried in search["tried"]:
@@ -75,7 +75,7 @@ def _show_search(search: Result) -> None:
         print("The best:", *(f"--config.{path}={value}" for path, value in search["overrides"].items()))
 
 
-def _verdict(plan: Result) -> str:
+def _verdict(plan: CommandResult) -> str:
     if plan["fits"]:
         return f"It fits, with {_bytes(plan['bytes_available'] - plan['bytes_per_device'])} to spare on each device."
     remedy = "No setting that was searched does." if "search" in plan else "Try --search."

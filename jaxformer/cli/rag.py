@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import Command, Result, add_flag, given
+from jaxformer.cli.command import Command, CommandResult, add_flag, given
 from jaxformer.cli.inference import harmless, show_evaluation
 from jaxformer.core.errors import UserError
 
@@ -43,22 +43,22 @@ def _log_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--index", **_INDEX)
 
 
-def _index(arguments: Namespace) -> Result:
+def _index(arguments: Namespace) -> CommandResult:
     return jaxformer.rag.index(**given(arguments, "docs", "index", "config", "overrides"))
 
 
-def _show_index(result: Result) -> None:
+def _show_index(result: CommandResult) -> None:
     changes = ", ".join(f"{len(result[kind]):,} {kind}" for kind in ("added", "changed", "removed"))
     print(f"{result['index']} holds {result['passages']:,} passages of {result['documents']:,} documents.")
     print(f"Files: {changes}. Passages embedded: {result['embedded']:,}.")
 
 
-def _ask(arguments: Namespace) -> Result:
+def _ask(arguments: Namespace) -> CommandResult:
     groups = ";".join(arguments.groups or ())
     return jaxformer.rag.ask(groups=groups, **given(arguments, "question", "index", "as_of", "user", "overrides"))
 
 
-def _show_answer(result: Result) -> None:
+def _show_answer(result: CommandResult) -> None:
     print(harmless(result["answer"]))
     for number, each in enumerate(result["citations"], 1):
         version = [f"{key} {each[key]}" for key in ("version", "effective") if each[key]]
@@ -67,28 +67,28 @@ def _show_answer(result: Result) -> None:
         print(harmless(f'\n[{number}] {place} ({each["document"]})\n    "{quote}"'))
 
 
-def _evaluate(arguments: Namespace) -> Result:
+def _evaluate(arguments: Namespace) -> CommandResult:
     if bool(arguments.questions) == bool(arguments.data):
         raise UserError("Name the questions once, as in: jaxformer rag eval questions.jsonl --docs=policies")
     options = given(arguments, "docs", "index", "limit", "workdir", "overrides")
     return jaxformer.evaluate_rag(arguments.questions or arguments.data, **options)
 
 
-def _audit(arguments: Namespace) -> Result:
+def _audit(arguments: Namespace) -> CommandResult:
     return jaxformer.rag.audit(**given(arguments, "index", "user", "document"))
 
 
-def _show_audit(result: Result) -> None:
+def _show_audit(result: CommandResult) -> None:
     for entry in result["entries"]:
         print(f"{entry['time']} {entry['user']!r} asked {entry['question']!r}\n    {entry['answer']!r}")
     print(f"Entries: {len(result['entries']):,}. --json has their passages and versions.")
 
 
-def _purge(arguments: Namespace) -> Result:
+def _purge(arguments: Namespace) -> CommandResult:
     return jaxformer.rag.purge(**given(arguments, "index", "user", "document"))
 
 
-def _show_purge(result: Result) -> None:
+def _show_purge(result: CommandResult) -> None:
     print(f"Entries deleted: {result['deleted']:,}.")
 
 

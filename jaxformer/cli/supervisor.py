@@ -20,7 +20,7 @@ def supervise() -> int:
     stopping = False
 
     def pass_on(*_: Any) -> None:
-        # As SIGTERM, since the child has a terminal's Ctrl-C already, and would take this one for a second.
+        # Sent as SIGTERM: the terminal gives the child Ctrl-C too, and a SIGINT would count as a second press.
         nonlocal stopping
         stopping = True
         if child:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jaxformer
-from jaxformer.cli.command import CONFIG, Command, Result, add_flag, add_workdir_flags, given
+from jaxformer.cli.command import CONFIG, Command, CommandResult, add_flag, add_workdir_flags, given
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import split_commas
 from jaxformer.sweeps import BUDGETS
@@ -40,7 +40,7 @@ def _sweep_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--metric", help=_METRIC)
 
 
-def _sweep(arguments: Namespace) -> Result:
+def _sweep(arguments: Namespace) -> CommandResult:
     asked = given(arguments, *_ASKING)
     if bool(arguments.experiment) == bool(arguments.config) or (arguments.experiment and asked):
         raise UserError("Give either an experiment, or --config with --grid=FIELD=A,B. `jaxformer list` has examples.")
@@ -81,7 +81,7 @@ def _seeds(text: str) -> Sequence[int]:
         raise UserError(f"--seeds takes a count such as 3, or a list such as 0,1,2, not {text!r}.") from None
 
 
-def _show(result: Result) -> None:
+def _show(result: CommandResult) -> None:
     from rich.console import Console
 
     from jaxformer.reporting import terminal
@@ -98,7 +98,7 @@ def _show(result: Result) -> None:
         print(f"{trial.get('reason', '')}\nRun folder: {trial['workdir']}".strip())
 
 
-def _succeeded(result: Result) -> bool:
+def _succeeded(result: CommandResult) -> bool:
     # A divergence is an answer to the question. A crash or a stop is not.
     answered = ("done", "diverged", "paused", "skipped")
     return "stages" in result or all(trial["status"] in answered for trial in result["trials"])
@@ -113,7 +113,7 @@ def _report_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--metric", help=_METRIC)
 
 
-def _report(arguments: Namespace) -> Result:
+def _report(arguments: Namespace) -> CommandResult:
     return jaxformer.report(arguments.folders, metric=arguments.metric, output=arguments.output)
 
 
@@ -122,7 +122,7 @@ def _reproduce_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="keep the new run here (default: it is thrown away)")
 
 
-def _show_reproduction(result: Result) -> None:
+def _show_reproduction(result: CommandResult) -> None:
     if result["identical"]:
         print(f"Identical: every logged number, and the weights ({result['params_sha256'][0]}).")
     else:
