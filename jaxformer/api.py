@@ -17,6 +17,7 @@ from jaxformer.evaluation import command
 from jaxformer.evaluation.folder import RESULT
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
+from jaxformer.pretrained.configured import PathLike
 from jaxformer.rag import store
 from jaxformer.rag.config import RagConfig
 from jaxformer.reporting.card import card_text
@@ -41,7 +42,6 @@ from jaxformer.training.resume import OnChange
 from jaxformer.training.trainer import Trainer
 from jaxformer.training.workdir import name_of
 
-PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 
 
@@ -116,8 +116,8 @@ def sweep(
 def _executor(name: str, parallel: int | None, stack: int | None, slurm: Overrides, max_jobs: int | None) -> Executor:
     if name not in ("local", "slurm"):
         raise UserError(f"The executor is local or slurm, not {name!r}.")
-    others = {"parallel": parallel, "stack": stack} if name == "slurm" else {"slurm": slurm, "max_jobs": max_jobs}
-    if unused := [flag for flag, value in others.items() if value not in (None, {})]:
+    inapplicable = {"parallel": parallel, "stack": stack} if name == "slurm" else {"slurm": slurm, "max_jobs": max_jobs}
+    if unused := [flag for flag, value in inapplicable.items() if value not in (None, {})]:
         raise UserError(f"--{unused[0]} has no effect with --executor={name}.")
     return Slurm(slurm or {}, max_jobs) if name == "slurm" else Local(parallel, stack)
 

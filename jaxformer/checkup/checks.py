@@ -126,10 +126,11 @@ def generate(machine: Machine) -> Figures:
     _done(api.train("lm_tiny", folder, overrides=machine.small() | {"optim.lr": RATES[0]}))
     model = load(folder)
     written = generating.generate(model, PROMPTS, max_new_tokens=16 if machine.tiny else 128)
-    pairs = [(prompt_ids(model, text), own["tokens"]) for text, own in zip(PROMPTS, written["outputs"], strict=True)]
+    outputs = written["outputs"]
+    pairs = [(prompt_ids(model, text), output["tokens"]) for text, output in zip(PROMPTS, outputs, strict=True)]
     gaps = [
-        abs(own["score"] - again.log_probabilities.mean())
-        for own, again in zip(written["outputs"], likelihoods(model, pairs, len(pairs)), strict=True)
+        abs(output["score"] - again.log_probabilities.mean())
+        for output, again in zip(outputs, likelihoods(model, pairs, len(pairs)), strict=True)
     ]
     figures = {"new_tokens_per_second": written["cost"]["new_tokens_per_second"], "nats_per_token_apart": max(gaps)}
     if not max(gaps) < 0.05:

@@ -127,7 +127,7 @@ def _outcome(check: Callable[..., Figures], *arguments: Any) -> Figures:
         reason, *figures = fault.args
         return {"status": "failed", "reason": reason} | dict(*figures)
     except Lost as error:
-        remedy = " If it was only slow, raise --budget." * ("no answer" in str(error))
+        remedy = " If it was only slow, raise --budget." if "no answer" in str(error) else ""
         return {"status": "failed", "reason": f"The check was ended, as {error}.{remedy}"}
     except UserError as error:
         return {"status": "failed", "reason": str(error)}

@@ -25,15 +25,15 @@ def unsound(folder: Path, hashes: Mapping[str, str]) -> list[str]:
     stamps, checked = stamps_in(folder), {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         checked = dict(json.loads(read_bytes(folder / CHECKED)))
-    sound = {
+    intact = {
         name: [sha256, stamps[name]]
         for name, sha256 in hashes.items()
         if name in stamps and (checked.get(name) == [sha256, stamps[name]] or sha256_of(folder / name) == sha256)
     }
-    if sound != checked:
+    if intact != checked:
         with contextlib.suppress(OSError):  # A folder that cannot be written is only slower.
-            write_json(folder / CHECKED, sound)
-    return [name for name in hashes if name not in sound]
+            write_json(folder / CHECKED, intact)
+    return [name for name in hashes if name not in intact]
 
 
 def vouch_for(folder: Path, hashes: Mapping[str, str]) -> None:

@@ -57,13 +57,13 @@ def owning(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def owning_when_free(folder: Path, own: Callable[[Path], Any] = owning, seconds: float = math.inf) -> Iterator[None]:
-    """Waits until `own` has the folder, which no process may hold for long. After `seconds` it raises InUse."""
+def owning_when_free(folder: Path, lock: Callable[[Path], Any] = owning, seconds: float = math.inf) -> Iterator[None]:
+    """Waits until `lock` has the folder, which no process may hold for long. After `seconds` it raises InUse."""
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as held:
         while True:
             try:
-                held.enter_context(own(folder))
+                held.enter_context(lock(folder))
                 break
             except InUse:
                 if time.monotonic() > deadline:

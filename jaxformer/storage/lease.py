@@ -38,7 +38,7 @@ def check_owned(place: Path) -> None:
 
 
 class Lease:
-    """A bucket's lock: an object of one's own, rewritten every few seconds. One that stands still is a dead run's.
+    """A bucket's lock: each process rewrites a claim object every few seconds. A stale claim is a dead run's.
 
     Each process writes its claim before it looks for others, so of two that start at once, at least one gives way.
     """
