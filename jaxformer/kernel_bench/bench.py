@@ -13,11 +13,11 @@ import jax
 from jaxformer import storage
 from jaxformer.core.errors import UserError, suggestion
 from jaxformer.kernel_bench.cases import FEATURES, MIN_LENGTH, Case
-from jaxformer.kernel_bench.measure import Record, measure, measure_in, result_of
+from jaxformer.kernel_bench.measure import Measurement, measure, measure_in, result_of
 from jaxformer.kernel_bench.reference import TOLERANCE
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import BACKENDS, kind_of, ranking
-from jaxformer.kernels.results import Result
+from jaxformer.kernels.results import RaceResult
 from jaxformer.parallel.target import Target, target
 from jaxformer.parallel.worker import Lost, Worker
 
@@ -70,12 +70,12 @@ def bench_attention(
         if backends is None:
             storage.make_folder(results.path_for(device.kind).parent, results.REMEDY)
         names = backends or [name for name, backend in BACKENDS.items() if backend.platform in (None, device.platform)]
-        records: list[Record] = []
+        records: list[Measurement] = []
         # Kind by kind, so that a spent budget leaves whole races. The reference, which cannot win, comes last.
         races = sorted(itertools.product(kinds.items(), dict.fromkeys(names)), key=lambda race: race[1] == "reference")
         for (kind, cases), name in races:
             left = budget - (time.monotonic() - started)
-            record: Record = {"status": "skipped", "reason": "the time budget was spent", "timings": []}
+            record: Measurement = {"status": "skipped", "reason": "the time budget was spent", "timings": []}
             if left > 0 and timeout is None:
                 record = measure(name, cases)
             elif left > 0:
@@ -105,13 +105,13 @@ def bench_attention(
     }
 
 
-def _rank(records: Sequence[Record]) -> dict[str, Result]:
-    """The reference backend only serves as a yardstick."""
-    found: dict[str, Result] = {}
+def _rank(records: Sequence[Measurement]) -> dict[str, RaceResult]:
+    """Ranks the backends for each kind of call. The reference backend is only a baseline, and is left out."""
+    found: dict[str, RaceResult] = {}
     for kind in dict.fromkeys(record["kind"] for record in records):
-        own = {r["backend"]: r for r in records if r["kind"] == kind and r["backend"] != "reference"}
-        result = result_of(own)
-        if any(record["status"] == "skipped" for record in own.values()):  # Nothing may win half a race.
+        by_backend = {r["backend"]: r for r in records if r["kind"] == kind and r["backend"] != "reference"}
+        result = result_of(by_backend)
+        if any(record["status"] == "skipped" for record in by_backend.values()):  # An incomplete race has no winner.
             result = result._replace(ranking=())
         found |= {kind: result} if any(result) else {}
     return found

@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
     @classmethod
     def like(cls, call: AttentionCall) -> "Case":
-        """With the call's mask, type and heads, and about its size."""
+        """A case with the call's mask, dtype and heads, and about its size."""
         (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
         named = [feature for feature in kind_of(call).split() if feature in FEATURES]
         length = min(max(queries, keys) + -max(queries, keys) % MIN_LENGTH, MAX_LENGTH)
@@ -42,14 +42,14 @@ class Case(NamedTuple):
         return self.length // 2 if self.has("cross") else self.length
 
     def small(self) -> "Case":
-        """One that is cheap enough to check in full, and whose length no block size divides."""
+        """A version of this case that is cheap enough to check in full, and whose length no block size divides."""
         length, kv_heads = min(self.length, 1200) - 8, min(self.kv_heads, 2)
         heads = kv_heads * min(self.heads // self.kv_heads, 2)
         window = min(self.window, length // 4)
         return self._replace(length=length, batch=2, heads=heads, kv_heads=kv_heads, window=window)
 
     def call(self) -> AttentionCall:
-        """With NumPy arrays, the same each time."""
+        """The attention call, with NumPy inputs that are the same each time."""
         q = self._noise(0, self.queries, self.heads)
         k, v = (self._noise(seed, self.length, self.kv_heads) for seed in (1, 2))
         softcap = 2.0 if self.has("softcap") else None  # Low enough to matter to these logits.

@@ -9,12 +9,12 @@ from typing import Any
 
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.kernel_bench.cases import Case
-from jaxformer.kernel_bench.measure import VERDICTS, Record, measure, measure_in, result_of
+from jaxformer.kernel_bench.measure import VERDICTS, Measurement, measure, measure_in, result_of
 from jaxformer.kernels import results
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.choice import BACKENDS, FALLBACK, kind_of, ranking
 from jaxformer.kernels.dispatch import AttentionRequest
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Choice, RaceResult
 from jaxformer.parallel.target import Target, target
 from jaxformer.parallel.worker import Lost, Worker
 
@@ -48,13 +48,13 @@ def rankings(requests: Mapping[str, AttentionRequest], device: Any) -> Rankings:
         return {kind: ranking(request.call, kind_of_device) for kind, request in requests.items()}
 
 
-def _untried(calls: Mapping[str, AttentionCall], device: Target, known: Mapping[str, Result]) -> dict[str, Case]:
+def _untried(calls: Mapping[str, AttentionCall], device: Target, known: Mapping[str, RaceResult]) -> dict[str, Case]:
     if device.platform == "tpu":  # Only one process can use it.
         return {}
     cases: dict[str, Case] = {}
     for kind, call in calls.items():
         with results.fixed(device.kind, known):
-            settled = {choice.backend for choice in ranking(call, device)} | set(known.get(kind, Result()).barred)
+            settled = {choice.backend for choice in ranking(call, device)} | set(known.get(kind, RaceResult()).barred)
         if any(name not in settled and not BACKENDS[name].objection(call, device) for name in _kernels(call, device)):
             case = Case.like(call)  # A kind with a feature that no case has, such as dropout, cannot be checked.
             cases |= {kind: case} if kind_of(case.small().call()) == kind else {}
@@ -62,9 +62,9 @@ def _untried(calls: Mapping[str, AttentionCall], device: Target, known: Mapping[
 
 
 def _kernels(call: AttentionCall, device: Target) -> list[str]:
-    """Those that `auto` would consider for this call if they passed."""
+    """The kernels that `auto` would consider for this call if they passed their check."""
     names = [name for name, backend in BACKENDS.items() if backend.platform == device.platform]
-    with results.fixed(device.kind, {kind_of(call): Result(tuple(map(Choice, names)))}):
+    with results.fixed(device.kind, {kind_of(call): RaceResult(tuple(map(Choice, names)))}):
         considered = {choice.backend for choice in ranking(call, device)}
     return [name for name in names if name in considered]
 
@@ -79,7 +79,7 @@ def beside(device: Any) -> dict[str, str]:
     }
 
 
-def _race(cases: Mapping[str, Case], device: Any) -> Iterator[tuple[str, Result]]:
+def _race(cases: Mapping[str, Case], device: Any) -> Iterator[tuple[str, RaceResult]]:
     """Yields each fault at once, since a kernel that hung may leave the GPU unable to take another child."""
     kind_of_device, deadline = Target.of(device), time.monotonic() + SECONDS_IN_ALL
     logger.info(
@@ -91,7 +91,7 @@ def _race(cases: Mapping[str, Case], device: Any) -> Iterator[tuple[str, Result]
         for kind, case in cases.items():
             if time.monotonic() > deadline:
                 raise Lost("the time for checking is spent")
-            barred, records = results.load(kind_of_device.kind).get(kind, Result()).barred, {}
+            barred, records = results.load(kind_of_device.kind).get(kind, RaceResult()).barred, {}
             for name in (*_kernels(case.small().call(), kind_of_device), FALLBACK):
                 if name not in barred:
                     records[name] = _measured(worker, name, case, kind_of_device)
@@ -99,7 +99,7 @@ def _race(cases: Mapping[str, Case], device: Any) -> Iterator[tuple[str, Result]
             yield kind, _result(kind, records)
 
 
-def _measured(worker: Worker, name: str, case: Case, device: Target) -> Record:
+def _measured(worker: Worker, name: str, case: Case, device: Target) -> Measurement:
     """Raises Lost if the child does not get as far as the backend, as on a GPU that admits only one process."""
     try:
         reached = worker.call(SECONDS_TO_START, target)
@@ -113,14 +113,14 @@ def _measured(worker: Worker, name: str, case: Case, device: Target) -> Record:
     return record
 
 
-def _store(kind: str, result: Result, device: Target) -> None:
+def _store(kind: str, result: RaceResult, device: Target) -> None:
     try:
         results.save(device.kind, {kind: result})
     except UserError as error:
         warn_once(logger, f"{error} Until then, each run checks the attention kernels again.")
 
 
-def _result(kind: str, records: Mapping[str, Record]) -> Result:
+def _result(kind: str, records: Mapping[str, Measurement]) -> RaceResult:
     """If an obstacle kept a kernel out of the race, only the faults count, and the next run races again."""
     result = result_of(records)
     for name, record in records.items():

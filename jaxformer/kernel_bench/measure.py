@@ -17,15 +17,15 @@ from jaxformer.kernel_bench import reference
 from jaxformer.kernel_bench.cases import Case
 from jaxformer.kernels.call import AttentionCall
 from jaxformer.kernels.choice import BACKENDS
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Choice, RaceResult
 from jaxformer.parallel.runtime import core_count, memory_of
 from jaxformer.parallel.target import target
 from jaxformer.parallel.worker import Killed, Lost, Worker
 
 Blocks = tuple[int, int] | None
-Record = dict[str, Any]
+Measurement = dict[str, Any]
 
-VERDICTS = ("ok", "unable", "wrong", "crashed")  # Any other status is an obstacle that may pass.
+VERDICTS = ("ok", "unable", "wrong", "crashed")  # Any other status may be temporary.
 ROUNDS, ROUND_SECONDS = 5, 0.03
 SAMPLE_EVERY = 64  # Of the queries of a timed call, so that every block of every kernel has some that are checked.
 
@@ -34,9 +34,9 @@ class Failure(Exception):
     """Its arguments are a status and a reason."""
 
 
-def measure(name: str, cases: Sequence[Case]) -> Record:
+def measure(name: str, cases: Sequence[Case]) -> Measurement:
     """Cases differ in length, shortest first. `status` is ok, unable, wrong, crashed or out of memory."""
-    record: Record = {"status": "ok", "reason": None, "blocks": None, "error": 0.0, "tuning": [], "timings": []}
+    record: Measurement = {"status": "ok", "reason": None, "blocks": None, "error": 0.0, "tuning": [], "timings": []}
     backend, (first, *longer) = BACKENDS[name], cases
     try:
         for case in cases:
@@ -52,8 +52,8 @@ def measure(name: str, cases: Sequence[Case]) -> Record:
     return record
 
 
-def measure_in(worker: Worker, seconds: float, how: Callable[..., Record], *arguments: Any) -> Record:
-    """A measurement in another process. To hang or to kill it counts as a crash."""
+def measure_in(worker: Worker, seconds: float, how: Callable[..., Measurement], *arguments: Any) -> Measurement:
+    """A measurement in a worker process. A backend that hangs or kills the worker counts as crashed."""
     try:
         record = worker.call(seconds, how, *arguments)
     except Lost as error:
@@ -63,17 +63,19 @@ def measure_in(worker: Worker, seconds: float, how: Callable[..., Record], *argu
     return record
 
 
-def result_of(records: Mapping[str, Record]) -> Result:
-    """Of one kind of call, from each backend's record. The speed that counts is its geometric mean over the lengths."""
+def result_of(records: Mapping[str, Measurement]) -> RaceResult:
+    """Ranks the backends on one kind of call, by the geometric mean of their speeds over the lengths."""
 
     def having(status: str) -> tuple[str, ...]:
         return tuple(name for name, record in records.items() if record["status"] == status)
 
     passed = sorted(having("ok"), key=lambda name: math.prod(each["seconds"] for each in records[name]["timings"]))
-    return Result(tuple(Choice(name, records[name]["blocks"]) for name in passed), having("wrong"), having("crashed"))
+    return RaceResult(
+        tuple(Choice(name, records[name]["blocks"]) for name in passed), having("wrong"), having("crashed")
+    )
 
 
-def _tune(name: str, case: Case, record: Record) -> None:
+def _tune(name: str, case: Case, record: Measurement) -> None:
     """A block size that does not fit the device is passed over. One that gives a wrong answer rules the backend out."""
     sizes: Sequence[Blocks] = BACKENDS[name].block_sizes or [None]
     timings, failures = {}, []
@@ -93,8 +95,8 @@ def _tune(name: str, case: Case, record: Record) -> None:
     record["timings"].append(timings[record["blocks"]])
 
 
-def _compile(name: str, wanted: Sequence[tuple[Case, Blocks]]) -> list[Callable[[], Any]]:
-    """For each, a function that gives the executable or raises. All have been compiled, so none disturbs a timing."""
+def _compile(name: str, variants: Sequence[tuple[Case, Blocks]]) -> list[Callable[[], Any]]:
+    """Compiles all variants before any is timed. For each, gives a function that returns the executable or raises."""
 
     def compiled(case: Case, blocks: Blocks) -> Any:
         def both_passes(call: AttentionCall, d_out: jax.Array) -> tuple[jax.Array, ...]:
@@ -114,10 +116,10 @@ def _compile(name: str, wanted: Sequence[tuple[Case, Blocks]]) -> list[Callable[
         return program
 
     with ThreadPoolExecutor(core_count()) as pool:
-        return [pool.submit(compiled, *arguments).result for arguments in wanted]
+        return [pool.submit(compiled, *arguments).result for arguments in variants]
 
 
-def _time(program: Any, case: Case, record: Record) -> Record:
+def _time(program: Any, case: Case, record: Measurement) -> Measurement:
     _check(program, case, False, record)
     seconds = _seconds(program, jax.block_until_ready(jax.device_put((case.call(), case.d_out()))))
     return {"length": case.length, "batch": case.batch, "seconds": seconds, "tflops": case.flops() / seconds / 1e12}
@@ -135,13 +137,13 @@ def _seconds(program: Any, arguments: Sequence[Any]) -> float:
     return statistics.median(each(calls) for _ in range(ROUNDS))
 
 
-def _check(program: Any, case: Case, in_full: bool, record: Record) -> None:
+def _check(program: Any, case: Case, in_full: bool, record: Measurement) -> None:
     """The error of the output and of each gradient is the norm of its difference over the norm of the reference."""
-    wanted, of_keys, expected = _expected(case, in_full)
+    query_mask, of_keys, expected = _expected(case, in_full)
     d_out = np.zeros(case.d_out().shape, case.d_out().dtype)
-    d_out[wanted] = case.d_out()[wanted]
+    d_out[query_mask] = case.d_out()[query_mask]
     out, dq, dk, dv = jax.device_get(program(case.call(), d_out))
-    found = {"output": out[wanted], "dq": dq[wanted], "dk": dk[of_keys], "dv": dv[of_keys]}
+    found = {"output": out[query_mask], "dq": dq[query_mask], "dk": dk[of_keys], "dv": dv[of_keys]}
     limit = reference.TOLERANCE[case.dtype]
     for (what, actual), right in zip(found.items(), expected, strict=True):
         error = float(np.linalg.norm(actual.astype(np.float64) - right) / np.linalg.norm(right))
@@ -161,9 +163,9 @@ def _expected(case: Case, in_full: bool) -> tuple[Any, ...]:
     call, group = case.call(), case.heads // case.kv_heads
     rows, heads, kv_heads = (slice(None),) * 3 if in_full else (slice(-1, None), slice(-group, None), slice(-1, None))
     of_queries, of_keys = np.s_[rows, :, heads], np.s_[rows, :, kv_heads]
-    wanted = np.full(call.q.shape[:3], in_full)
+    query_mask = np.full(call.q.shape[:3], in_full)
     places = np.arange(case.queries - 1, -1, -min(SAMPLE_EVERY + 1, case.queries // 8))
-    wanted[-1, places, -1 - np.arange(len(places)) % group] = True
+    query_mask[-1, places, -1 - np.arange(len(places)) % group] = True
     part = dataclasses.replace(
         call,
         q=call.q[of_queries],
@@ -172,8 +174,8 @@ def _expected(case: Case, in_full: bool) -> tuple[Any, ...]:
         mask=jax.tree.map(lambda x: x[rows], call.mask),
         slopes=jax.tree.map(lambda x: x[heads], call.slopes),
     )
-    out, dq, dk, dv, _ = reference.expected(part, case.d_out()[of_queries], wanted[of_queries])
-    return wanted, of_keys, (out[wanted[of_queries]], dq[wanted[of_queries]], dk, dv)
+    out, dq, dk, dv, _ = reference.expected(part, case.d_out()[of_queries], query_mask[of_queries])
+    return query_mask, of_keys, (out[query_mask[of_queries]], dq[query_mask[of_queries]], dk, dv)
 
 
 def _diagnose(error: Exception) -> tuple[str, str]:

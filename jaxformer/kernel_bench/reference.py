@@ -17,10 +17,10 @@ class Expected(NamedTuple):
     log_sum: np.ndarray  # [batch, heads, queries]
 
 
-def expected(call: AttentionCall, d_out: Any, wanted: np.ndarray | None = None) -> Expected:
-    """For a call without a dense bias, dropout or global tokens, and the gradient of its output.
+def expected(call: AttentionCall, d_out: Any, query_mask: np.ndarray | None = None) -> Expected:
+    """The reference output and gradients, for a call without a dense bias, dropout or global tokens.
 
-    `wanted` is [batch, queries, heads]. Any query that it leaves out counts as one that sees no key.
+    `query_mask` is [batch, queries, heads]. Any query that it leaves out counts as one that sees no key.
     """
     q, k, v, d_out = (np.asarray(x).astype(np.float64) for x in (call.q, call.k, call.v, d_out))
     (batch, queries, heads, _), group = q.shape, q.shape[2] // k.shape[2]
@@ -32,7 +32,7 @@ def expected(call: AttentionCall, d_out: Any, wanted: np.ndarray | None = None) 
         np.full((batch, heads, queries), MASKED),
     )
     for row, head in np.ndindex(batch, heads):
-        chosen = np.arange(queries) if wanted is None else np.flatnonzero(wanted[row, :, head])
+        chosen = np.arange(queries) if query_mask is None else np.flatnonzero(query_mask[row, :, head])
         of_queries, of_keys = (row, chosen, head), (row, slice(None), head // group)
         logits, slope = call.scale * q[of_queries] @ k[of_keys].T, call.scale
         if call.softcap is not None:

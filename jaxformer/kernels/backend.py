@@ -15,7 +15,7 @@ class Backend(NamedTuple):
     # Why it cannot serve a call on a device, or None if it can.
     objection: Callable[[AttentionCall, Target], str | None] = lambda call, device: None
     flash: Flash | None = None  # Its two passes, if they can run apart, as a ring needs.
-    platform: str | None = None  # A kernel's. The compiler cannot split one, so each device runs its own part.
+    platform: str | None = None  # Set for a kernel. XLA cannot split one, so each device runs its own part.
     block_sizes: tuple[tuple[int, int], ...] = ()  # The values of `AttentionCall.blocks` that are worth timing.
     # Whether it loops over this call's blocks. Like a kernel, it then runs on each device apart.
     loops: Callable[[AttentionCall], bool] = lambda call: False

@@ -5,10 +5,10 @@ from jaxtyping import Array, Bool
 
 from jaxformer.kernels.call import AttentionCall
 
-Table = Bool[Array, "#batch query_blocks key_blocks"]
+BlockTable = Bool[Array, "#batch query_blocks key_blocks"]
 
 
-def block_table(call: AttentionCall, query_block: int, key_block: int) -> tuple[Table, Table]:
+def block_table(call: AttentionCall, query_block: int, key_block: int) -> tuple[BlockTable, BlockTable]:
     """(needed, whole). No query sees a key in a block that is not needed, and all see all in one that is whole.
 
     A block that reaches past the end of the keys is never whole.

@@ -16,20 +16,20 @@ from jaxformer.kernels import logits as blocks
 from jaxformer.kernels import sharded, tiled
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.call import MASKED, AttentionCall, Span
-from jaxformer.kernels.flash import Output, flash_attention
+from jaxformer.kernels.flash import AttnOutput, flash_attention
 from jaxformer.parallel.target import target
 
 QUERY_BLOCK = 128
 SHORT_ROW = 1024
 
 
-def blockwise_attention(call: AttentionCall) -> Output:
+def blockwise_attention(call: AttentionCall) -> AttnOutput:
     if _loops(call):
         return flash_attention(tiled.FLASH, call)
     return jnp.concatenate([_attend(call, queries, keys) for queries, keys in _blocks(call)], axis=1)
 
 
-def reference_attention(call: AttentionCall) -> Output:
+def reference_attention(call: AttentionCall) -> AttnOutput:
     """The whole matrix of logits at once."""
     return _attend(call, Span(0, call.q.shape[1]), Span(0, call.k.shape[1]))
 
@@ -57,13 +57,13 @@ def _blocks(call: AttentionCall) -> Iterator[tuple[Span, Span]]:
 
 def _masked_logits(
     call: AttentionCall, queries: Span, keys: Span
-) -> tuple[blocks.Block, Bool[Array, "#batch 1 queries keys"]]:
+) -> tuple[blocks.LogitBlock, Bool[Array, "#batch 1 queries keys"]]:
     rows = Span(0, len(call.q))
     logits, visible = blocks.logits(call, rows, queries, keys), blocks.visible(call, rows, queries, keys)
     return jnp.where(visible, logits, MASKED), visible
 
 
-def _attend(call: AttentionCall, queries: Span, keys: Span) -> Output:
+def _attend(call: AttentionCall, queries: Span, keys: Span) -> AttnOutput:
     logits, visible = _masked_logits(call, queries, keys)
     # The softmax's division waits until after the values are mixed. Forward and backward, that is work on
     # [queries, dim] instead of on [queries, keys].

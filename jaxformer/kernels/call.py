@@ -77,7 +77,7 @@ class Mask:
         return visible
 
     def behind(self, count: int) -> "Mask":
-        """For the same keys behind so many shared ones."""
+        """This mask, with so many shared keys put in front of its keys."""
         keyed = {name: getattr(self, name) for name in ("key_segments", "prefix", "global_keys")}
         longer = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (count, 0)), constant_values=1), keyed)
         return dataclasses.replace(self, shared=self.shared + count, **longer)
@@ -98,7 +98,7 @@ class DistanceBias:
     unbiased: int = struct.field(pytree_node=False, default=0)  # The first keys, which have no position.
 
     def behind(self, count: int) -> "DistanceBias":
-        """For the same keys behind so many that have no position."""
+        """This bias, with so many keys that have no position put in front of its keys."""
         return DistanceBias(jnp.pad(self.values, ((0, 0), (0, count))), self.unbiased + count)
 
 

@@ -8,7 +8,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.kernels import blockwise, cudnn, hopper, results, splash, tokamax, tpu
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.call import AttentionCall
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Choice, RaceResult
 from jaxformer.parallel.target import Target
 
 BACKENDS: dict[str, Backend] = {
@@ -20,7 +20,7 @@ BACKENDS: dict[str, Backend] = {
     "blockwise": blockwise.BACKEND,
     "reference": blockwise.REFERENCE,
 }
-# Their makers run these on that hardware. Our own kernels must first pass a check there (see `tuning`).
+# Their makers test these on that hardware. Our own kernels must first pass a check there (see `kernel_bench`).
 PROVEN = {"gpu": "cudnn", "tpu": "splash"}
 FALLBACK = "blockwise"  # It serves every call.
 
@@ -28,7 +28,7 @@ _expecting_checks: ContextVar[bool] = ContextVar("expecting_checks", default=Fal
 
 
 def kind_of(call: AttentionCall) -> str:
-    """Calls of one kind get one choice."""
+    """The key by which calls are grouped. All calls of one kind use the same backend."""
     mask = call.mask
     features = {
         "causal": mask.causal,
@@ -64,7 +64,7 @@ def choose(call: AttentionCall, backend: str, device: Target, ring: bool, earlie
         return min(able, key=lambda choice: ring and not BACKENDS[choice.backend].flash)
     if objection := _objection(BACKENDS[backend], call, device):
         raise UserError(f"The {backend} attention backend cannot serve this call: {objection}. Use auto.")
-    candidates = [*recorded, *_results(device).get(kind_of(call), Result()).ranking]
+    candidates = [*recorded, *_results(device).get(kind_of(call), RaceResult()).ranking]
     return next((choice for choice in candidates if choice.backend == backend), Choice(backend))
 
 
@@ -76,7 +76,7 @@ def _objection(backend: Backend, call: AttentionCall, device: Target) -> str | N
 
 def ranking(call: AttentionCall, device: Target) -> list[Choice]:
     """What `auto` may take, best first."""
-    result = _results(device).get(kind_of(call), Result())
+    result = _results(device).get(kind_of(call), RaceResult())
     defaults = [name for platform, name in PROVEN.items() if platform == device.platform]
     if _expecting_checks.get() and device.platform == "gpu":  # Where they cannot serve, they object.
         defaults += ["flash_gpu", "tokamax"]
@@ -96,7 +96,7 @@ def expecting_checks() -> Iterator[None]:
         _expecting_checks.reset(token)
 
 
-def _results(device: Target) -> dict[str, Result]:
+def _results(device: Target) -> dict[str, RaceResult]:
     def possible(choice: Choice) -> bool:
         backend = BACKENDS.get(choice.backend)
         return bool(

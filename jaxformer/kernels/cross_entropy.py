@@ -44,7 +44,7 @@ class Readout:
         return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)
 
     def first(self, size: int) -> "Readout":
-        """To the first logits alone."""
+        """The readout of only the first entries of the vocabulary."""
         return jax.tree.map(lambda x: x[:size], self)
 
 
@@ -58,7 +58,7 @@ def _product(hidden: Float[Array, "... width"], table: Float[Array, "vocab width
 
 
 def _product_gradients(hidden: Array, table: Array, d_products: Array) -> tuple[Array, Float[Array, "vocab width"]]:
-    """The table's is in float32. Left to JAX, both matmuls would take float32 operands, as the logits are float32."""
+    """The table's gradient is in float32. Left to JAX, both matmuls would take float32 operands, like the logits."""
     rounded = flat_tokens(d_products.astype(hidden.dtype))
     d_table = _into_float32("...v,...w->vw", rounded, flat_tokens(hidden))
     return jnp.matmul(rounded, table, precision=precision_for(rounded.dtype)).reshape(hidden.shape), d_table
@@ -176,7 +176,7 @@ def log_likelihoods(
 
 
 def _gathered(readout: Readout, dtype: DTypeLike) -> Readout:
-    """With the whole width of its table on each device. It is cast first, which halves what has to move."""
+    """All-gathers the width of the readout's table. The table is cast first, which halves the traffic."""
     return readout.replace(table=constrain(readout.table.astype(dtype), "vocab", None))  # type: ignore[attr-defined]
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxformer.kernels.backend import Backend, first_objection
 from jaxformer.kernels.call import AttentionCall, Span
-from jaxformer.kernels.flash import Output
+from jaxformer.kernels.flash import AttnOutput
 from jaxformer.kernels.trials import trials_as_rows
 from jaxformer.parallel.target import Target
 
@@ -34,12 +34,12 @@ def cudnn_objection(call: AttentionCall, device: Target) -> str | None:
     return first_objection(objections)
 
 
-def cudnn_attention(call: AttentionCall, implementation: Any = "cudnn") -> Output:
+def cudnn_attention(call: AttentionCall, implementation: Any = "cudnn") -> AttnOutput:
     return _attend(implementation, call) if call.mask.query_segments is None else _packed(implementation, call)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _packed(implementation: Any, call: AttentionCall) -> Output:
+def _packed(implementation: Any, call: AttentionCall) -> AttnOutput:
     """cuDNN takes segments as a dense mask. The backward pass builds it again, so that no layer keeps one.
 
     JAX's own rule for `vmap` fails on a mask that the heads share.
@@ -47,9 +47,9 @@ def _packed(implementation: Any, call: AttentionCall) -> Output:
     return trials_as_rows(partial(_attend, implementation))(call)
 
 
-def _packed_backward(implementation: Any, call: AttentionCall, d_out: Output) -> tuple[AttentionCall]:
-    def gradients(call: AttentionCall, d_out: Output) -> Any:
-        def attend(q: Array, k: Array, v: Array) -> Output:
+def _packed_backward(implementation: Any, call: AttentionCall, d_out: AttnOutput) -> tuple[AttentionCall]:
+    def gradients(call: AttentionCall, d_out: AttnOutput) -> Any:
+        def attend(q: Array, k: Array, v: Array) -> AttnOutput:
             return _attend(implementation, dataclasses.replace(call, q=q, k=k, v=v))
 
         return jax.vjp(attend, call.q, call.k, call.v)[1](d_out)
@@ -61,7 +61,7 @@ def _packed_backward(implementation: Any, call: AttentionCall, d_out: Output) ->
 _packed.defvjp(lambda implementation, call: (_packed(implementation, call), call), _packed_backward)
 
 
-def _attend(implementation: Any, call: AttentionCall) -> Output:
+def _attend(implementation: Any, call: AttentionCall) -> AttnOutput:
     mask, everything = call.mask, Span(0, call.q.shape[1])
     visible, has_key, window = None, None, mask.window
     if mask.query_segments is not None:

@@ -13,7 +13,7 @@ from jaxformer.kernels.call import AttentionCall
 
 ATTENTION_RESULT = "attention_result"  # By this name a scanned block keeps what the forward pass gave.
 
-Output = Float[Array, "batch queries heads dim"]
+AttnOutput = Float[Array, "batch queries heads dim"]
 PerQuery = Float[Array, "batch heads queries"]  # In float32.
 
 
@@ -25,25 +25,25 @@ class Flash(NamedTuple):
     If the call has a bias, its gradient comes fourth.
     """
 
-    forward: Callable[[AttentionCall], tuple[Output, PerQuery]]
-    backward: Callable[[AttentionCall, Output, PerQuery, PerQuery], tuple[Any, ...]]
+    forward: Callable[[AttentionCall], tuple[AttnOutput, PerQuery]]
+    backward: Callable[[AttentionCall, AttnOutput, PerQuery, PerQuery], tuple[Any, ...]]
 
 
-def delta_of(out: Output, d_out: Output) -> PerQuery:
+def delta_of(out: AttnOutput, d_out: AttnOutput) -> PerQuery:
     return (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def flash_attention(flash: Flash, call: AttentionCall) -> Output:
+def flash_attention(flash: Flash, call: AttentionCall) -> AttnOutput:
     return flash.forward(call)[0]
 
 
-def _forward(flash: Flash, call: AttentionCall) -> tuple[Output, Any]:
+def _forward(flash: Flash, call: AttentionCall) -> tuple[AttnOutput, Any]:
     out, log_sum = checkpoint_name(flash.forward(call), ATTENTION_RESULT)
     return out, (call, out, log_sum)
 
 
-def _backward(flash: Flash, kept: Any, d_out: Output) -> tuple[AttentionCall]:
+def _backward(flash: Flash, kept: Any, d_out: AttnOutput) -> tuple[AttentionCall]:
     call, out, log_sum = kept
     gradients = flash.backward(call, d_out, log_sum, delta_of(out, d_out))
     found = dict(zip(("q", "k", "v", "bias"), gradients, strict=False))

@@ -6,10 +6,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxformer.kernels.call import AttentionCall, Bias, DistanceBias, Span, distances
 
-Block = Float[Array, "batch heads queries keys"]
+LogitBlock = Float[Array, "batch heads queries keys"]
 
 
-def products(q: Float[Array, "batch queries heads dim"], k: Float[Array, "batch keys kv_heads dim"]) -> Block:
+def products(q: Float[Array, "batch queries heads dim"], k: Float[Array, "batch keys kv_heads dim"]) -> LogitBlock:
     batch, queries, heads, dim = q.shape
     # The query heads that share a key head are laid end to end, so keys are never copied.
     grouped = q.swapaxes(1, 2).reshape(batch, k.shape[2], -1, dim)
@@ -18,7 +18,7 @@ def products(q: Float[Array, "batch queries heads dim"], k: Float[Array, "batch 
 
 
 def sum_over_keys(
-    weights: Block, v: Float[Array, "batch keys kv_heads dim"]
+    weights: LogitBlock, v: Float[Array, "batch keys kv_heads dim"]
 ) -> Float[Array, "batch heads queries dim"]:
     grouped = weights.astype(v.dtype).reshape(len(v), v.shape[2], -1, v.shape[1])
     result = jnp.einsum("bhqk,bhkd->bhqd", grouped, v.swapaxes(1, 2), preferred_element_type=jnp.float32)
@@ -26,7 +26,7 @@ def sum_over_keys(
 
 
 def sum_over_queries(
-    weights: Block, q: Float[Array, "batch queries heads dim"], kv_heads: int
+    weights: LogitBlock, q: Float[Array, "batch queries heads dim"], kv_heads: int
 ) -> Float[Array, "batch kv_heads keys dim"]:
     grouped = weights.astype(q.dtype).reshape(len(q), kv_heads, -1, weights.shape[3])
     q = q.swapaxes(1, 2).reshape(*grouped.shape[:3], -1)
@@ -47,8 +47,8 @@ def part(x: Array, spans: dict[int, Span]) -> Array:
     return x
 
 
-def logits_of(call: AttentionCall, block: Block, bias: Bias | None, queries: Span, keys: Span) -> Block:
-    """Of a block of q k^T and its part of the bias, before the mask."""
+def logits_of(call: AttentionCall, block: LogitBlock, bias: Bias | None, queries: Span, keys: Span) -> LogitBlock:
+    """The logits before masking, from a block of q k^T and its part of the bias."""
     logits = call.scale * block
     if call.softcap is not None:
         logits = call.softcap * jnp.tanh(logits / call.softcap)
@@ -62,8 +62,8 @@ def logits_of(call: AttentionCall, block: Block, bias: Bias | None, queries: Spa
     return logits
 
 
-def logits(call: AttentionCall, rows: Span, queries: Span, keys: Span) -> Block:
-    """Before the mask."""
+def logits(call: AttentionCall, rows: Span, queries: Span, keys: Span) -> LogitBlock:
+    """A block's logits before masking."""
     block = products(part(call.q, {0: rows, 1: queries}), part(call.k, {0: rows, 1: keys}))
     bias = jax.tree.map(lambda x: part(x, bias_spans(call, rows, queries, keys)), call.bias)
     return logits_of(call, block, bias, queries, keys)
@@ -74,7 +74,7 @@ def visible(call: AttentionCall, rows: Span, queries: Span, keys: Span) -> Bool[
 
 
 def _toeplitz(diagonals: Float[Array, "heads count"], queries: int, keys: int) -> Float[Array, "heads queries keys"]:
-    """Rows that are read one shorter than they were written each slip by one place.
+    """A Toeplitz matrix with no gather: rows that are read one shorter than they were written each shift by one.
 
     Indexing would be shorter, but its gradient is a scatter, which a GPU adds up in no fixed order.
     """

@@ -19,7 +19,7 @@ BLOCK = 64
 
 
 def _normal_levels() -> np.ndarray:
-    """QLoRA's: evenly spaced quantiles of a normal distribution, 7 below zero and 8 above, scaled to [-1, 1]."""
+    """QLoRA's NF4 levels: evenly spaced normal quantiles, 7 below zero and 8 above, scaled to [-1, 1]."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
     below, above = (np.vectorize(NormalDist().inv_cdf)(np.linspace(0.5, outermost, count)) for count in (8, 9))
     return np.float32(np.r_[-below[:0:-1], above] / above[-1])  # type: ignore[return-value]

@@ -34,8 +34,8 @@ class Choice(NamedTuple):
         return cls(str(name), blocks and tuple(blocks))
 
 
-class Result(NamedTuple):
-    """Of one kind of call."""
+class RaceResult(NamedTuple):
+    """How the backends did on one kind of call."""
 
     ranking: tuple[Choice, ...] = ()  # The backends that passed, fastest first.
     wrong: tuple[str, ...] = ()  # Those that gave a wrong answer.
@@ -46,10 +46,10 @@ class Result(NamedTuple):
         return self.wrong + self.crashed
 
 
-Results = Mapping[str, Result]  # By kind of call.
+RaceResults = Mapping[str, RaceResult]  # By kind of call.
 
-_shared: dict[str, Results] = {}  # The first host's, by kind of device.
-_fixed: ContextVar[tuple[str, Results] | None] = ContextVar("fixed", default=None)
+_shared: dict[str, RaceResults] = {}  # The first host's, by kind of device.
+_fixed: ContextVar[tuple[str, RaceResults] | None] = ContextVar("fixed", default=None)
 
 
 def path_for(device_kind: str) -> Path:
@@ -57,8 +57,8 @@ def path_for(device_kind: str) -> Path:
     return storage.cache_folder() / "attention" / key[:32] / "results.json"
 
 
-def in_force(device_kind: str) -> Results:
-    """Those that `auto` follows."""
+def in_force(device_kind: str) -> RaceResults:
+    """The results that `auto` follows."""
     if (held := _fixed.get()) and held[0] == device_kind:
         return held[1]
     # Hosts that chose differently would run different programs, so none of several reads its own results here.
@@ -66,8 +66,8 @@ def in_force(device_kind: str) -> Results:
 
 
 @contextlib.contextmanager
-def fixed(device_kind: str, results: Results) -> Iterator[None]:
-    """Puts these in force, in place of what is stored."""
+def fixed(device_kind: str, results: RaceResults) -> Iterator[None]:
+    """Within this context, `auto` follows these results instead of the stored ones."""
     token = _fixed.set((device_kind, results))
     try:
         yield
@@ -75,14 +75,14 @@ def fixed(device_kind: str, results: Results) -> Iterator[None]:
         _fixed.reset(token)
 
 
-def share(device_kind: str) -> dict[str, Result]:
+def share(device_kind: str) -> dict[str, RaceResult]:
     """Gives every host what the first has stored. All call it together."""
     _shared[device_kind] = results = _parsed(hosts.run_on_main(load, device_kind))
     return results
 
 
-def load(device_kind: str) -> dict[str, Result]:
-    """A damaged file counts as none, since the defaults are always sound."""
+def load(device_kind: str) -> dict[str, RaceResult]:
+    """The stored results. A damaged file counts as empty, since the default backends are always correct."""
     path = path_for(device_kind)
     try:
         return _parsed((storage.read_json(path) or {"kinds": {}})["kinds"])
@@ -92,40 +92,40 @@ def load(device_kind: str) -> dict[str, Result]:
 
 
 def locked(device_kind: str) -> contextlib.AbstractContextManager[None]:
-    """Around `save`, and around measuring what another process might be measuring too."""
+    """A lock to hold around `save`, and around measuring what another process might be measuring too."""
     storage.make_folder(folder := path_for(device_kind).parent, REMEDY)
     return storage.owning_when_free(folder, seconds=SECONDS_FOR_LOCK)
 
 
-def save(device_kind: str, results: Results) -> Path:
+def save(device_kind: str, results: RaceResults) -> Path:
     path = path_for(device_kind)
     storage.make_folder(path.parent, REMEDY)
     storage.write_json(path, {"device": device_kind, "kinds": merged(load(device_kind), results)})
     return path
 
 
-def merged(earlier: Results, later: Results) -> dict[str, Result]:
+def merged(earlier: RaceResults, later: RaceResults) -> dict[str, RaceResult]:
     """A wrong answer stays on record, as it may show only at one length. A crash stays until the backend passes."""
     kinds = dict(earlier)
     for kind, new in later.items():
-        old, passed = kinds.get(kind, Result()), {choice.backend for choice in new.ranking}
+        old, passed = kinds.get(kind, RaceResult()), {choice.backend for choice in new.ranking}
         wrong = tuple(dict.fromkeys(old.wrong + new.wrong))
         crashed = tuple(name for name in dict.fromkeys(old.crashed + new.crashed) if name not in passed)
         ranking = tuple(choice for choice in new.ranking or old.ranking if choice.backend not in wrong + crashed)
-        kinds[kind] = Result(ranking, wrong, crashed)
+        kinds[kind] = RaceResult(ranking, wrong, crashed)
     return kinds
 
 
-def _parsed(kinds: dict[str, Any]) -> dict[str, Result]:
+def _parsed(kinds: dict[str, Any]) -> dict[str, RaceResult]:
     return {
-        kind: Result(tuple(map(Choice.parsed, ranking)), tuple(wrong), tuple(crashed))
+        kind: RaceResult(tuple(map(Choice.parsed, ranking)), tuple(wrong), tuple(crashed))
         for kind, (ranking, wrong, crashed) in kinds.items()
     }
 
 
 @cache
 def fingerprint() -> str:
-    """A result says nothing of an edited kernel, or of another compiler."""
+    """Identifies the kernels' code and the compiler, since a result holds only while both are unchanged."""
     versions = []
     for library in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):

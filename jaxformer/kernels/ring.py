@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxformer.kernels.call import MASKED, AttentionCall, Mask
-from jaxformer.kernels.flash import Flash, Output, PerQuery, flash_attention
+from jaxformer.kernels.flash import AttnOutput, Flash, PerQuery, flash_attention
 
 AXIS = "context"
 
 
-def ring_attention(flash: Flash, size: int, call: AttentionCall) -> Output:
+def ring_attention(flash: Flash, size: int, call: AttentionCall) -> AttnOutput:
     """Attention over a whole row, made of `flash`'s passes over one device's part at a time."""
     whole = Flash(partial(_forward, flash, size), partial(_backward, flash, size))
     if not _folds(call):
@@ -51,7 +51,7 @@ def _unfold(x: Array, size: int) -> Array:
     return jnp.concatenate([jax.lax.ppermute(half, AXIS, [pair[::-1] for pair in to]) for half, to in halves], 1)
 
 
-def _forward(flash: Flash, size: int, call: AttentionCall) -> tuple[Output, PerQuery]:
+def _forward(flash: Flash, size: int, call: AttentionCall) -> tuple[AttnOutput, PerQuery]:
     out = jnp.zeros((*call.q.shape[:3], call.v.shape[3]))
     log_sum = jnp.full(call.q.swapaxes(1, 2).shape[:3], MASKED)
     nothing = out.astype(call.q.dtype), log_sum

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.call import AttentionCall, Bias, DistanceBias
-from jaxformer.kernels.flash import Output
+from jaxformer.kernels.flash import AttnOutput
 from jaxformer.kernels.ring import ring_attention
 from jaxformer.parallel.mesh import constrain, shards, spec
 
@@ -22,7 +22,7 @@ def wants_ring(call: AttentionCall, parts: int | None = None) -> bool:
     return parts > 1 and length == call.k.shape[1] and length % parts == 0 and not whole_rows
 
 
-def run(backend: Backend, call: AttentionCall) -> Output:
+def run(backend: Backend, call: AttentionCall) -> AttnOutput:
     if shards("batch") * shards("heads") * shards("length") == 1:
         return backend.run(call)
     (batch, _, heads, _), kv_heads = call.q.shape, call.k.shape[2]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool
 from jaxformer.kernels import tpu
 from jaxformer.kernels.backend import Backend, first_objection
 from jaxformer.kernels.call import AttentionCall, Span
-from jaxformer.kernels.flash import Output
+from jaxformer.kernels.flash import AttnOutput
 from jaxformer.kernels.tpu.schedule import block_sizes
 from jaxformer.parallel.target import Target, target
 
@@ -26,7 +26,7 @@ def splash_objection(call: AttentionCall, device: Target) -> str | None:
     return tpu.objection(call, device) or first_objection(objections)
 
 
-def splash_attention(call: AttentionCall) -> Output:
+def splash_attention(call: AttentionCall) -> AttnOutput:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     mask, (batch, queries, heads, _), keys = call.mask, call.q.shape, call.k.shape[1]

@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float
 from jaxformer.kernels import logits as blocks
 from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall, Span
-from jaxformer.kernels.flash import Flash, Output, PerQuery
-from jaxformer.kernels.logits import Block, part
+from jaxformer.kernels.flash import AttnOutput, Flash, PerQuery
+from jaxformer.kernels.logits import LogitBlock, part
 from jaxformer.kernels.trials import in_any_trial
 from jaxformer.parallel.target import target
 
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
         return {0: self.rows, axis: self.keys}
 
 
-def forward(call: AttentionCall) -> tuple[Output, PerQuery]:
+def forward(call: AttentionCall) -> tuple[AttnOutput, PerQuery]:
     """The online softmax: each query's sums so far are rescaled whenever a tile raises its largest logit."""
     call, (batch, queries, heads, _) = call.with_keys_by_head(), call.q.shape
 
@@ -55,7 +55,7 @@ def forward(call: AttentionCall) -> tuple[Output, PerQuery]:
     return (out / total[..., None]).astype(call.v.dtype).swapaxes(1, 2), peak + jnp.log(total)
 
 
-def backward(call: AttentionCall, d_out: Output, log_sum: PerQuery, delta: PerQuery) -> tuple[Any, ...]:
+def backward(call: AttentionCall, d_out: AttnOutput, log_sum: PerQuery, delta: PerQuery) -> tuple[Any, ...]:
     call, kv_heads = call.with_keys_by_head(), call.k.shape[2]
 
     def visit(tile: Tile, sums: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -131,12 +131,12 @@ def _over_tiles(call: AttentionCall, visit: Callable[[Tile, Any], Any], start: A
     return jax.lax.fori_loop(0, needed.sum(), step, start)
 
 
-def _logits(call: AttentionCall, tile: Tile) -> tuple[Block, Array]:
+def _logits(call: AttentionCall, tile: Tile) -> tuple[LogitBlock, Array]:
     visible = blocks.visible(call, tile.rows, tile.queries, tile.keys) & tile.new
     return jnp.where(visible, blocks.logits(call, tile.rows, tile.queries, tile.keys), MASKED), visible
 
 
-def _dropout(call: AttentionCall, tile: Tile) -> Block | float:
+def _dropout(call: AttentionCall, tile: Tile) -> LogitBlock | float:
     """What dropout multiplies each weight by. Both passes draw it, so it is never stored."""
     if call.dropout_keys is None or not call.drops:
         return 1.0

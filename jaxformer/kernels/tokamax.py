@@ -15,7 +15,7 @@ from jaxformer.kernels import tiled
 from jaxformer.kernels.backend import Backend, first_objection
 from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import AttentionCall, Mask
-from jaxformer.kernels.flash import ATTENTION_RESULT, Output, PerQuery, delta_of
+from jaxformer.kernels.flash import ATTENTION_RESULT, AttnOutput, PerQuery, delta_of
 from jaxformer.kernels.trials import trials_as_rows
 from jaxformer.parallel.target import Target, target, target_device
 
@@ -23,7 +23,7 @@ from jaxformer.parallel.target import Target, target, target_device
 # does the work instead. This is about how much more memory traffic a block costs there.
 MOST_WASTE = 8
 
-Softmax = tuple[PerQuery, PerQuery]  # The largest logit, and the sum of the weights relative to it.
+SoftmaxStats = tuple[PerQuery, PerQuery]  # The largest logit, and the sum of the weights relative to it.
 
 
 def is_installed() -> bool:
@@ -84,7 +84,7 @@ def _extent(of_query: Array, of_key: Array) -> tuple[Array, Array, Array]:
 
 
 def _is_causal(call: AttentionCall) -> bool:
-    """In the kernel's sense. Its backward pass skips later blocks only under this flag, and only with no stops."""
+    """Whether to set the kernel's causal flag. Its backward pass skips later blocks only with it, and with no stops."""
     return call.mask.causal and call.shift == 0 and call.q.shape[1] == call.k.shape[1]
 
 
@@ -127,7 +127,7 @@ def _operation(call: AttentionCall, ranges: KeyRanges) -> Iterator[tuple[Any, di
         yield operation, options
 
 
-def _forward(call: AttentionCall) -> tuple[Output, Softmax]:
+def _forward(call: AttentionCall) -> tuple[AttnOutput, SoftmaxStats]:
     ranges = key_ranges(call)
 
     def kernel() -> Any:
@@ -142,7 +142,9 @@ def _forward(call: AttentionCall) -> tuple[Output, Softmax]:
     return _either(call, ranges, kernel, loop)
 
 
-def _backward(call: AttentionCall, out: Output, softmax: Softmax, d_out: Output) -> tuple[Array, Array, Array]:
+def _backward(
+    call: AttentionCall, out: AttnOutput, softmax: SoftmaxStats, d_out: AttnOutput
+) -> tuple[Array, Array, Array]:
     ranges = key_ranges(call)
 
     def kernel() -> Any:
@@ -159,17 +161,17 @@ def _backward(call: AttentionCall, out: Output, softmax: Softmax, d_out: Output)
 
 
 @jax.custom_vjp
-def tokamax_attention(call: AttentionCall) -> Output:
+def tokamax_attention(call: AttentionCall) -> AttnOutput:
     return _with_residuals(call)[0]
 
 
 # tokamax's own rules for gradients and for `vmap` would run later, outside the settings of `_operation`.
-def _with_residuals(call: AttentionCall) -> tuple[Output, Any]:
+def _with_residuals(call: AttentionCall) -> tuple[AttnOutput, Any]:
     out, softmax = checkpoint_name(trials_as_rows(_forward)(call), ATTENTION_RESULT)
     return out, (call, out, softmax)
 
 
-def _gradients(kept: Any, d_out: Output) -> tuple[AttentionCall]:
+def _gradients(kept: Any, d_out: AttnOutput) -> tuple[AttentionCall]:
     q, k, v = trials_as_rows(_backward)(*kept, d_out)
     return (jax.tree.map(lambda _: None, kept[0]).replace(q=q, k=k, v=v),)
 

@@ -13,7 +13,7 @@ from jaxformer.kernel_bench.first_use import Rankings
 from jaxformer.kernels import results
 from jaxformer.kernels.choice import choose
 from jaxformer.kernels.dispatch import AttentionRequest
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Choice, RaceResult
 from jaxformer.parallel import hosts
 from jaxformer.parallel.target import Target
 from jaxformer.training.compiled import CompiledSteps
@@ -43,11 +43,13 @@ def settled_programs(
     undecided = {kind: request for kind, request in requests.items() if kind not in earlier}
     ranked = hosts.run_on_main(rank or first_use.rankings, undecided, device)
     known = results.share(target.kind)
-    with results.fixed(target.kind, known | {kind: Result(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}):
+    with results.fixed(
+        target.kind, known | {kind: RaceResult(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}
+    ):
         choices = {kind: choose(x.call, x.backend, target, x.ring, earlier.get(kind)) for kind, x in requests.items()}
         programs = programs if choices == programs.attention_choices else trace(tuple(choices.items()))
     for kind, choice in choices.items():
-        if choice.backend in known.get(kind, Result()).wrong:
+        if choice.backend in known.get(kind, RaceResult()).wrong:
             warn_once(
                 logger,
                 f"This run takes the {choice.backend} attention backend for {kind}, where a check has found it wrong."
@@ -59,4 +61,4 @@ def settled_programs(
 def keeping_choices(device_kind: str, choices: Mapping[str, Choice]) -> contextlib.AbstractContextManager[None]:
     """What is traced meanwhile takes these, and for other kinds of call the default, whatever a benchmark has timed."""
     defaults = {kind: result._replace(ranking=()) for kind, result in results.share(device_kind).items()}
-    return results.fixed(device_kind, defaults | {kind: Result((choice,)) for kind, choice in choices.items()})
+    return results.fixed(device_kind, defaults | {kind: RaceResult((choice,)) for kind, choice in choices.items()})

@@ -16,7 +16,7 @@ from jaxformer.kernels import attention, blockwise, choice, results
 from jaxformer.kernels.backend import Backend
 from jaxformer.kernels.choice import BACKENDS, Choice, ranking
 from jaxformer.kernels.dispatch import recording_choices
-from jaxformer.kernels.results import Result
+from jaxformer.kernels.results import RaceResult
 from jaxformer.parallel.target import Target
 from jaxformer.parallel.worker import Lost, Worker
 
@@ -41,17 +41,17 @@ def test_auto_takes_our_kernels_only_where_they_have_passed():
         ["splash", "blockwise"],
         ["blockwise"],
     ]
-    results.save(TPU.kind, {KIND: Result((Choice("flash_tpu", (1024, 512)),))})
-    results.save(TPU.kind, {"another kind": Result()})
+    results.save(TPU.kind, {KIND: RaceResult((Choice("flash_tpu", (1024, 512)),))})
+    results.save(TPU.kind, {"another kind": RaceResult()})
     assert ranking(CALL, TPU)[0] == ("flash_tpu", (1024, 512))
     assert order(TPU._replace(kind="TPU v4"))[0] == "splash"
     assert ranking(CALL.replace(softcap=1.0), TPU)[0].backend == "splash"
 
 
 def test_a_default_that_was_found_wrong_is_not_taken():
-    results.save(GPU.kind, {KIND: Result(wrong=("cudnn",))})
+    results.save(GPU.kind, {KIND: RaceResult(wrong=("cudnn",))})
     assert order(GPU) == ["blockwise"]
-    results.save(GPU.kind, {KIND: Result((Choice("cudnn"),), ("blockwise",))})
+    results.save(GPU.kind, {KIND: RaceResult((Choice("cudnn"),), ("blockwise",))})
     with pytest.raises(UserError, match="blockwise attention backend gave a wrong answer"):
         choice.choose(CALL, "auto", GPU, ring=False)
 
@@ -61,7 +61,7 @@ def test_results_end_with_what_they_were_measured_on(monkeypatch, tmp_path, chan
     monkeypatch.setattr(results, "fingerprint", results.fingerprint.__wrapped__)
     monkeypatch.setattr(results, "__file__", str(tmp_path / "results.py"))
     (tmp_path / "tpu").mkdir()
-    results.save(TPU.kind, {KIND: Result((Choice("flash_tpu"),))})
+    results.save(TPU.kind, {KIND: RaceResult((Choice("flash_tpu"),))})
     assert order(TPU)[0] == "flash_tpu"
     if change == "library":
         monkeypatch.setattr(results.metadata, "version", lambda name: "99")
@@ -80,7 +80,7 @@ def test_a_damaged_store_leaves_the_defaults(kinds):
 
 
 def test_one_of_several_hosts_follows_only_what_the_first_has_shared(monkeypatch):
-    results.save(TPU.kind, {KIND: Result((Choice("flash_tpu", (256, 256)),), ("splash",))})
+    results.save(TPU.kind, {KIND: RaceResult((Choice("flash_tpu", (256, 256)),), ("splash",))})
     monkeypatch.setattr(results.jax, "process_count", lambda: 2)
     monkeypatch.setattr(results, "_shared", {})
     assert order(TPU) == ["splash", "blockwise"]
@@ -123,7 +123,7 @@ def test_a_race(monkeypatch, capsys):
     assert statuses == {"blockwise": "ok", "crashing": "crashed", "wrong": "wrong", "unable": "unable", "tunable": "ok"}
     best = Choice("tunable", (2, 2))
     assert results.load("cpu") == {
-        "float32 dim=8 causal": Result((best, Choice("blockwise")), ("wrong",), ("crashing",))
+        "float32 dim=8 causal": RaceResult((best, Choice("blockwise")), ("wrong",), ("crashing",))
     }
     with recording_choices() as chosen:
         jax.eval_shape(lambda x: attention(x, x, x, causal=True), jnp.zeros((1, 5, 1, 8)))

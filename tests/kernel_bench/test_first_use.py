@@ -23,7 +23,7 @@ from jaxformer.kernel_bench.cases import Case
 from jaxformer.kernel_bench.first_use import beside
 from jaxformer.kernels import dispatch, results
 from jaxformer.kernels.choice import kind_of
-from jaxformer.kernels.results import Choice, Result
+from jaxformer.kernels.results import Choice, RaceResult
 from jaxformer.training import trainer
 from jaxformer.training.compiled import compiled_steps_for
 
@@ -70,7 +70,7 @@ def test_a_kernel_that_hangs_or_takes_its_process_down_is_not_tried_again(monkey
         first_use, "measure_in", lambda w, s, how, name, x: real(w, 2 if name == "hangs" else s, how, name, x)
     )
     assert ranked() == ["blockwise"]
-    assert results.load("cpu")[KIND] == Result(crashed=("exits", "hangs"))
+    assert results.load("cpu")[KIND] == RaceResult(crashed=("exits", "hangs"))
     processes = {int(process) for _, process, *_ in measurements()}
     assert len(processes - {os.getpid()}) == 4
     for process in processes:
@@ -115,7 +115,7 @@ def test_whoever_waits_for_the_lock_takes_the_holders_result(monkeypatch):
         other.enter_context(results.locked("cpu"))
 
         def finish(seconds):
-            results.save("cpu", {KIND: Result((Choice("slow"), Choice("fast")))})
+            results.save("cpu", {KIND: RaceResult((Choice("slow"), Choice("fast")))})
             other.close()
 
         monkeypatch.setattr(time, "sleep", finish)
@@ -131,9 +131,9 @@ def test_a_holder_that_is_stuck_is_not_waited_for_for_ever(monkeypatch):
 
 
 def test_a_crash_is_forgiven_once_the_kernel_passes_and_a_wrong_answer_never():
-    results.save("cpu", {KIND: Result(wrong=("lies",), crashed=("hangs", "exits"))})
-    results.save("cpu", {KIND: Result((Choice("lies"), Choice("hangs")))})
-    assert results.load("cpu")[KIND] == Result((Choice("hangs"),), ("lies",), ("exits",))
+    results.save("cpu", {KIND: RaceResult(wrong=("lies",), crashed=("hangs", "exits"))})
+    results.save("cpu", {KIND: RaceResult((Choice("lies"), Choice("hangs")))})
+    assert results.load("cpu")[KIND] == RaceResult((Choice("hangs"),), ("lies",), ("exits",))
 
 
 @pytest.mark.parametrize(("listed", "number", "seen"), [(None, 5, "5"), ("4,6", 1, "6"), ("GPU-a1", 0, "GPU-a1")])
@@ -151,7 +151,7 @@ def test_on_a_hopper_every_call_that_our_kernel_serves_is_checked_at_about_its_l
         (case,) = first_use._untried({kind_of(call): call}, H100, {}).values()
         assert min(keys, 8192) <= case.length < min(keys, 8192) + 32
         assert kind_of(case.call()) == kind_of(call)
-        assert not first_use._untried({kind_of(call): call}, H100, {kind_of(call): Result((Choice("flash_gpu"),))})
+        assert not first_use._untried({kind_of(call): call}, H100, {kind_of(call): RaceResult((Choice("flash_gpu"),))})
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_run_keeps_its_choice_whatever_is_measured_later(tiny, monkeypatch, ca
     fields, taken = tiny | {"optim.schedule": "constant", "optim.warmup_steps": 0}, set()
 
     def rate(optim, steps, step, real=trainer.learning_rate):
-        results.save("cpu", {KIND: Result((Choice("slow"), Choice("fast")))})
+        results.save("cpu", {KIND: RaceResult((Choice("slow"), Choice("fast")))})
         with dispatch.recording_choices() as chosen:  # As an evaluation's task would trace it.
             jax.eval_shape(lambda call: dispatch.run(call, "auto"), CALL)
         taken.add(chosen[KIND].backend)
@@ -189,7 +189,7 @@ def test_a_run_keeps_its_choice_whatever_is_measured_later(tiny, monkeypatch, ca
     monkeypatch.setattr(trainer, "learning_rate", rate)
     jaxformer.train(fields, "run")
     assert [line[2:] for line in measurements()] == [["causal+packed", "32"]] * 3
-    results.save("cpu", {KIND: Result(wrong=("fast",))})
+    results.save("cpu", {KIND: RaceResult(wrong=("fast",))})
     assert jaxformer.train(fields | {"train.steps": 8}, "run")["step"] == 8
     assert (backends("run"), taken) == (["fast"], {"fast"})
     assert "a check has found it wrong" in caplog.text
@@ -204,7 +204,7 @@ def test_so_does_a_sweep(tiny, monkeypatch, is_older_than_the_file):
     jaxformer.sweep(experiment, "sweep", dry_run=True)
     assert not measurements()
     jaxformer.sweep(experiment, "sweep", trial=0)
-    results.save("cpu", {KIND: Result((Choice("slow"), Choice("fast")))})
+    results.save("cpu", {KIND: RaceResult((Choice("slow"), Choice("fast")))})
     compiled_steps_for.cache_clear()
     if is_older_than_the_file:
         Path("sweep/attention.json").unlink()

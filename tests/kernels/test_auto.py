@@ -23,7 +23,7 @@ from support import model_with_weights
 from jaxformer.kernels import blockwise, choice, dispatch, results, tiled, tokamax
 from jaxformer.kernels.choice import BACKENDS, Choice, choose, expecting_checks, kind_of
 from jaxformer.kernels.cudnn import cudnn_attention
-from jaxformer.kernels.results import Result
+from jaxformer.kernels.results import RaceResult
 from jaxformer.parallel.target import targeting
 
 LENGTH = 4096
@@ -55,7 +55,7 @@ def test_no_array_is_length_by_length(backend, device):
     served = 0
     for features, dtype in ((features, dtype) for features in KINDS for dtype in ("float32", "bfloat16")):
         call = abstract_call(features, dtype, LENGTH)
-        results.save(device.kind, {kind_of(call): Result((Choice(backend),))})
+        results.save(device.kind, {kind_of(call): RaceResult((Choice(backend),))})
         with targeting(device):
             if choose(call, "auto", device, ring=False).backend == backend:
                 served += 1
@@ -98,7 +98,9 @@ def test_the_defaults(monkeypatch, installed, otherwise):
 
 @pytest.mark.parametrize(("backend", "device"), [("cudnn", H100), ("splash", TPU)])
 def test_a_backend_that_skips_no_documents_gets_them_only_from_a_run_that_recorded_it(backend, device):
-    results.save(device.kind, {kind_of(abstract_call("causal packed")): Result((Choice(backend), Choice("blockwise")))})
+    results.save(
+        device.kind, {kind_of(abstract_call("causal packed")): RaceResult((Choice(backend), Choice("blockwise")))}
+    )
     assert taken("causal packed", device) == choice.FALLBACK
     assert taken("causal packed", device, earlier=Choice(backend)) == backend
 

@@ -90,7 +90,7 @@ def test_the_detector_sees_a_slot_that_is_filled_too_early(monkeypatch):
         for name, buffer in self.at(step).items():
             plgpu.copy_gmem_to_smem(sources[name], buffer, self.filled.at[self._slot(step)])
 
-    monkeypatch.setattr(pipeline.Stream, "fill", fill)
+    monkeypatch.setattr(pipeline.OperandRing, "fill", fill)
     with pytest.raises(Exception, match=r"(?i)race|barrier"), detecting_races():
         jax.block_until_ready(hopper.FLASH.forward(random_call(64, 450, blocks=(64, 64))))
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxformer.kernels.backend import Backend, first_objection
 from jaxformer.kernels.call import AttentionCall
-from jaxformer.kernels.flash import Flash, Output, PerQuery, flash_attention
+from jaxformer.kernels.flash import AttnOutput, Flash, PerQuery, flash_attention
 from jaxformer.parallel.target import Target, target
 
 # How many queries stream past a tile of keys at a time, and how many keys past a tile of queries.
@@ -39,13 +39,13 @@ def _settings(call: AttentionCall) -> dict[str, Any]:
     return {"blocks": (min(queries, 8192 // call.q.shape[3]), keys), "interpret": target().platform == "cpu"}
 
 
-def _forward(call: AttentionCall) -> tuple[Output, PerQuery]:
+def _forward(call: AttentionCall) -> tuple[AttnOutput, PerQuery]:
     from jaxformer.kernels.hopper.forward import forward  # Mosaic GPU is slow to import, and most runs never need it.
 
     return forward(call, **_settings(call))
 
 
-def _backward(call: AttentionCall, d_out: Output, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
+def _backward(call: AttentionCall, d_out: AttnOutput, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
     from jaxformer.kernels.hopper.backward import backward
 
     return backward(call, d_out, log_sum, delta, **_settings(call))

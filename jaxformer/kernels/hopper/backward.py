@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall
-from jaxformer.kernels.flash import Output, PerQuery
+from jaxformer.kernels.flash import AttnOutput, PerQuery
 from jaxformer.kernels.hopper.logits import LOG2_E, logits, mask_operands
 from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, WorkerTile, sweep
 from jaxformer.kernels.hopper.registers import accumulate, finished, load_along, zeros
@@ -22,7 +22,13 @@ from jaxformer.kernels.hopper.visits import plan_visits
 
 @partial(jax.jit, static_argnames=("blocks", "interpret"))
 def backward(
-    call: AttentionCall, d_out: Output, log_sum: PerQuery, delta: PerQuery, *, blocks: tuple[int, int], interpret: bool
+    call: AttentionCall,
+    d_out: AttnOutput,
+    log_sum: PerQuery,
+    delta: PerQuery,
+    *,
+    blocks: tuple[int, int],
+    interpret: bool,
 ) -> tuple[Array, Array, Array]:
     of_queries, of_keys = mask_operands(call)
     # Queries past the end get weights of zero.

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxformer.kernels.block_table import block_table
 from jaxformer.kernels.call import MASKED, AttentionCall
-from jaxformer.kernels.flash import Output, PerQuery
+from jaxformer.kernels.flash import AttnOutput, PerQuery
 from jaxformer.kernels.hopper.logits import LOG2_E, logits, mask_operands
 from jaxformer.kernels.hopper.pipeline import ROWS, TILE, Operands, WorkerTile, sweep
 from jaxformer.kernels.hopper.registers import accumulate, along, finished, per_row, zeros
@@ -20,7 +20,7 @@ from jaxformer.kernels.hopper.visits import plan_visits
 
 
 @partial(jax.jit, static_argnames=("blocks", "interpret"))  # So that all layers share one trace and one lowering.
-def forward(call: AttentionCall, *, blocks: tuple[int, int], interpret: bool) -> tuple[Output, PerQuery]:
+def forward(call: AttentionCall, *, blocks: tuple[int, int], interpret: bool) -> tuple[AttnOutput, PerQuery]:
     (batch, queries, heads, _), (of_queries, of_keys) = call.q.shape, mask_operands(call)
     out, log_sum = sweep(
         partial(_attend, call),
@@ -87,8 +87,10 @@ def _attend(call: AttentionCall, tile: WorkerTile) -> Operands:
             for result, value in zip(results, updated, strict=True):
                 result[...] = value
 
-        blank = zeros(ROWS, tile.block)
-        _, out, weights, decay, peak, total = accumulate(products, blank, out, carried=(blank, peak, peak, total))
+        zero_block = zeros(ROWS, tile.block)
+        _, out, weights, decay, peak, total = accumulate(
+            products, zero_block, out, carried=(zero_block, peak, peak, total)
+        )
         values.release(step - 1, loaded=False)
         return out * along(decay, out.shape, 0), weights.astype(q.dtype), peak, total
 

@@ -14,7 +14,7 @@ from jaxformer.kernels.hopper.registers import indices, load_along
 LOG2_E = math.log2(math.e)  # The hardware's exponential has base 2.
 
 
-class Logits(NamedTuple):
+class ScaledLogits(NamedTuple):
     """The logits in base 2 are values x factor. Applying the factor later fuses it with a subtraction."""
 
     values: Array
@@ -37,7 +37,7 @@ def mask_operands(call: AttentionCall) -> tuple[Operands, Operands]:
 
 def logits(
     call: AttentionCall, tile: WorkerTile, step: Array, scores: Array, *, masked: bool, query_axis: int
-) -> Logits:
+) -> ScaledLogits:
     """Hidden keys get minus infinity. Only the call's shapes and settings are used: its arrays come from the tile."""
     places = _Places.of(call, tile, step, query_axis)
     factor, cap_slope = call.scale * LOG2_E, None
@@ -53,7 +53,7 @@ def logits(
         vectors = tile.resident | {name: ref for stream in tile.streams for name, ref in stream.at(step).items()}
         if conditions := _conditions(call, vectors, places):
             scores = jnp.where(reduce(jnp.logical_and, conditions), scores, -jnp.inf)
-    return Logits(scores, factor, cap_slope)
+    return ScaledLogits(scores, factor, cap_slope)
 
 
 class _Places(NamedTuple):

@@ -34,7 +34,7 @@ Refs = dict[str, Any]
 Operands = dict[str, Array]
 
 
-class Stream(NamedTuple):
+class OperandRing(NamedTuple):
     """Operands that arrive together, step after step, in a ring of slots."""
 
     buffers: Refs
@@ -74,7 +74,7 @@ class WorkerTile:
     start: Array  # Of its rows.
     own_head: Array
     buffers: Refs  # Of the rows that stay, with a part for each worker.
-    streams: list[Stream]
+    streams: list[OperandRing]
     turns: Any  # A barrier for each worker.
     slopes: Any
     visits: Visits
@@ -179,7 +179,7 @@ def sweep(
             plgpu.set_max_registers(COPIER_REGISTERS, action="decrease")
             view = tile()
 
-            def fill(ring: Stream, step: Array) -> None:
+            def fill(ring: OperandRing, step: Array) -> None:
                 where = row, view.head(step), heads * group, pl.ds(view.block_start(step), block)
                 ring.fill(step, {key: _window(inputs["streamed"][key], *where) for key in ring.buffers})
 
@@ -240,7 +240,7 @@ def _scratch(resident: Operands, streams: list[Operands], block: int) -> list[An
     )
     slots = max(filter(fits, shares))
     rings = [
-        Stream(buffers(x, n, block), barriers(n, len(x)), barriers(n, WORKERS))
+        OperandRing(buffers(x, n, block), barriers(n, len(x)), barriers(n, WORKERS))
         for x, n in zip(streams, slots, strict=True)
     ]
     return [buffers(resident, WORKERS, ROWS), barriers(WORKERS, len(resident)), rings, barriers(WORKERS, 1)]

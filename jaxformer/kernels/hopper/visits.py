@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxformer.kernels.block_table import Table
+from jaxformer.kernels.block_table import BlockTable
 
 
 class Visits(NamedTuple):
@@ -22,7 +22,7 @@ class Visits(NamedTuple):
         return jnp.where(visit < edges, edge, self.first_whole + visit - edges)
 
 
-def plan_visits(needed: Table, whole: Table) -> Int[Array, "#batch tiles 4"]:
+def plan_visits(needed: BlockTable, whole: BlockTable) -> Int[Array, "#batch tiles 4"]:
     """The fields of `Visits` for each row of the tables. Every tile has a first visit, and that one is masked.
 
     Four numbers keep tables out of the inner loop. Only segment ids that are out of order leave gaps in a span,

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from jaxformer.kernels.backend import Backend, first_objection
 from jaxformer.kernels.call import AttentionCall
-from jaxformer.kernels.flash import Flash, Output, PerQuery, flash_attention
+from jaxformer.kernels.flash import AttnOutput, Flash, PerQuery, flash_attention
 from jaxformer.kernels.sharded import wants_ring
 from jaxformer.kernels.tpu.schedule import MAX_LENGTH
 from jaxformer.parallel.mesh import shards
@@ -33,13 +33,13 @@ def objection(call: AttentionCall, device: Target) -> str | None:
 
 
 # Pallas is imported on first use, so that a run that needs no kernel starts sooner.
-def _forward(call: AttentionCall) -> tuple[Output, PerQuery]:
+def _forward(call: AttentionCall) -> tuple[AttnOutput, PerQuery]:
     from jaxformer.kernels.tpu import passes
 
     return passes.forward(call)
 
 
-def _backward(call: AttentionCall, d_out: Output, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
+def _backward(call: AttentionCall, d_out: AttnOutput, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
     from jaxformer.kernels.tpu import passes
 
     return passes.backward(call, d_out, log_sum, delta)

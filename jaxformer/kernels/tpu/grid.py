@@ -19,7 +19,7 @@ from jaxformer.kernels.tpu.schedule import GridStep, block_sizes, schedule
 from jaxformer.parallel.target import target
 
 Refs = dict[str, Any]
-Tile = Float[Array, "keys queries"]
+LogitTile = Float[Array, "keys queries"]
 
 
 class Kernel(NamedTuple):
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
     by_keys: bool
     sums: dict[str, tuple[int, float]]  # The features and the first value of each. They are float32.
-    add: Callable[[Refs, Refs, Tile, Tile | float], None]  # (sums, inputs, logits, d logits / d (q . k))
+    add: Callable[[Refs, Refs, LogitTile, LogitTile | float], None]  # (sums, inputs, logits, d logits / d (q . k))
     results: dict[str, tuple[int, Any]]  # The features and the dtype of each.
     finish: Callable[[Refs], dict[str, Array]]
 
@@ -105,9 +105,9 @@ def run(kernel: Kernel, call: AttentionCall, of_queries: Refs, of_keys: Refs, na
 
 def _logits(
     call: AttentionCall, inputs: Refs, step: GridStep, slope: Array | None, masked: bool
-) -> tuple[Tile, Tile | float]:
+) -> tuple[LogitTile, LogitTile | float]:
     logits = call.scale * matmul(inputs["k"][...], inputs["q"][...], (0, 0))
-    derivative: Tile | float = call.scale
+    derivative: LogitTile | float = call.scale
     if call.softcap is not None:
         squashed = jnp.tanh(logits * (1 / call.softcap))
         logits, derivative = call.softcap * squashed, call.scale * (1 - squashed * squashed)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxformer.kernels.call import MASKED, AttentionCall
-from jaxformer.kernels.flash import Output, PerQuery
+from jaxformer.kernels.flash import AttnOutput, PerQuery
 from jaxformer.kernels.tpu import schedule
-from jaxformer.kernels.tpu.grid import Kernel, Refs, Tile, matmul, run
+from jaxformer.kernels.tpu.grid import Kernel, LogitTile, Refs, matmul, run
 
 SUBLANES = 16  # Of bfloat16.
 
@@ -35,8 +35,8 @@ def _within_scalar_memory(a_pass: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_within_scalar_memory
-def forward(call: AttentionCall) -> tuple[Output, PerQuery]:
-    def add(sums: Refs, inputs: Refs, logits: Tile, _: Any) -> None:
+def forward(call: AttentionCall) -> tuple[AttnOutput, PerQuery]:
+    def add(sums: Refs, inputs: Refs, logits: LogitTile, _: Any) -> None:
         peak = jnp.maximum(sums["peak"][...], logits.max(0, keepdims=True))
         odds, fade = jnp.exp(logits - peak), jnp.exp(sums["peak"][...] - peak)
         sums["peak"][...] = peak
@@ -59,8 +59,8 @@ def forward(call: AttentionCall) -> tuple[Output, PerQuery]:
 
 
 @_within_scalar_memory
-def backward(call: AttentionCall, d_out: Output, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
-    def tiles(inputs: Refs, logits: Tile, derivative: Tile | float) -> tuple[Tile, Tile]:
+def backward(call: AttentionCall, d_out: AttnOutput, log_sum: PerQuery, delta: PerQuery) -> tuple[Array, Array, Array]:
+    def tiles(inputs: Refs, logits: LogitTile, derivative: LogitTile | float) -> tuple[LogitTile, LogitTile]:
         """The softmax's weights, and the gradient of q . k."""
         weights = jnp.exp(logits - inputs["log_sum"][...])
         d_weights = matmul(inputs["v"][...], inputs["d_out"][...], (0, 0))
