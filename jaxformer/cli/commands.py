@@ -17,7 +17,7 @@ def _list(arguments: Namespace) -> CommandResult:
         from jaxformer.cli.config_reference import field_reference
 
         return {"fields": field_reference()}
-    kinds: tuple[shipped.Kind, ...] = ("configs", "experiments")
+    kinds: tuple[shipped.ShippedKind, ...] = ("configs", "experiments")
     return {kind: {name: shipped.summary(path) for name, path in shipped.shipped(kind).items()} for kind in kinds}
 
 

@@ -83,7 +83,7 @@ class _Entry(NamedTuple):
 
 
 def _entries(node: Any, prefix: str, names: Container[str] | None = None) -> Iterator[_Entry]:
-    """A section that holds a field in another form than the user writes gives the latter from `as_recorded()`."""
+    """A section that stores a field in another form than the user writes gives the user's form from `as_recorded()`."""
     recorded = node.as_recorded() if hasattr(node, "as_recorded") else {}
     for field in fields_of(type(node)):
         if names is not None and field.name not in names:

@@ -56,7 +56,7 @@ def register(kind: str, name: str) -> Callable[[OptionType], OptionType]:
     """Makes the decorated class the option `name` of a kind, such as "position" or "optimizer"."""
     if kind not in KINDS:
         raise UserError(f"There is no kind of option called {kind!r}. The kinds are: {', '.join(KINDS)}.")
-    if not name.isidentifier() and kind != "hf_model":  # Those have transformers' names, such as xlm-roberta.
+    if not name.isidentifier() and kind != "hf_model":  # These use the names from transformers, such as xlm-roberta.
         raise UserError(f"The {kind} name {name!r} is part of config paths: use letters, digits and underscores.")
 
     def add(cls: OptionType) -> OptionType:

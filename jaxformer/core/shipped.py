@@ -7,11 +7,11 @@ from typing import Literal
 from jaxformer.core.errors import UserError, suggestion
 
 VERSION = "0.1.0"
-Kind = Literal["configs", "experiments"]
+ShippedKind = Literal["configs", "experiments"]
 PACKAGE = Path(__file__).resolve().parent.parent
 
 
-def shipped(kind: Kind) -> dict[str, Path]:
+def shipped(kind: ShippedKind) -> dict[str, Path]:
     # A wheel carries the folders inside the package; a checkout has them beside it.
     folder = PACKAGE / "shipped" / kind if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / kind
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
@@ -22,7 +22,7 @@ def summary(path: Path) -> str:
     return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
 
 
-def find(kind: Kind, name: str) -> Path:
+def find(kind: ShippedKind, name: str) -> Path:
     known = shipped(kind)
     if name in known:
         return known[name]

@@ -17,12 +17,12 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.live_code import describe_live
 from jaxformer.core.settings import chosen_options
 
-Source = dict[str, str]  # Python text by file name.
-Files = dict[str, Path]
+SourceCode = dict[str, str]  # Python text by file name.
+ModulePaths = dict[str, Path]
 
-_last_imports: list[tuple[Path, Source]] = []
-_source_of_module: dict[str, Source] = {}
-_source_of_class: dict[type, Source] = {}
+_last_imports: list[tuple[Path, SourceCode]] = []
+_source_of_module: dict[str, SourceCode] = {}
+_source_of_class: dict[type, SourceCode] = {}
 
 
 def run_file(path: Path) -> types.ModuleType:
@@ -41,7 +41,7 @@ def run_file(path: Path) -> types.ModuleType:
     return module
 
 
-def run_imports(paths: Sequence[str]) -> Source:
+def run_imports(paths: Sequence[str]) -> SourceCode:
     """Executes a config's `imports`, unless they are unedited since the last call. Returns their text."""
     current = []
     for name in paths:
@@ -55,7 +55,7 @@ def run_imports(paths: Sequence[str]) -> Source:
         for path, _ in current:
             run_file(path)
         _last_imports.extend(current)
-    merged: Source = {}
+    merged: SourceCode = {}
     for path, source in current:
         for name, text in source.items():
             merged[name if merged.get(name, text) == text else f"{path.parent.name}/{name}"] = text
@@ -71,7 +71,7 @@ def source_behind(imports: Sequence[str], *configs: Any) -> tuple[tuple[str, str
     return tuple(sorted(source.items()))
 
 
-def source_of(cls: type) -> Source:
+def source_of(cls: type) -> SourceCode:
     """The user's code behind an option, wherever it was defined: an import, a config file, a script or a notebook."""
     if registry.is_builtin(cls):
         return {}
@@ -96,11 +96,11 @@ def blaming(path: Path) -> Iterator[None]:
         raise UserError(f"{path}{f', line {line}' if line else ''}: {cause}") from error
 
 
-def _texts(files: Files) -> Source:
+def _texts(files: ModulePaths) -> SourceCode:
     return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
 
 
-def _with_neighbours(path: Path) -> Files:
+def _with_neighbours(path: Path) -> ModulePaths:
     """A file, and the user's modules and packages that it imports, directly or not.
 
     They are sought beside it, and in the folders above it that are on Python's path.
@@ -108,7 +108,7 @@ def _with_neighbours(path: Path) -> Files:
     importable = {Path(entry).resolve() for entry in sys.path}
     installed = {"site-packages", "dist-packages"}
     roots = [path.parent, *(up for up in path.parents[1:] if up in importable and up.name not in installed)]
-    files: Files = {}
+    files: ModulePaths = {}
     pending = [(path.parent, path)]
     while pending:
         root, file = pending.pop()
@@ -132,7 +132,7 @@ def _with_neighbours(path: Path) -> Files:
     return files
 
 
-def _forget_neighbours(path: Path, files: Files) -> None:
+def _forget_neighbours(path: Path, files: ModulePaths) -> None:
     """Makes the next import of each neighbour read today's text."""
     if str(path.parent) in sys.path:
         sys.path.remove(str(path.parent))

@@ -15,10 +15,10 @@ from jaxformer.core.values import checked, from_text
 Flat = dict[str, Any]  # Values by dotted path.
 _LEAVES = {bool, int, float, str, list, tuple, type(None)}
 
-Section = TypeVar("Section")
+SettingsT = TypeVar("SettingsT")
 
 
-def build(cls: type[Section], flat: Flat, prefix: str = "") -> Section:
+def build(cls: type[SettingsT], flat: Flat, prefix: str = "") -> SettingsT:
     """A dataclass of settings, from the values whose paths start with `prefix`. Fields that they lack take defaults."""
     known = dict(all_fields(cls, prefix))
     values = {

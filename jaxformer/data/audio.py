@@ -1,4 +1,4 @@
-"""From a clip's file to the log-mel frames that a model hears."""
+"""From an audio file to the log-mel frames that a model takes as input."""
 
 import math
 import re
@@ -77,7 +77,7 @@ def windows(wave: Wave, seconds: int) -> Iterator[tuple[int, int]]:
 
 
 def log_mel(wave: Wave, settings: AudioConfig) -> Float[np.ndarray, "frames bins"]:
-    """Whisper's, of the wave with silence up to the window's end. That silence is not transformed."""
+    """Whisper's log-mel spectrogram of the wave, padded with silence to the window's end. The padding skips the FFT."""
     from scipy import fft
 
     frames = settings.seconds * FRAMES_A_SECOND

@@ -84,7 +84,7 @@ def ensure_unless_busy(folder: Path, build: Callable[[Path], Facts]) -> Facts | 
 
 
 def _seal(folder: Path, facts: Facts) -> None:
-    """The facts are hashed too: a wrong count or split would do as much harm as a wrong token."""
+    """Writes the entry's hashes. They cover the facts too, since a wrong count or split harms like a wrong token."""
     files = {name: storage.sha256_of(folder / name) for name in storage.stamps_in(folder)}
     entry = json.loads(storage.to_json({"facts": facts, "files": files}))
     storage.vouch_for(folder, files)
@@ -92,7 +92,7 @@ def _seal(folder: Path, facts: Facts) -> None:
 
 
 def _entry(folder: Path) -> dict[str, Any]:
-    """Its "facts" and the hashes of its "files". Empty if they are not as they were sealed."""
+    """An entry's "facts" and the hashes of its "files". Empty if that record has changed since it was sealed."""
     try:
         entry = dict(json.loads(storage.read_bytes(folder / ENTRY)))
     except (ValueError, TypeError):
@@ -121,6 +121,6 @@ def _upload(local: Path, folder: Path) -> None:
 
 @cache
 def code_hash(*patterns: str) -> str:
-    """Of the files of jaxformer that match these globs."""
+    """A hash of the files of jaxformer that match these globs."""
     files = sorted(file for pattern in patterns for file in PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -17,7 +17,7 @@ class TableCell(str):
 
 
 def spelt(value: Any) -> Any:
-    """The list or the object that a text spells, or else the value as it is.
+    """Parses a text that holds a list or an object. Any other value is returned as it is.
 
     Hugging Face's data sets save lists as NumPy prints them: ['a' 'b'], which Python alone would read as ['ab'].
     """

@@ -66,7 +66,7 @@ def tokenizer_key(kind: TokenizerKind, model: bytes) -> str:
     return digest([repr(kind), tokenizer_code(kind), hashlib.sha256(model).hexdigest()])
 
 
-def tokenizer_code(kind: TokenizerKind) -> user_code.Source:
+def tokenizer_code(kind: TokenizerKind) -> user_code.SourceCode:
     """The user's files behind a tokenizer, less the objectives in them that nothing else names.
 
     So an edit to a loss that shares a file with the tokenizer does not tokenise the text again.

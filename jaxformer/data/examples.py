@@ -54,7 +54,7 @@ class ExampleShard(NamedTuple):
 
 
 class Batch(NamedTuple):
-    examples: list[dict[str, np.ndarray]]  # Those that only fill the batch are empty.
+    examples: list[dict[str, np.ndarray]]  # Rows that only pad the batch are empty.
     seeds: np.ndarray | None = None
 
     @property
@@ -62,12 +62,12 @@ class Batch(NamedTuple):
         return np.array([bool(example) for example in self.examples])
 
     def training_rng(self, row: int) -> np.random.Generator | None:
-        """The row's own randomness, unless it is held out."""
+        """The row's random generator, or None for a held-out row."""
         seed = None if self.seeds is None else self.seeds[row]
         return np.random.default_rng(seed) if seed is not None and seed[0] == TRAINING else None
 
     def padded(self, name: str, length: int, dtype: Any = np.int32) -> tuple[np.ndarray, np.ndarray]:
-        """An array of [batch, length], and which of its entries are real."""
+        """A padded array of [batch, length], and a mask that is False on the padding."""
         return padded([example.get(name, ()) for example in self.examples], length, dtype)
 
     def numbers(self, name: str, dtype: Any = np.int32) -> np.ndarray:
@@ -109,7 +109,7 @@ class Examples:
         self._lengths, self._coupled = facts["lengths"], coupled
 
     def held_out_row(self, number: int) -> int:
-        """Rows that are each other's rivals are mixed. In a sorted file a batch might hold nothing but copies."""
+        """Coupled rows are shuffled: in a sorted file, a batch's negatives might all be copies of each other."""
         return int(self._mixed[number]) if self._coupled else number
 
     @cached_property

@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Ou
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
-    """Only the header has been read."""
+    """Opens an image, reading only its header."""
     content = media.opened(file)
     try:
         with Image.open(content, formats=FORMATS) as image:
@@ -39,7 +39,7 @@ def _opened(file: File) -> Iterator[Image.Image]:
         raise UserError(f"{file.path} is {_PAST_LIMIT}") from None
     except Image.UnidentifiedImageError:
         raise UserError(f"{file.path} is damaged, or is in none of the formats {', '.join(FORMATS)}.") from None
-    except Exception as error:  # Each decoder has kinds of its own.
+    except Exception as error:  # Each decoder raises its own exception types.
         raise UserError(f"{file.path} is damaged ({error}). Replace or remove it.") from None
 
 
@@ -63,7 +63,7 @@ def shape_of(file: File) -> Grid:
 
 
 def augmented(image: Image.Image, settings: AugmentConfig, rng: np.random.Generator) -> Image.Image:
-    """Each kind of change has its own draws, so turning one on does not move the others."""
+    """Each augmentation has its own random draws, so turning one on does not change the others."""
     area, aspect, left, top, mirror, *changes = rng.random(8)
     if settings.crop < 1:
         area, aspect = settings.crop + (1 - settings.crop) * area, (4 / 3) ** (2 * aspect - 1)

@@ -17,11 +17,11 @@ MAX_DOCUMENT = 2**28  # Characters in a file that is one JSON value, which has t
 
 def read_json(path: Path, reading: Reading) -> Placed:
     with open_text(path, reading.encoding) as file:
-        blank, line = 0, ""
+        blank_lines, line = 0, ""
         while (line := file.readline(MAX_DOCUMENT + 1)).isspace():
-            blank += 1
+            blank_lines += 1
         if line and not _is_record(line, path):
-            text = "\n" * blank + line + file.read(max(MAX_DOCUMENT + 1 - len(line), 0))
+            text = "\n" * blank_lines + line + file.read(max(MAX_DOCUMENT + 1 - len(line), 0))
             yield from _whole(text, path, reading)
             return
     with open_text(path, reading.encoding) as file:

@@ -71,7 +71,7 @@ def _bytes(path: Path) -> bytes:
 
 
 def each(function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
-    """`map` on all cores, which the decoders leave free to Python."""
+    """A parallel `map` in threads, which use all cores because the decoders release the GIL."""
     return list(_pool().map(function, *arguments))
 
 

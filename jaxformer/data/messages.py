@@ -81,7 +81,7 @@ def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with(before: list[Message], reply: str | list[Message]) -> list[Message]:
-    """A reply that is a conversation goes on from the prompt, or else repeats it."""
+    """A reply that is itself a conversation either continues the prompt or includes it."""
     if isinstance(reply, str):
         return [*before, {"role": "assistant", "content": reply}]
     said, replied = ([each["content"] for each in turns if each["role"] != "system"] for turns in (before, reply))

@@ -13,7 +13,7 @@ _SHORTENED = re.compile(r"(?:(?:^|[\s.(])(?:[A-Za-z]|Mr|Mrs|Ms|Dr|No|St|Inc|vs|a
 
 
 def sentence_spans(text: str) -> list[tuple[int, int]]:
-    """They cover the text. None ends at an initial or a usual abbreviation, or before a figure, as in "max. 40"."""
+    """Spans that cover the text. None ends at an initial or a common abbreviation, or before a number ("max. 40")."""
     ends = [
         found.end()
         for found in _END.finditer(text)

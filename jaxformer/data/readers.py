@@ -134,11 +134,11 @@ def _parquet(path: Path, reading: Reading) -> Placed:
     try:
         with storage.reading(path) as file:
             table = parquet.ParquetFile(file)
-            wanted = list(
+            columns = list(
                 dict.fromkeys(filter(None, (find(role, table.schema_arrow.names, "column") for role in reading.roles)))
             )
             records: Iterator[Any] = (
-                row for batch in table.iter_batches(1024, columns=wanted) for row in batch.to_pylist()
+                row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist()
             )
             yield from ((f"row {number}", record) for number, record in enumerate(records, 1))
     except UserError as error:

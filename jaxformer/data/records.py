@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from jaxformer.core.errors import UserError
 from jaxformer.data.config import DataConfig, RecordFields
 from jaxformer.data.messages import as_conversation
-from jaxformer.data.values import Holds, value_of
-
-Record = dict[str, Any]
+from jaxformer.data.values import Holds, Record, value_of
 
 
 class Role(NamedTuple):
@@ -73,12 +71,14 @@ class Reading:
         return next((role for role in self.roles if role.holds == "file"), None)
 
     @classmethod
-    def of(cls, data: DataConfig, reader: str, wanted: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
+    def of(cls, data: DataConfig, reader: str, requested: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
         """For the roles that an objective or a task wants, with `data.fields` applied. Errors call it `reader`."""
-        named = {role.name: name for role in wanted if (name := getattr(data.fields, role.name, None))}
-        if any(named.get(role.name) == ABSENT and role.required and not role.unless for role in wanted):
+        named = {role.name: name for role in requested if (name := getattr(data.fields, role.name, None))}
+        if any(named.get(role.name) == ABSENT and role.required and not role.unless for role in requested):
             raise UserError(f"data.fields can leave out only what {reader} does not need.")
-        named = {"messages": ABSENT} | named if "prompt" in named and any(r.holds == "chat" for r in wanted) else named
+        named = (
+            {"messages": ABSENT} | named if "prompt" in named and any(r.holds == "chat" for r in requested) else named
+        )
         # A column that is named for one role fills no other. As a pair's second text, a label would give itself away.
         taken = set(map(plain_name, named.values()))
         roles = tuple(
@@ -90,12 +90,12 @@ class Reading:
                     *role.unless,
                     *(
                         plain_name(named[other.name])
-                        for other in wanted
+                        for other in requested
                         if other.name in named and other.usual[0] in role.unless
                     ),
                 ),
             )
-            for role in wanted
+            for role in requested
             if named.get(role.name) != ABSENT
         )
         reading = cls(roles, data.text_unit, data.encoding, data.quoting, False, data.format, data.columns, keys)
@@ -103,12 +103,12 @@ class Reading:
 
 
 def plain_name(name: str) -> str:
-    """Without what differs between answerKey, answer_key and Answer Key."""
+    """A column's name without case and separators, so that answerKey, answer_key and Answer Key match."""
     return "".join(name.casefold().split()).replace("_", "").replace("-", "")
 
 
 def find(role: Role, names: Iterable[str], what: str = "field") -> str | None:
-    """The name among these that has the role, whatever its letter case and what parts its words."""
+    """The name among these that fills the role, ignoring letter case and word separators."""
     names = list(names)
     for usual in role.usual:
         found = [name for name in names if name == usual] or [n for n in names if plain_name(n) == plain_name(usual)]
@@ -144,8 +144,8 @@ def document_of(raw: Any, reading: Reading) -> str | Keyed:
             record[role.name] = value_of(role.holds, raw[name], record, reading.ids, reading.folder)
         except ValueError as error:
             raise UserError(f'the field "{name}" {error}') from None
-        blank = role.holds in _TEXTS and not "".join(texts_of(record, [role])).strip()
-        if blank and (role.filled or role.is_needed(other for other, value in raw.items() if value)):
+        is_empty = role.holds in _TEXTS and not "".join(texts_of(record, [role])).strip()
+        if is_empty and (role.filled or role.is_needed(other for other, value in raw.items() if value)):
             if reading.scored and reading.keys:
                 raise UserError(f'the field "{name}" is empty. Fill it in, or delete the record.')
             return ""

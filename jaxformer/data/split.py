@@ -108,15 +108,15 @@ def _choose(data: DataConfig, sources: Sequence[Sequence[TextShard]], reading: R
             np.add.at(row, bucket_of(hashes[whole], data.split_seed), (ends - starts)[whole])
 
     bucket_sizes, left = sizes.sum(0), sizes.sum(1)
-    wanted, buckets = share * bucket_sizes.sum(), []
+    bytes_needed, buckets = share * bucket_sizes.sum(), []
     filled = np.flatnonzero(bucket_sizes)
     for bucket in filled:
-        if bucket_sizes[bucket] < 2 * wanted and np.all((sizes[:, bucket] < left) | (left == 0)):
+        if bucket_sizes[bucket] < 2 * bytes_needed and np.all((sizes[:, bucket] < left) | (left == 0)):
             buckets.append(int(bucket))
-            wanted -= bucket_sizes[bucket]
+            bytes_needed -= bucket_sizes[bucket]
             left -= sizes[:, bucket]
     rest = np.setdiff1d(filled, buckets)
-    if len(rest) and wanted > share * bucket_sizes.sum() / 2:
+    if len(rest) and bytes_needed > share * bucket_sizes.sum() / 2:
         # A few large documents. Too much held-out text is better than next to none, as long as most is left.
         smallest = rest[bucket_sizes[rest].argmin()]
         spare = 2 * bucket_sizes[smallest] <= left.sum() and np.all((sizes[:, smallest] < left) | (left == 0))

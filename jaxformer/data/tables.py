@@ -32,7 +32,8 @@ def read_table(path: Path, reading: Reading) -> Placed:
             header = list(reading.columns)
             skipped, separator = _find_rows(top, path, len(header))
             firsts = [cell for cell in next(csv.reader(top[skipped:], delimiter=separator), [])[1:] if cell]
-            heading = f"{separator} " * all(cell.startswith(" ") for cell in firsts)  # A space follows each separator.
+            # Stands in for the header line, which tells whether a space follows each separator.
+            heading = f"{separator} " if all(cell.startswith(" ") for cell in firsts) else ""
         else:
             above, separator, header = _find_header(top, path, reading.roles[0])
             skipped, heading = above + 1, top[above]

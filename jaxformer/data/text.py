@@ -30,13 +30,13 @@ def write_text(read: Callable[[], Iterator[Document]], folder: Path, prefix: str
             key = None
             if isinstance(document, Keyed):
                 key, document = hashlib.sha256(document.key.encode()), document.json
-            size, blank, document_hash = 0, True, hashlib.sha256()
+            size, is_empty, document_hash = 0, True, hashlib.sha256()
             for chunk in (document,) if isinstance(document, str) else document:
                 encoded = chunk.encode()
                 size += text.write(encoded)
                 document_hash.update(encoded)
-                blank = blank and not chunk.strip()
-            if blank:
+                is_empty = is_empty and not chunk.strip()
+            if is_empty:
                 text.seek(end)
                 empty += 1
                 continue

@@ -47,8 +47,8 @@ def value_of(holds: Holds, value: Any, earlier: Record, ids: bool, folder: str |
     return _ALONE[holds](value)
 
 
-def _wrong(value: Any, wanted: str) -> ValueError:
-    return ValueError(f"must hold {wanted}, but it holds {str(value)[:40]!r}.")
+def _wrong(value: Any, expected: str) -> ValueError:
+    return ValueError(f"must hold {expected}, but it holds {str(value)[:40]!r}.")
 
 
 def _is_blank(value: Any) -> bool:
@@ -61,14 +61,13 @@ def _text(value: Any, ids: bool) -> str:
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         return " ".join(sentence.strip() for sentence in value)
     if value is not None and not isinstance(value, str):
-        raise ValueError(
-            f"{_wrong(value, 'text')}{' For token ids, set tokenizer.kind=ids.' * isinstance(value, list)}"
-        )
+        hint = " For token ids, set tokenizer.kind=ids." if isinstance(value, list) else ""
+        raise ValueError(f"{_wrong(value, 'text')}{hint}")
     return value or ""
 
 
 def _squad_answers(value: Any) -> Any:
-    """A text that spells SQuAD's answers, as those. Any other may be an answer that only looks like an object."""
+    """Parses a text that holds SQuAD's answers. Any other text is kept, even if it looks like an object."""
     found = spelt(value)
     objects = found if isinstance(found, list) else [found]
     return found if all(isinstance(each, Mapping) and "text" in each for each in objects) else value
@@ -89,7 +88,7 @@ def _texts(value: Any) -> list[str]:
 
 
 def listed_texts(value: Any) -> list[str]:
-    """The same, or none at all."""
+    """Like `_texts`, but the list may be empty."""
     value = listed if isinstance(listed := spelt(value), list) else _squad_answers(value)
     value = value.get("text", value) if isinstance(value, Mapping) else value
     if isinstance(value, list):  # As VQA lists its answers.
@@ -98,7 +97,7 @@ def listed_texts(value: Any) -> list[str]:
 
 
 def _parted(value: Any) -> list[str]:
-    """The same. A table's cell has semicolons between its texts, and any other text is one."""
+    """A list of texts. A table's cell is split at semicolons, and any other text stays whole."""
     if isinstance(value, TableCell) and not value.startswith(("[", "{")):
         value = [each.strip() for each in value.split(";") if each.strip()]
     return listed_texts(value)

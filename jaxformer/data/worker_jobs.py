@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
         return _find, (self._imports, module.__name__, file, name, user_code.source_of(value))  # type: ignore[arg-type]
 
 
-def _find(imports: tuple[str, ...], module: str, file: str | None, name: str, source: user_code.Source) -> Any:
+def _find(imports: tuple[str, ...], module: str, file: str | None, name: str, source: user_code.SourceCode) -> Any:
     _run_imports(imports)
     if file and module not in sys.modules:
         user_code.run_file(Path(file))

@@ -32,7 +32,7 @@ class BuildJob(NamedTuple):
 
 
 def usable_cores() -> int:
-    """Those of the CPU affinity, or fewer in a container that sees all of a machine's cores and may use only some."""
+    """The number of cores in the CPU affinity, or fewer if a container's CPU quota is lower."""
     with contextlib.suppress(OSError, ValueError):  # With no limit, the quota is "max".
         quota, period = map(int, CPU_QUOTA.read_text().split())
         return min(core_count(), math.ceil(quota / period))

@@ -39,7 +39,7 @@ def is_first() -> bool:
 
 @contextlib.contextmanager
 def on_all(command: str) -> Iterator[None]:
-    """Around a command that every host runs."""
+    """The context for a command that every host runs."""
     _join()
     with together(command):
         yield
@@ -103,7 +103,7 @@ def run_on_main(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def assert_same_on_hosts(facts: Mapping[str, Any]) -> None:
-    """Refuses hosts that differ from the first in any of these."""
+    """Raises an error if any host differs from the first in one of these values."""
     first, *rest = gather(dict(facts), f"comparing {next(iter(facts))}")
     for index, other in enumerate(rest, 1):
         if names := [name for name in first | other if first.get(name) != other.get(name)]:

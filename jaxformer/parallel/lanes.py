@@ -1,4 +1,4 @@
-"""Several runs at once in one process. Each has a thread, but they take turns, and change only while one waits.
+"""Several runs in one process. Each has a thread, its lane. One lane runs at a time, and yields only when it waits.
 
 So the devices work on all of them together, and no other code has to be safe for threads.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-_own = threading.local()
+_thread_state = threading.local()
 
 
 class _Lanes:
@@ -30,15 +30,15 @@ class _Lanes:
 def run(
     tasks: Sequence[Callable[[], Any]], devices_each: int | None = None, on_error: Callable[[], Any] = lambda: None
 ) -> None:
-    """Runs all to their end, then raises the first error. Given `devices_each`, each has so many to itself."""
+    """Runs all tasks, then raises the first error. Each gets `devices_each` devices to itself, if given."""
     if len(tasks) == 1:
         tasks[0]()
         return
     lanes, errors = _Lanes(len(tasks), not devices_each), []
 
     def lane(number: int) -> None:
-        _own.lanes = lanes
-        _own.devices = jax.devices()[number * devices_each :][:devices_each] if devices_each else None
+        _thread_state.lanes = lanes
+        _thread_state.devices = jax.devices()[number * devices_each :][:devices_each] if devices_each else None
         with lanes.turn:
             try:
                 tasks[number]()
@@ -58,7 +58,7 @@ def run(
 
 
 def _lanes() -> _Lanes | None:
-    return getattr(_own, "lanes", None)
+    return getattr(_thread_state, "lanes", None)
 
 
 def are_several() -> bool:
@@ -66,7 +66,7 @@ def are_several() -> bool:
 
 
 def devices() -> Sequence[Any]:
-    return getattr(_own, "devices", None) or jax.devices()
+    return getattr(_thread_state, "devices", None) or jax.devices()
 
 
 def shares_device() -> bool:
@@ -80,7 +80,7 @@ def clock() -> float:
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
-    """Around a wait for a device or a disk. The other lanes go on meanwhile."""
+    """Lets the other lanes run while this one waits for a device or a disk."""
     if lanes := _lanes():
         lanes.turn.release()
     try:
@@ -91,7 +91,7 @@ def waiting() -> Iterator[None]:
 
 
 def wait_until(ready: Callable[[], bool]) -> None:
-    """For another lane, which calls `announce` once it has made it so."""
+    """Blocks until `ready()` is true. The lane that makes it true must call `announce`."""
     if lanes := _lanes():
         lanes.turn.wait_for(ready)
 

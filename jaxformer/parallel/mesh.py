@@ -40,7 +40,7 @@ def make_mesh(settings: MeshConfig, devices: Sequence[Any] | None = None) -> Mes
 
 
 def mesh_of(settings: MeshConfig) -> Mesh:
-    """For a trained model. Its batches are padded to fit, and a weight that does not divide stays whole."""
+    """The mesh for inference. Batches are padded to fit, and a weight that does not divide evenly is replicated."""
     sizes = axis_sizes(settings, jax.device_count(), jax.devices()[0].device_kind)
     return _arranged(sizes, jax.local_devices() if max(sizes.values()) == 1 else jax.devices())
 
@@ -89,14 +89,10 @@ def weight_sharding(mesh: Mesh, shape: tuple[int, ...], axes: Sequence[str | Non
 
 
 def fitted(like: Any, shape: tuple[int, ...]) -> NamedSharding:
-    """A dimension that its devices do not divide, such as a vocabulary of 257, stays whole."""
-    mesh, wanted = like.mesh, [(names,) if isinstance(names, str) else names or () for names in like.spec]
-    fits = [
-        size % math.prod(mesh.shape[name] for name in names) == 0 for size, names in zip(shape, wanted, strict=False)
-    ]
-    return NamedSharding(
-        mesh, PartitionSpec(*(names if fit else None for names, fit in zip(wanted, fits, strict=True)))
-    )
+    """`like`'s sharding for this shape. A dimension that does not divide evenly, such as 257, is replicated."""
+    mesh, axes = like.mesh, [(names,) if isinstance(names, str) else names or () for names in like.spec]
+    fits = [size % math.prod(mesh.shape[name] for name in names) == 0 for size, names in zip(shape, axes, strict=False)]
+    return NamedSharding(mesh, PartitionSpec(*(names if fit else None for names, fit in zip(axes, fits, strict=True))))
 
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
@@ -115,12 +111,12 @@ def shards(axis: str) -> int:
 
 
 def data_copies() -> int:
-    """Of the model, on the current mesh."""
+    """The number of data-parallel replicas of the model on the current mesh."""
     return jax.sharding.get_abstract_mesh().shape.get("data", 1)
 
 
 def mesh_axes(*axes: str | None) -> tuple[str, ...]:
-    """Those of the current mesh that split any of these logical axes over several devices."""
+    """The axes of the current mesh that split any of these logical axes over several devices."""
     mesh = jax.sharding.get_abstract_mesh()
     return tuple(name for axis in axes for name in _splitting(axis) if mesh.shape.get(name, 1) > 1)
 

@@ -19,7 +19,7 @@ def precision_on(device: Target) -> Precision:
 
 
 def precision_for(dtype: DTypeLike) -> str | None:
-    """Of a large matmul. The program's own precision is for float32, and must not slow any other type."""
+    """The precision of a large matmul. The configured precision is for float32, and must not slow any other dtype."""
     return None if jnp.dtype(dtype) == jnp.float32 else "default"
 
 

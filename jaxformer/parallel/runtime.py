@@ -91,7 +91,7 @@ def core_count() -> int:
 
 
 def memory_of(device: Any) -> int:
-    """Bytes. A CPU has the host's."""
+    """A device's memory in bytes. For a CPU, that is the host's memory."""
     return (device.memory_stats() or {}).get("bytes_limit", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 

@@ -50,7 +50,7 @@ def _copier(mesh: Mesh) -> Any:
 
 
 class Vote:
-    """Whether any host says yes. The devices count the votes behind their other work, so no host waits for another."""
+    """A logical OR across hosts. The devices compute it asynchronously, so no host waits for another."""
 
     def __init__(self, mesh: Mesh) -> None:
         one_each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))

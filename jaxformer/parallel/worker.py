@@ -93,7 +93,7 @@ def serve(descriptor: int, parent: int) -> None:
             function, arguments = connection.recv()
             connection.send(function(*arguments))
     sys.stdout.flush()
-    os._exit(0)  # Python's own shutdown would pull the ground from under a thread that a call has left running.
+    os._exit(0)  # Python's normal shutdown would free what a thread that is still running uses.
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:

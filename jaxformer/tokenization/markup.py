@@ -48,7 +48,7 @@ def languages(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def opening(tokenizer: Tokenizer, multilingual: bool, language: str | None, translates: bool) -> list[list[int]]:
-    """The ids that each step before a transcript's first word may take. With no language, any is allowed."""
+    """Whisper's forced prefix: the ids allowed at each step before the first word. With no language, any is allowed."""
     specials, known = tokenizer.specials, languages(tokenizer)
     last = [[specials[NO_TIMESTAMPS]]] if NO_TIMESTAMPS in specials else []
     if not multilingual:

@@ -61,12 +61,14 @@ class SentencePieceTokenizer(Tokenizer):
         steps: list[Any] = [normalizers.Precompiled(normal.precompiled_charsmap)] if normal.precompiled_charsmap else []
         if normal.remove_extra_whitespaces:
             steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
-        steps += [normalizers.Prepend(" ")] * normal.add_dummy_prefix
-        steps.append(normalizers.Replace(" ", SPACE))
         back = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if normal.add_dummy_prefix:
+            steps.append(normalizers.Prepend(" "))
+            back.append(decoders.Strip(" ", 1, 0))
+        steps.append(normalizers.Replace(" ", SPACE))
         inner = tokenizers.Tokenizer(model)
         inner.normalizer = normalizers.Sequence(steps)
-        inner.decoder = decoders.Sequence(back + [decoders.Strip(" ", 1, 0)] * normal.add_dummy_prefix)
+        inner.decoder = decoders.Sequence(back)
         return inner
 
 

@@ -56,7 +56,7 @@ class Tokenizer:
         return 0
 
     def portable(self) -> Any:
-        """The same ids from the tokenizers library, without a template."""
+        """An equivalent tokenizer of the tokenizers library, without a template."""
         raise UserError("This kind of tokenizer has no counterpart in the tokenizers library.")
 
     @cached_property
@@ -102,7 +102,7 @@ class Tokenizer:
         )
 
     def show_after(self, ids: Ids) -> str:
-        """The same as it reads after other text. Alone, many a piece loses its leading space."""
+        """Like `show`, but as the ids read after other text. Decoded alone, many pieces lose their leading space."""
         anchor = self.encode("0").tolist()
         return self.show([*anchor, *ids])[len(self.show(anchor)) :]
 
