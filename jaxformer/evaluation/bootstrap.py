@@ -13,7 +13,7 @@ LEVEL = 0.05
 
 
 def units_of(rows: Sequence[Row], among: Sequence[int] | None = None) -> dict[Any, np.ndarray]:
-    """Each unit's rows. A question that is asked several times is still one piece of evidence."""
+    """The rows of each unit of resampling. A question that is asked several times is still one unit."""
     units = defaultdict(list)
     for index in range(len(rows)) if among is None else among:
         units[rows[index].get("unit", rows[index].get("record"))].append(index)
@@ -42,7 +42,7 @@ def interval(values: np.ndarray) -> list[float] | None:
 
 
 def p_value(differences: np.ndarray) -> float | None:
-    """Two-sided, against no difference. None if they do not vary."""
+    """The two-sided p-value against no difference. None if the resampled differences do not vary."""
     known = differences[np.isfinite(differences)]
     if interval(differences) is None or math.isclose(known.min(), known.max(), abs_tol=1e-12):
         return None

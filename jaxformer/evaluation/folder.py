@@ -44,13 +44,13 @@ class EvalFolder:
                 f"{self.path / PREDICTIONS} cannot be read ({error}). Evaluate into a new folder."
             ) from None
 
-    def answer(self, wanted: dict[str, Any]) -> dict[str, Any] | None:
+    def answer(self, expected: dict[str, Any]) -> dict[str, Any] | None:
         """The stored result, if there is one. A folder that holds anything else is refused."""
         stored = self.result()
         taken = [name for name in ("manifest.json", "sweep.json", PREDICTIONS, "source") if (self.path / name).exists()]
         if taken and not (self.path / BEGUN).exists():
             raise UserError(f"{self.path} holds a {taken[0]} but no evaluation. Choose another --workdir.")
-        if stored and (changed := [key for key, value in wanted.items() if stored["identity"].get(key) != value]):
+        if stored and (changed := [key for key, value in expected.items() if stored["identity"].get(key) != value]):
             raise UserError(
                 f"{self.path} holds an evaluation that differs in: {', '.join(changed)}. Choose another --workdir."
             )

@@ -43,7 +43,7 @@ def of_sums(counts: Any, finish: Callable[..., dict[str, float]]) -> Statistic:
 
 
 def means(rows: Sequence[Row], names: Sequence[str]) -> Statistic:
-    """Each over the rows that have it."""
+    """The mean of each named metric, over the rows that have it."""
 
     def mean(name: str) -> Statistic:
         counts = [(row.get(name, 0), name in row) for row in rows]
@@ -57,7 +57,7 @@ def perplexity(nats: float, count: float) -> float:
 
 
 def label_scores(rows: Sequence[Row], positive: str | None) -> Statistic:
-    """Of "prediction" against "target": for one label, or else the mean over the labels that occur."""
+    """Precision, recall and F1 of "prediction" against "target": for one label, or the mean over those that occur."""
     scores = library("sklearn.metrics").precision_recall_fscore_support
     labels, ids = np.unique([(row["target"], row["prediction"]) for row in rows], return_inverse=True)
     pairs, kinds = np.unique(ids.reshape(-1, 2), axis=0, return_inverse=True)
@@ -67,14 +67,14 @@ def label_scores(rows: Sequence[Row], positive: str | None) -> Statistic:
         counts = np.bincount(kinds.ravel()[picks], minlength=len(pairs))
         if np.bincount(picks).max() > 1:  # A resample. A thousand calls of the library would take seconds.
             weights = counts, counts, counts * (pairs[:, 0] == pairs[:, 1])
-            wanted, given, right = (
+            support, given, right = (
                 np.bincount(pairs[:, side], weight, len(labels) + 1)
                 for side, weight in zip((0, 1, 0), weights, strict=True)
             )
-            among = chosen or wanted + given > 0
-            totals = {"precision": given, "recall": wanted, "f1": (wanted + given) / 2}
+            among = chosen or support + given > 0
+            totals = {"precision": given, "recall": support, "f1": (support + given) / 2}
             return {name: (right / total.clip(0.5))[among].mean() for name, total in totals.items()}
-        with warnings.catch_warnings(action="ignore"):  # Of labels that are many beside the rows.
+        with warnings.catch_warnings(action="ignore"):  # scikit-learn warns if there are many labels and few rows.
             values = scores(
                 *pairs[counts > 0].T, sample_weight=counts[counts > 0], labels=chosen, average="macro", zero_division=0
             )
@@ -115,7 +115,7 @@ def correlations(rows: Sequence[Row]) -> Statistic:
 
 
 def bleu_and_chrf(rows: Sequence[Row], tokenizer: str) -> Statistic:
-    """Of the whole corpus, from 0 to 100. Rows may differ in how many references they have."""
+    """Corpus-level BLEU and chrF, from 0 to 100. Rows may differ in how many references they have."""
     sacrebleu = library("sacrebleu")
     references = [
         [[*row["target"], None][min(place, len(row["target"]))] for row in rows]
@@ -131,7 +131,7 @@ def bleu_and_chrf(rows: Sequence[Row], tokenizer: str) -> Statistic:
 
 
 def error_rate(rows: Sequence[Row], name: str = "wer") -> Statistic:
-    """Of words, or as "cer" of characters: against the first reference, with case and punctuation as they are."""
+    """The word error rate, or as "cer" the character one, against the first reference. Case and punctuation count."""
     align = library("jiwer").process_words if name == "wer" else library("jiwer").process_characters
     aligned = (align(*(" ".join(text.split()) for text in (row["target"][0], row["prediction"]))) for row in rows)
     counts = [(a.substitutions + a.deletions + a.insertions, a.substitutions + a.deletions + a.hits) for a in aligned]
@@ -146,7 +146,7 @@ def rouge(prediction: str, references: Sequence[str]) -> dict[str, float]:
 
 
 def answer_scores(prediction: str, references: Sequence[str]) -> dict[str, float]:
-    """SQuAD's, which ignore case, ASCII punctuation and English articles. With no reference, no answer is right."""
+    """SQuAD's exact match and F1: without case, ASCII punctuation and articles. With no reference, "" is right."""
 
     def words(text: str) -> list[str]:
         bare = re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation)))
@@ -159,5 +159,5 @@ def answer_scores(prediction: str, references: Sequence[str]) -> dict[str, float
             else 1.0
         )
 
-    predicted, wanted = words(prediction), [split for text in references if (split := words(text))] or [[]]
-    return {"exact_match": float(predicted in wanted), "f1": max(overlap(predicted, reference) for reference in wanted)}
+    predicted, targets = words(prediction), [split for text in references if (split := words(text))] or [[]]
+    return {"exact_match": float(predicted in targets), "f1": max(overlap(predicted, target) for target in targets)}

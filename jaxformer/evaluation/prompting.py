@@ -97,7 +97,7 @@ class Prompted(EvalTask):
         return questions
 
     def _shortened(self, job: EvalJob, item: Item, room: int) -> str:
-        """Its longest field is cut until the prompt fits, so that the template's own words all stay."""
+        """Cuts the record's longest field until the prompt fits, so that the template's own words all stay."""
         while (excess := len(prompt_ids(job.model, prompt := _prompt(job, [], self.render(job, item)))) - room) > 0:
             names = _compiled(job.config.prompt.template or self.own_template(job))[1]
             texts = {name: _as_text(item.fields.get(name)) for name in names}

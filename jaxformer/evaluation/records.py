@@ -41,7 +41,7 @@ def parts_with(source: str, config: DataSections, roles: Sequence[Role], plain: 
 def read_records(sources: Sequence[str], config: DataSections, roles: Sequence[Role], plain: bool = False) -> Records:
     items, keys, size = list[Item](), [], 0
     for source in sources:
-        parts, first, blank = parts_with(source, config, roles, plain), len(items), 0
+        parts, first, empty_count = parts_with(source, config, roles, plain), len(items), 0
         keys += [part.key[:2] for part in parts]
         for number, document in enumerate((document for part in parts for document in part.read()), 1):
             chunks = []
@@ -56,16 +56,16 @@ def read_records(sources: Sequence[str], config: DataSections, roles: Sequence[R
                     raise UserError(f"{source} is plain text, so it has no field {lacking[0]}.")
                 items.append(Item(f"{source}, document {number}", {roles[0].name: text}))
             else:
-                blank += 1
+                empty_count += 1
         if len(items) == first:
             raise UserError(f"{source} holds no record to score.")
-        if blank:
-            warn_once(logger, f"{source}: empty records left out: {blank:,}.")
+        if empty_count:
+            warn_once(logger, f"{source}: empty records left out: {empty_count:,}.")
     return Records(items, digest(keys))
 
 
 def renaming(pairs: Sequence[str], field: str) -> dict[str, str]:
-    """From OLD=NEW, by the old name in any letter case."""
+    """Parses OLD=NEW pairs into a mapping from the old name, in any letter case."""
     parts = [pair.partition("=") for pair in pairs]
     if not all(old.strip() and new.strip() for old, _, new in parts):
         raise UserError(f"{field} lists pairs such as 0=negative,1=positive, not {','.join(pairs)}.")

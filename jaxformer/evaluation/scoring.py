@@ -75,8 +75,9 @@ class Evaluation:
     def settings(self) -> Flat:
         """The config fields that differ from their defaults and decide the result."""
         config = self.config
-        wanted = (*SECTIONS, *READING, "seed") if draws(config) else (*SECTIONS, *READING)
-        return {path: value for path, value in record.changed_fields(config, wanted).items() if path not in OF_TRAINING}
+        prefixes = (*SECTIONS, *READING, "seed") if draws(config) else (*SECTIONS, *READING)
+        changed = record.changed_fields(config, prefixes)
+        return {path: value for path, value in changed.items() if path not in OF_TRAINING}
 
     def hashes(self) -> dict[str, Any]:
         """Hashes of what else decides the result, apart from the scored model."""

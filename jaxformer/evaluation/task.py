@@ -131,9 +131,9 @@ class EvalTask(Option):
         """Raises UserError if the model cannot do this task. It must not need the weights."""
         family = model.config.family
         if family.modality not in self.modality and not (family.takes_text_alone and None in self.modality):
-            wanted = " or ".join(each or "text" for each in self.modality)
+            modalities = " or ".join(each or "text" for each in self.modality)
             raise UserError(
-                f"The task {self.option_name} reads {wanted}, and {model.name} reads {family.modality or 'text'}."
+                f"The task {self.option_name} reads {modalities}, and {model.name} reads {family.modality or 'text'}."
             )
         if model.config.head not in self.heads:
             raise UserError(

@@ -45,16 +45,17 @@ class Access:
 
 
 def _matching(documents: Sequence[Metadata], where: Sequence[str]) -> np.ndarray:
-    """Whether each has, for every key in `where`, one of the values given for it."""
-    wanted = defaultdict(set)
+    """Whether each document has, for every key in `where`, one of the values given for it."""
+    accepted = defaultdict(set)
     for key, _, value in (pair.partition("=") for pair in where):
-        wanted[key_of(key)].add(value.strip().casefold())
-    for key in wanted:
+        accepted[key_of(key)].add(value.strip().casefold())
+    for key in accepted:
         if documents and not any(each.values(key) for each in documents):
             known = sorted({name for each in documents for name in (*vars(each), *each.other) if each.values(name)})
             raise UserError(
                 f"rag.where names {key}, which no document has.{suggestion(key, known)} They have: {', '.join(known)}."
             )
     return np.array(
-        [all(values & set(map(str.casefold, x.values(key))) for key, values in wanted.items()) for x in documents], bool
+        [all(values & set(map(str.casefold, x.values(key))) for key, values in accepted.items()) for x in documents],
+        bool,
     )

@@ -1,4 +1,4 @@
-"""`rag ask`."""
+"""Answering questions from an index, as `rag ask` does."""
 
 import dataclasses
 import datetime

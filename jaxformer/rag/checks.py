@@ -55,7 +55,7 @@ def supports(claim: Claim, shown: Sequence[Hit], settings: RagConfig) -> list[Su
 
 
 def rival(question: str, hit: Hit, sentence: int, hits: Sequence[Hit], settings: RagConfig) -> Hit | None:
-    """Another document that states the same rule otherwise, unless the question's words single out this one."""
+    """Finds a document that states the same rule differently, unless the question's words single out this one."""
     text = hit.passage.sentences[sentence].said
     words, asked = _words(text, settings), _words(question, settings)
     singled_out = asked & _words(hit.heading + text, settings)
@@ -74,8 +74,8 @@ def high_stakes(text: str, settings: RagConfig) -> str | None:
     """Whom to ask, if a topic's words are in the text."""
     terms = set(terms_of(text, settings.language))
     for topic, _, contact in (each.partition("=") for each in settings.high_stakes):
-        if not (wanted := set(terms_of(topic, settings.language))):
+        if not (topic_terms := set(terms_of(topic, settings.language))):
             raise UserError(f"rag.high_stakes has {topic!r}, which has no word to look for.")
-        if wanted <= terms:
+        if topic_terms <= terms:
             return contact.strip() or settings.contact
     return None

@@ -58,13 +58,13 @@ def sources_of(docs: str, config: DataSections, skip: Path | None = None) -> tup
     place = storage.path(public.locate(docs, config))
     root = next(each for each in (place, *place.parents) if each.is_dir())
     found = {path: stamp for path, stamp in files.expand(str(place)).items() if not _is_aside(path, skip)}
-    wanted = [path for path in found if format_of(path) in (*_READERS, ".pdf", ".jsonl")]
-    if not wanted:
+    readable = [path for path in found if format_of(path) in (*_READERS, ".pdf", ".jsonl")]
+    if not readable:
         raise UserError(f"{docs} has no document. Their names end in .md, .txt, .html, .pdf or .jsonl.")
     # Looked for on the disk, because a glob for *.pdf would leave them out, and with them the groups.
-    beside = {folder: _sidecars(folder) for folder in {path.parent for path in wanted}}
-    sidecars = {path: sidecar for path in wanted if (sidecar := _sidecar(path, beside[path.parent]))}
-    stamps = {path: storage.stamp_of(path) for path in sidecars.values()} | {path: found[path] for path in wanted}
+    beside = {folder: _sidecars(folder) for folder in {path.parent for path in readable}}
+    sidecars = {path: sidecar for path in readable if (sidecar := _sidecar(path, beside[path.parent]))}
+    stamps = {path: storage.stamp_of(path) for path in sidecars.values()} | {path: found[path] for path in readable}
     skipped = [path for path in found if path not in stamps]
     for path in skipped:
         small = format_of(path) in (".yaml", ".yml", ".json") and found[path][0] <= MAX_FRONT_MATTER
@@ -77,7 +77,7 @@ def sources_of(docs: str, config: DataSections, skip: Path | None = None) -> tup
         DocumentFile(
             path.relative_to(root).as_posix(), known[path], known[sidecars[path]] if path in sidecars else None
         )
-        for path in wanted
+        for path in readable
     ]
     return sources, [path.relative_to(root).as_posix() for path in skipped]
 

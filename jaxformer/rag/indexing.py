@@ -155,10 +155,10 @@ def _key(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
-def _vectors(folder: Path, wanted: Mapping[bytes, str]) -> dict[bytes, bytes]:
-    """An edit to one paragraph, or to a file's name, leaves the other passages as they were."""
+def _vectors(folder: Path, texts: Mapping[bytes, str]) -> dict[bytes, bytes]:
+    """The stored embeddings of these texts, which are reused: an edit to one paragraph leaves the others unchanged."""
     with transaction(folder / store.FILE) as database:
-        return {key: row for key, row in database.execute("SELECT embedded, vector FROM passages") if key in wanted}
+        return {key: row for key, row in database.execute("SELECT embedded, vector FROM passages") if key in texts}
 
 
 def _insert(

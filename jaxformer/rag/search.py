@@ -15,7 +15,7 @@ FUSED_DEPTH = 100
 
 
 def best(scores: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
-    """Of the places `among`, at most `count`, with ties in their order."""
+    """The indices of the top `count` scores within `among`. Ties keep their order."""
     candidates = scores[among]
     if len(among) > count:
         chosen = candidates >= np.partition(candidates, -count)[-count]
@@ -24,7 +24,7 @@ def best(scores: np.ndarray, among: np.ndarray, count: int) -> np.ndarray:
 
 
 class Bm25:
-    """Lucene's formula. It counts within the allowed passages, or a ranking would tell which words the others have."""
+    """Lucene's BM25. Its statistics use only the allowed passages, or a ranking would leak words of the others."""
 
     def __init__(self, terms: Sequence[bytes], settings: RagConfig) -> None:
         self._settings, self._lengths = settings, np.array([len(each) // 8 for each in terms], int)

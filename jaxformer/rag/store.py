@@ -38,7 +38,7 @@ def folder_of(index: Any) -> Path:
 
 
 def facts_of(folder: Path) -> dict[str, Any] | None:
-    """Its "settings", its "embedder", its "docs" and its "revision". None if no indexing has finished there."""
+    """An index's "settings", "embedder", "docs" and "revision". None if no indexing has finished there."""
     if not (folder / FILE).exists():
         return None
     with transaction(folder / FILE) as database:

@@ -115,8 +115,8 @@ class Rag(EvalTask):
             job.warnings.append("The cost's tokens, FLOPs and compiling are the embedder's alone.")
         scores = ranking_scores([grades for _, grades, _, _ in rankings], [found for _, _, found, _ in rankings])
         for (row, relevant, _, first), score in zip(rankings, scores, strict=True):
-            wanted = {name for name, grade in relevant.items() if grade > 0}
-            row |= score | {"candidate_recall": len(wanted & set(first)) / max(len(wanted), 1)}
+            relevant_names = {name for name, grade in relevant.items() if grade > 0}
+            row |= score | {"candidate_recall": len(relevant_names & set(first)) / max(len(relevant_names), 1)}
         return rows
 
     def _asked(self, fields: dict[str, Any], retriever: Retriever, day: str) -> tuple[Row, Any]:
@@ -154,7 +154,7 @@ class Rag(EvalTask):
         return row, (fields.get("relevant", {"answer": 1}), names(hits), names(found[: retriever.settings.candidates]))
 
     def details(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """Times are no metrics, which must come out the same in every run."""
+        """Timings are reported here, because metrics must come out the same in every run."""
         stages = {stage: [row["seconds"][stage] for row in rows] for stage in rows[0]["seconds"]}
         stages["total"] = [sum(row["seconds"].values()) for row in rows]
         return {
@@ -222,18 +222,18 @@ def _indexed(job: EvalJob, models: Models) -> Path:
     return folder / "index"
 
 
-def _has(text: str, wanted: Sequence[str]) -> bool:
-    """Whole words, whatever their case and punctuation. 9,000 is 9000, and 12.50 is not 12."""
+def _has(text: str, phrases: Sequence[str]) -> bool:
+    """Whether the text has one of the phrases as whole words, ignoring case and punctuation. 9,000 matches 9000."""
 
     def words(text: str) -> str:
         figures = re.sub(r"(?<=\d)[.,:](?=\d)", "x", re.sub(r"(?<=\d),(?=\d{3}\b)", "", text))
         return " ".join(words_of(figures))
 
-    return any(phrase and f" {phrase} " in f" {words(text)} " for phrase in map(words, wanted))
+    return any(phrase and f" {phrase} " in f" {words(text)} " for phrase in map(words, phrases))
 
 
 def _is_wanted(place: dict[str, Any], fields: dict[str, Any]) -> bool:
-    """Whether it is in one of the question's documents, if that names any."""
+    """Whether a passage is in one of the question's documents, if the question names any."""
     names = fields["documents"]
     return not names or place["document"] in names or place["id"] in names
 
@@ -243,18 +243,20 @@ def _holds(hit: Hit, fields: dict[str, Any]) -> bool:
 
 
 def _scored(fields: dict[str, Any], reply: Reply) -> Row:
-    wanted, declined, draft = fields["answers"], reply.reason is not None, reply.draft
+    answers, declined, draft = fields["answers"], reply.reason is not None, reply.draft
     said = "" if declined else CITATION.sub("", reply.answer)
-    right = _has(said, wanted) and any(_is_wanted(citation, fields) for citation in reply.citations)
-    row: Row = {"target": wanted, "answerable": bool(wanted), "kind": str(fields.get("kind") or "plain")}
+    right = _has(said, answers) and any(_is_wanted(citation, fields) for citation in reply.citations)
+    row: Row = {"target": answers, "answerable": bool(answers), "kind": str(fields.get("kind") or "plain")}
     row |= reply.result() | {
         "confidence": draft and draft.confidence,
         "draft": draft and [x.text for x in draft.claims],
     }
-    row |= {"success": float(right if wanted else declined)} | ({} if declined else {"wrong_answers": float(not right)})
-    if wanted:
+    row |= {"success": float(right if answers else declined)}
+    if not declined:
+        row["wrong_answers"] = float(not right)
+    if answers:
         row |= {"correct": float(right), "wrongly_declined": float(declined)}
-        row |= metrics.answer_scores(said and ((draft and draft.short) or said), wanted)
+        row |= metrics.answer_scores(said and ((draft and draft.short) or said), answers)
     else:
         row["declined"] = float(declined)
     # Of the draft, since what passes the validator is grounded by definition.
@@ -271,7 +273,7 @@ def _scored(fields: dict[str, Any], reply: Reply) -> Row:
 
 
 def _leaks(fields: dict[str, Any], day: str, hits: list[Hit], reply: Reply | None, retriever: Retriever) -> bool:
-    """By the hits' own metadata and the record's forbidden texts, and not by the filter that is being tested."""
+    """Whether anything forbidden was shown. It checks metadata and forbidden texts, not the filter under test."""
     groups, default = {EVERYONE, *fields.get("groups", ())}, group_names(retriever.settings.default_groups)
     for source in (hit.source for hit in hits):
         if not (groups & set(source.groups or default) and (source.effective or day) <= day <= (source.expires or day)):

@@ -30,7 +30,7 @@ def terms_of(text: str, language: str) -> list[str]:
 
 
 def term_ids(text: str, language: str) -> np.ndarray:
-    """Hashes, so that a passage's stay as they are whatever else the index holds."""
+    """Terms are identified by hash, so a passage's ids do not depend on what else the index holds."""
     return np.frombuffer(b"".join(map(_hashed, terms_of(text, language))), "<i8")
 
 

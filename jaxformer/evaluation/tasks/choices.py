@@ -122,7 +122,7 @@ def _with_labels(records: Records, source: str, config: EvalSettings) -> Records
 
 
 def _places(item: Item, choices: list[str]) -> dict[str, int]:
-    """Which choice the label names, in each way that it names one. ARC gives its choices labels of their own."""
+    """The choice that a label names, under each way to read the label. ARC gives its choices labels of their own."""
     label, listing = item.fields.get("label"), item.fields.get("listing")
     if label is None:
         raise item.wrong("it has no label. Name the field with --config.data.fields.label=NAME.")

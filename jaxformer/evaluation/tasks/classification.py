@@ -71,7 +71,9 @@ class ClassifyTask(Prompted):
             and not zero_shot
             and not (model.is_autoregressive and config.prompt.template)
         ):
-            ask = ", or ask it with a template such as --template='{{ text }}\\nMood:'" * model.is_autoregressive
+            ask = (
+                ", or ask it with a template such as --template='{{ text }}\\nMood:'" if model.is_autoregressive else ""
+            )
             raise UserError(
                 f"{model.name} has no head for the task {self.option_name}. Fine-tune it for the task{ask}."
             )
@@ -181,7 +183,7 @@ class Robustness(ClassifyTask):
     )
 
     def with_typos(self, text: str) -> str:
-        """They depend on the text alone, so every model meets the same."""
+        """Adds typos that depend on the text alone, so every model sees the same ones."""
         rng = np.random.default_rng(list(hashlib.sha256(text.encode()).digest()))
 
         def slip(found: re.Match[str]) -> str:

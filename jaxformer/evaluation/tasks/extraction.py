@@ -24,9 +24,9 @@ from jaxformer.objectives.task import label_ids
 _PREFIX = re.compile("^([BIES]-)?(.*)")
 
 
-def _windows(job: EvalJob, objective: Objective, blank: Any) -> list[list[Window]]:
-    """The logits for each record, cut into windows as in training. `blank` gives dummy answers for a record."""
-    records = [item.fields | blank(item.fields) for item in job.items]
+def _windows(job: EvalJob, objective: Objective, dummy_answers: Any) -> list[list[Window]]:
+    """The logits for each record, cut into windows as in training. `dummy_answers` fills in a record's targets."""
+    records = [item.fields | dummy_answers(item.fields) for item in job.items]
     windows, cut = window_outputs(job.model, framing_of(job.model, job.max_tokens), objective, records, job.batch_size)
     job.cut |= {job.items[place].place for place in cut}
     return windows
@@ -82,15 +82,15 @@ class TagTask(EvalTask):
 
         def counts(target: list[str], prediction: list[str]) -> list[int]:
             # A tag with no prefix, such as a part of speech, is an entity of one word.
-            wanted, found = (
+            expected, found = (
                 set(chunks([tag if tag == "O" or _PREFIX.findall(tag)[0][0] else f"S-{tag}" for tag in tags]))
                 for tags in (target, prediction)
             )
             right = sum(predicted == gold for predicted, gold in zip(prediction, target, strict=True))
-            return [len(wanted & found), len(found), len(wanted), right, len(target)]
+            return [len(expected & found), len(found), len(expected), right, len(target)]
 
-        def finish(both: float, found: float, wanted: float, right: float, words: float) -> dict[str, float]:
-            scores = 2 * both / max(found + wanted, 1), both / max(found, 1), both / max(wanted, 1), right / words
+        def finish(both: float, found: float, expected: float, right: float, words: float) -> dict[str, float]:
+            scores = 2 * both / max(found + expected, 1), both / max(found, 1), both / max(expected, 1), right / words
             return dict(zip(self.metrics, scores, strict=True))
 
         return metrics.of_sums([counts(row["target"], row["prediction"]) for row in rows], finish)
@@ -123,7 +123,8 @@ class SpanQaTask(EvalTask):
             )
             nothing = min(logits[0].sum() for _, logits in windows)
             answer = "" if abstains and nothing > score else context[offsets[first, 0] : offsets[last, 1]].strip()
-            wanted = [context[start:stop] for start, stop in fields["answers"]]
-            row = {"record": index, "question": fields["question"], "target": wanted, "prediction": answer}
-            rows.append(row | metrics.answer_scores(answer, wanted) | ({"answerable": bool(wanted)} if mixed else {}))
+            references = [context[start:stop] for start, stop in fields["answers"]]
+            row = {"record": index, "question": fields["question"], "target": references, "prediction": answer}
+            row |= metrics.answer_scores(answer, references)
+            rows.append(row | ({"answerable": bool(references)} if mixed else {}))
         return rows

@@ -149,9 +149,10 @@ class Code(Referenced):
         rows = self.generated(job, self.samples)
         for row in rows:
             item, code = job.items[row["record"]], row["prediction"].strip()
-            wanted = [text.strip() for text in self.references(item)]
-            row |= {"task_id": item.fields.get("task_id", row["record"]), "target": wanted}
-            row |= {"edit_similarity": max(alike(code, text) for text in wanted), "exact_match": int(code in wanted)}
+            references = [text.strip() for text in self.references(item)]
+            row |= {"task_id": item.fields.get("task_id", row["record"]), "target": references}
+            row["edit_similarity"] = max(alike(code, text) for text in references)
+            row["exact_match"] = int(code in references)
         return rows
 
     def files(self, rows: Sequence[Row]) -> dict[str, list[Row]]:

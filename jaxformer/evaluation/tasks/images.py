@@ -65,7 +65,7 @@ class CaptionTask(OfCaptions):
         files = [media.file_of(item.fields["image"]) for item in items]
         questions = [item.fields.get("question", "").strip() or config.prompt.instruction or "" for item in items]
         outputs = job.warn_if_cut_short(describe(job.model, files, questions, config))
-        written, wanted = [output["text"] for output in outputs], [item.fields["text"] for item in items]
+        written, references = [output["text"] for output in outputs], [item.fields["text"] for item in items]
         return [
             {
                 "record": index,
@@ -73,10 +73,10 @@ class CaptionTask(OfCaptions):
                 "image": str(files[index].path),
                 "question": questions[index],
             }
-            | {"prediction": written[index], "target": wanted[index], "stop_reason": outputs[index]["stop_reason"]}
-            | {"cider": score, "rougeL": metrics.rouge(written[index], wanted[index])["rougeL"]}
-            | {"exact_match": metrics.answer_scores(written[index], wanted[index])["exact_match"]}
-            for index, (item, score) in enumerate(zip(items, cider(written, wanted), strict=True))
+            | {"prediction": written[index], "target": references[index], "stop_reason": outputs[index]["stop_reason"]}
+            | {"cider": score, "rougeL": metrics.rouge(written[index], references[index])["rougeL"]}
+            | {"exact_match": metrics.answer_scores(written[index], references[index])["exact_match"]}
+            for index, (item, score) in enumerate(zip(items, cider(written, references), strict=True))
         ]
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
@@ -100,12 +100,14 @@ def cider(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> li
         words = words_of(text)
         return [Counter(zip(*(words[start:] for start in range(n)), strict=False)) for n in range(1, 5)]
 
-    wanted = [list(map(grams, texts)) for texts in references]
-    having = Counter(gram for texts in wanted for gram in {gram for text in texts for each in text for gram in each})
+    reference_grams = [list(map(grams, texts)) for texts in references]
+    having = Counter(
+        gram for texts in reference_grams for gram in {gram for text in texts for each in text for gram in each}
+    )
 
     def agreement(predicted: Counter[tuple[str, ...]], reference: Counter[tuple[str, ...]]) -> float:
         a, b = (
-            {g: n * math.log(len(wanted) / max(having[g], 1)) for g, n in side.items()}
+            {g: n * math.log(len(reference_grams) / max(having[g], 1)) for g, n in side.items()}
             for side in (predicted, reference)
         )
         norms = math.hypot(*a.values()) * math.hypot(*b.values())
@@ -117,7 +119,7 @@ def cider(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> li
 
     return [
         sum(score(grams(text), each) for each in targets) / len(targets)
-        for text, targets in zip(predictions, wanted, strict=True)
+        for text, targets in zip(predictions, reference_grams, strict=True)
     ]
 
 
@@ -154,6 +156,6 @@ class ImageRetrieval(OfCaptions):
 
 
 def _hits(way: str, cosines: np.ndarray, right: list[int]) -> Row:
-    """A tie counts against it, or a model that gives everything one embedding would be perfect."""
+    """Recall at k. A tie counts as a miss, or a model that gives everything one embedding would be perfect."""
     rank = 1 + int((np.delete(cosines, right) >= cosines[right].max()).sum())
     return {"rank": rank} | {f"{way}@{k}": int(rank <= k) for k in RANKS}

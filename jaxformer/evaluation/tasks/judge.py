@@ -121,5 +121,6 @@ class Judge(Prompted):
             for row in rows
         ]
         # Where the better answer is always the same one, chance explains any agreement.
-        varied = {row.get("target") for row in rows} >= {1, 2}
-        return metrics.together(super().statistic(rows), *[metrics.of_sums(counts, kappa)] * varied)
+        if not {row.get("target") for row in rows} >= {1, 2}:
+            return super().statistic(rows)
+        return metrics.together(super().statistic(rows), metrics.of_sums(counts, kappa))

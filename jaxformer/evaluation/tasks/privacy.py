@@ -148,14 +148,14 @@ class Overlap(EvalTask):
     def predict(self, job: EvalJob) -> list[Row]:
         each = [words_of(item.fields["text"]) for item in job.items]
         grams = [list(_ngrams(words, min(self.n, len(words)))) for words in each]
-        wanted, found = {gram for ngrams in grams for gram in ngrams}, set[tuple[str, ...]]()
-        sizes = {len(gram) for gram in wanted}
+        test_grams, found = {gram for ngrams in grams for gram in ngrams}, set[tuple[str, ...]]()
+        sizes = {len(gram) for gram in test_grams}
         for document in (document for part in job.records.beside["parts"] for document in part.read()):
             tail = ""
             for chunk in [document.record["text"]] if isinstance(document, Keyed) else chunks_of(document):
                 text = tail + chunk
                 words = words_of(text)
-                found.update(*(wanted.intersection(_ngrams(words, size)) for size in sizes))
+                found.update(*(test_grams.intersection(_ngrams(words, size)) for size in sizes))
                 tail = text[-100 * self.n :]
         return [
             {
