@@ -34,12 +34,12 @@ def speed(python: str, rounds: int) -> None:
     ids = np.c_[features["inputs"], features["targets"][:, -1]].tolist()
 
     def ours() -> float:
-        states[0], values = setup.programs.step(states[0], features, setup.hyperparams, np.float32(0))
-        return float(values[setup.programs.metric_names.index("train/loss")])
+        states[0], values = setup.compiled.step(states[0], features, setup.hyperparams, np.float32(0))
+        return float(values[setup.compiled.metric_names.index("train/loss")])
 
     with Transformers(python) as peer:
         own, other, ratio, loss, theirs = race(ours, partial(peer, "lora_step", MODEL, ids), rounds)
-    if abs(loss - theirs["loss"]) > 1e-3 or theirs["trained"] != setup.programs.layout.count(trained_only=True):
+    if abs(loss - theirs["loss"]) > 1e-3 or theirs["trained"] != setup.compiled.layout.count(trained_only=True):
         sys.exit(f"The two steps differ: a loss of {loss} here, and {theirs} there.")
     print("| Ours, s a step | transformers + peft | Ratio (range) |\n|---|---|---|")
     print(f"| {own:.2f} | {other:.2f} | {ratio} |\n", flush=True)
@@ -50,11 +50,11 @@ def memory() -> None:
     for scan, remat in ((True, "full"), (True, "none"), (False, "full"), (False, "none")):
         for method in ("full", "lora", "qlora")[not (scan and remat == "full") :]:
             setup = setup_of({"adapt.method": method, "model.scan_layers": scan, "model.remat": remat})
-            arrays = setup.programs.layout.stored(True) | setup.programs.layout.stored(False)
+            arrays = setup.compiled.layout.stored(True) | setup.compiled.layout.stored(False)
             matrices = [own for path, own in arrays.items() if path.endswith(("/kernel", "/codes", "/scales"))]
-            moments = by_path(setup.programs.abstract_state.optimizer).values()
+            moments = by_path(setup.compiled.abstract_state.optimizer).values()
             sizes = [sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in some) for some in (matrices, moments)]
-            cells = " | ".join(f"{size / MIB:,.0f}" for size in (*sizes, setup.programs.step_bytes))
+            cells = " | ".join(f"{size / MIB:,.0f}" for size in (*sizes, setup.compiled.step_bytes))
             print(f"| {'yes' if scan else 'no'} | {remat} | {method} | {cells} |", flush=True)
 
 

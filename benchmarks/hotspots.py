@@ -36,7 +36,7 @@ def steps(setup: Trainer, count: int) -> Work:
 
     def work() -> None:
         for _ in range(count):
-            states[0], values = setup.programs.step(states[0], features, setup.hyperparams, np.float32(1e-4))
+            states[0], values = setup.compiled.step(states[0], features, setup.hyperparams, np.float32(1e-4))
         values.block_until_ready()
 
     return work

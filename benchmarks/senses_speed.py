@@ -64,7 +64,7 @@ def feeding() -> None:
             for _ in range(STEPS):
                 started, features = time.perf_counter(), next(batches)
                 waits.append(time.perf_counter() - started)
-                state, metrics = setup.programs.step(state, features, setup.hyperparams, np.float32(1e-4))
+                state, metrics = setup.compiled.step(state, features, setup.hyperparams, np.float32(1e-4))
                 metrics.block_until_ready()
                 steps.append(time.perf_counter() - started)
             medians.append([1000 * statistics.median(each[STEPS // 2 :]) for each in (steps, waits)])

@@ -14,8 +14,8 @@ def start(fields):
 
 def step(setup, state, features=None, lr=0.01):
     features = features or setup.batch(state.step)
-    state, values = setup.programs.step(state, features, setup.hyperparams, np.float32(lr))
-    return state, dict(zip(setup.programs.metric_names, values.tolist(), strict=True))
+    state, values = setup.compiled.step(state, features, setup.hyperparams, np.float32(lr))
+    return state, dict(zip(setup.compiled.metric_names, values.tolist(), strict=True))
 
 
 def copy(tree):
@@ -38,4 +38,4 @@ def curve(fields, steps=5):
     for _ in range(steps):
         state, metrics = step(setup, state, lr=0.1)
         numbers += metrics.values()
-    return [*numbers, *setup.validation.loss(setup.programs, setup.hyperparams, state.params, "eval").values()]
+    return [*numbers, *setup.validation.loss(setup.compiled, setup.hyperparams, state.params, "eval").values()]

@@ -20,7 +20,7 @@ from jaxformer.data.rows import gather
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
 from jaxformer.models.fields import model_config
-from jaxformer.models.network import abstract_params
+from jaxformer.models.network import random_params
 from jaxformer.models.weights import by_path
 from jaxformer.tokenization.simple import ByteTokenizer
 from jaxformer.training.corpus import prepare
@@ -66,6 +66,12 @@ def model_with_weights(fields, length=12, vocab=23):
     shapes = nn.unbox(jax.eval_shape(module.init, jax.random.key(0), {"inputs": np.zeros((1, length), np.int32)}))
     rng = np.random.default_rng(0)
     return module, jax.tree.map(lambda x: rng.normal(x.ndim == 1, 0.3, x.shape).astype(np.float32), shapes)
+
+
+def abstract_params(config):
+    """The shapes of a model's weights, boxed with their logical axes."""
+    plain = dataclasses.replace(config, attention_backend="auto")
+    return jax.eval_shape(lambda key: random_params(plain, key), jax.random.key(0))
 
 
 def loaded(fields=None, context=48, scale=0.3, **usage):

@@ -20,7 +20,7 @@ class Quantizable(jax.ShapeDtypeStruct):
 
 
 def quantized_paths(path: str) -> list[str]:
-    """Of the codes and scales that stand for a `Linear`'s kernel."""
+    """The paths of the codes and scales that stand for a `Linear`'s kernel."""
     return [path.removesuffix("kernel") + name for name in Quantized._fields]
 
 

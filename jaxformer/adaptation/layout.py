@@ -29,7 +29,7 @@ class Layout:
     added: dict[str, ParamInfo]  # The method's.
     extra: dict[str, ParamInfo]  # The objective's. They are no part of the model.
     trained: frozenset[str]
-    borrowed: frozenset[str]  # Of the plain ones. They are the pretrained model's, so no checkpoint holds them.
+    base_paths: frozenset[str]  # Frozen weights that are read from the pretrained model. No checkpoint holds them.
     model: ModelConfig
     num_layers: int  # In all stacks.
 
@@ -85,12 +85,12 @@ class Layout:
     def infos(self) -> dict[str, ParamInfo]:
         return self.plain | self.added | self.extra
 
-    def stored(self, borrowed: bool) -> dict[str, ParamInfo]:
+    def stored(self, of_base: bool) -> dict[str, ParamInfo]:
         """The arrays as they lie in memory: the pretrained model's, or those that a checkpoint holds."""
-        chosen = {path: info for path, info in self.infos.items() if (path in self.borrowed) == borrowed}
+        chosen = {path: info for path, info in self.infos.items() if (path in self.base_paths) == of_base}
         return as_stored(chosen, self.model.quantization)
 
     def count(self, trained_only: bool = False) -> int:
-        """Of the model's parameters."""
+        """The number of the model's parameters."""
         infos = (self.plain | self.added).items()
         return sum(math.prod(info.shape) for path, info in infos if path in self.trained or not trained_only)

@@ -109,12 +109,12 @@ class Lora(Method):
 
 @register("method", "qlora")
 class QuantizedLora(Lora):
-    """The same on a base whose blocks are stored in 4 bits, or as model.quantization says."""
+    """LoRA on a base whose blocks are stored in 4 bits, or as model.quantization says."""
 
     def changes(self, config: MethodSections) -> dict[str, Any]:
         return {"model.quantization": "nf4"} if config.model.quantization == "none" else {}
 
 
 def _number(module: str) -> int:
-    """So that a module's randomness does not depend on which others are targets."""
+    """A module's number for its random key, which does not depend on which others are targets."""
     return zlib.crc32(module.encode()) >> 1

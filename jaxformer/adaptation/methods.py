@@ -79,7 +79,7 @@ class Selected(Method):
 
 
 @register("method", "head")
-class Head(Method):
+class HeadTuning(Method):
     """The head, on a frozen body. A readout that is tied to the embeddings becomes a copy of them."""
 
     trains = heads.PARTS["vocabulary"]
@@ -94,7 +94,7 @@ class Head(Method):
 
 
 @register("method", "bias")
-class Bias(Method):
+class BiasTuning(Method):
     """The biases, as in BitFit. A model with none gets some that start at zero."""
 
     trains = brings = ("bias", "readout_bias")

@@ -63,13 +63,13 @@ def locate(spec: str) -> tuple[RunFolder, int]:
         if step.isdecimal() and int(step) != ranked[0]:
             logger.warning("Step %d of %s was better than %s, but has no checkpoint.", ranked[0], name, step)
     if not steps or (step and step not in map(str, steps)):
-        wanted = f" at a step {step}" if step.startswith("with") else f" at step {step}" if step else ""
-        raise UserError(f"{name} has no checkpoint{wanted}. It has: {steps}. checkpoint.milestones keeps others.")
+        at_step = f" at a step {step}" if step.startswith("with") else f" at step {step}" if step else ""
+        raise UserError(f"{name} has no checkpoint{at_step}. It has: {steps}. checkpoint.milestones keeps others.")
     return run, int(step or steps[-1])
 
 
 def shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """Of a checkpoint's arrays, by path."""
+    """The shapes of a checkpoint's arrays, by path."""
     with _reader(path) as reader:
         stored = reader.metadata(storage.absolute(path)).item_metadata
     if stored is None:
@@ -81,10 +81,10 @@ def restore(path: Path, like: Tree, partial: bool = False) -> Tree:
     """A checkpoint's arrays, read straight into the shapes and shardings of `like`. A host reads only its parts."""
     import orbax.checkpoint as ocp
 
-    stored, wanted = shapes(path), {name: array.shape for name, array in by_path(like).items()}
-    surplus = {name for name in stored.keys() - wanted.keys() if partial or name.startswith(EXTRA)}
-    for name in sorted((stored.keys() | wanted.keys()) - surplus):
-        there, here = (tree.get(name, "absent") for tree in (stored, wanted))
+    stored, expected = shapes(path), {name: array.shape for name, array in by_path(like).items()}
+    surplus = {name for name in stored.keys() - expected.keys() if partial or name.startswith(EXTRA)}
+    for name in sorted((stored.keys() | expected.keys()) - surplus):
+        there, here = (tree.get(name, "absent") for tree in (stored, expected))
         if there != here:
             raise UserError(f"{path} does not fit this model and optimizer: {name} is {there} there, {here} here.")
     item = _by_name(like)

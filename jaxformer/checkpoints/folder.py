@@ -65,7 +65,7 @@ class RunFolder:
         return self._parsed(read_versioned(self.path / "manifest.json"))
 
     def shared_manifest(self) -> Manifest | None:
-        """The same on every host. All call it, and only the first reads."""
+        """The manifest, the same on every host. All hosts call this, and only the first reads the file."""
         return self._parsed(hosts.run_on_main(read_versioned, self.path / "manifest.json"))
 
     def required_manifest(self) -> Manifest:

@@ -101,7 +101,7 @@ def code_version() -> dict[str, Any]:
 
 
 def library_versions(modules: tuple[str, ...] = ()) -> dict[str, str]:
-    """Of those that decide any result, and of the packages that these modules come from."""
+    """The versions of the libraries that decide any result, and of the packages that these modules come from."""
     more = [name for module in modules for name in _packages().get(module, ())]
     return {"python": platform.python_version()} | {name: metadata.version(name) for name in (*LIBRARIES, *more)}
 

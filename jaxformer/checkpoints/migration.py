@@ -34,7 +34,7 @@ def as_hashed(fields: Mapping[str, Any]) -> Flat:
 
 
 def upgraded_fields(fields: Flat) -> Flat:
-    """Those of a run's config.json, or of a copy of one, under today's names. The file has no format number."""
+    """The fields of a run's config.json, or of a copy, under today's names. The file has no format number."""
     is_old = fields.keys() >= _OF_STORED_CONFIG and "model.mlp_dim" not in fields
     return _translated(fields, RENAMED) if is_old else fields
 

@@ -6,7 +6,7 @@ SAVED_AT_ONCE = 96 * 10**9  # Bytes, as in Orbax's own handlers.
 
 
 def handler() -> Any:
-    """It writes chunks that TensorStore checks as it reads them, so no reader needs to know."""
+    """A checkpoint handler that writes chunks which TensorStore checks as it reads them, so no reader needs to know."""
     import orbax.checkpoint as ocp
     from orbax.checkpoint._src.serialization.types import ZstdCompression
 

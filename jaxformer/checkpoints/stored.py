@@ -21,11 +21,11 @@ class Weights(Protocol):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]: ...
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         """Some of the arrays by path, straight into their shardings."""
 
     def identity(self, cache: Path) -> dict[str, str]:
-        """It changes whenever they do."""
+        """A fingerprint that changes whenever the weights do."""
 
     def address(self) -> str:
         """A name that opens exactly these again, from any folder."""
@@ -42,9 +42,9 @@ class Checkpoint:
         params = {path.removeprefix("params/"): shape for path, shape in stored.items() if path.startswith("params/")}
         return {path: shape for path, shape in params.items() if not path.startswith(f"{EXTRA_HEAD}/")}
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         with self._reading():
-            return checkpoints.restore(self.path, {"params": wanted}, partial=True)["params"] if wanted else {}
+            return checkpoints.restore(self.path, {"params": shapes}, partial=True)["params"] if shapes else {}
 
     def identity(self, cache: Path) -> dict[str, str]:
         return {"step": self.path.name, "sha256": checkpoints.stamp(self.path)}

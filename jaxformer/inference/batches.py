@@ -41,7 +41,7 @@ def batches(model: LoadedModel, sizes: Sequence[int], batch_size: int) -> Iterat
             said = time.monotonic()
 
 
-def numbers(model: LoadedModel, values: Any) -> Any:
+def refuse_nans(model: LoadedModel, values: Any) -> Any:
     """Refuses NaNs, since their argmax is 0 and would pass for a prediction."""
     if np.isnan(values).any():
         raise UserError(f"{model.name} gives outputs that are no numbers. Its training may have diverged.")

@@ -39,17 +39,17 @@ def verified(model: LoadedModel, shortcut: Shortcut, length: int) -> LoadedModel
     if model.config.allows(shortcut):
         return model
     length = min(bucket(max(length, min(model.usual_tokens, 256)), model.context, steps=1), MAX_LENGTH)
-    checked_length, holds = model.programs.get(shortcut, (0, True))
+    checked_length, holds = model.compiled.get(shortcut, (0, True))
     if holds and checked_length < length:
         if fault := _fault(model, shortcut, length):
             parts = " and ".join(part.option_name for part in model.config.user_parts)
             logger.warning("%s, because with your %s %s.", _CHECKS[shortcut].consequence, parts, fault)
-        model.programs[shortcut] = length, (holds := not fault)
+        model.compiled[shortcut] = length, (holds := not fault)
     return dataclasses.replace(model, config=_allowing(model.config, shortcut)) if holds else model
 
 
 def padded_length(model: LoadedModel, size: int, most: int, steps: int = 4) -> int:
-    """Of a row with so many tokens: the next bucket, or the length in training if the model's output depends on it."""
+    """The length to pad `size` tokens to: the next bucket, or the training length if the output depends on it."""
     if not verified(model, "short_rows", model.usual_tokens).config.allows("short_rows"):
         size, most = max(size, model.usual_tokens), max(most, model.usual_tokens)
     return bucket(size, most, steps)

@@ -36,7 +36,7 @@ class DecodeConfig:
         return bool(self.top_k or self.top_p) if self.temperature is None else self.temperature > 0
 
     def resolved(self, models_sampler: str | None = None) -> "DecodeConfig":
-        """With the sampler that "auto" stands for. `models_sampler` is the one that the model's objective names."""
+        """These settings with "auto" replaced by a sampler. `models_sampler` is the one that the objective names."""
         if self.sampler.option_name != "auto":
             return self
         name = models_sampler or ("beam" if self.beams > 1 else "sample" if self._asks_to_sample else "greedy")

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.search import Logits
 from jaxformer.kernels.few_rows import FEW_ROWS
 from jaxformer.layers.cache import PAST, SOURCE, DecodeCache
 from jaxformer.layers.linear import TRANSPOSED
@@ -23,7 +24,6 @@ from jaxformer.parallel.target import target
 MAX_COPIED_WEIGHTS = 2**30
 _BY_TOKEN = ("inputs", "padding_mask", "prefix", "types")  # The features that grow with a row.
 
-Logits = Float[Array, "rows vocab"]
 Cache = dict[str, Any]  # Under PAST and SOURCE, arrays whose first axis is the rows.
 
 

@@ -21,7 +21,7 @@ SHORT = 64  # Rows up to this length share their traces. Longer ones do so up to
 
 
 def row_flops(config: ModelConfig, params: Tree, lengths: Lengths) -> list[Flops]:
-    """Of one row's logits or embedding, and of their gradient in all of `params`, which may be just shapes."""
+    """FLOPs of one row's logits or embedding, and of their gradient in all of `params`, which may be just shapes."""
 
     def outputs(params: Tree, batches: list[Features]) -> Iterator[jax.Array]:
         for features in batches:
@@ -51,7 +51,7 @@ def _batches(config: ModelConfig, lengths: Lengths) -> Iterator[Features]:
 
 
 def forward_flops(config: ModelConfig, params: Tree, rows: Mapping[Lengths, int]) -> float:
-    """Of so many rows of each length.
+    """FLOPs of a forward pass, given the number of rows of each length.
 
     Tracing every length would take longer than running it. FLOPs are quadratic in the lengths, apart from a bend where
     a window fills, so a few traces give the rest. They are made once for each model.
@@ -76,7 +76,7 @@ class _Fits:
         self._coefficients: dict[Any, np.ndarray] = {}
 
     def at(self, row: Lengths, is_alone: bool) -> Any:
-        """Those of the body, and those of the logits at every position."""
+        """The FLOPs of the body, and those of the logits at every position."""
         if row in self._traced or (is_alone and not self._traced):  # A single prompt costs a single trace.
             return self._trace(row)
         family = self._config.family

@@ -10,7 +10,7 @@ from typing import Any
 from jaxformer.core.errors import UserError
 from jaxformer.data import media
 from jaxformer.data.files import File
-from jaxformer.inference.generation import Stream, generate_from_ids, settings_for
+from jaxformer.inference.generation import TextCallback, generate_from_ids, settings_for
 from jaxformer.inference.images import describe
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
@@ -35,7 +35,7 @@ def generate(
     images: PathLike | Sequence[PathLike] | None = None,
     audio: PathLike | Sequence[PathLike] | None = None,
     samples: int = 1,
-    stream: Stream | None = None,
+    stream: TextCallback | None = None,
     overrides: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def generate(
     }
 
 
-def _files(images: Any, audio: Any, prompts: list[Any], stream: Stream | None) -> list[File]:
+def _files(images: Any, audio: Any, prompts: list[Any], stream: TextCallback | None) -> list[File]:
     if audio is not None and (prompts or images is not None or stream):
         raise UserError("Audio is transcribed as it is: with no prompt, no image and no streaming.")
     if images is None and audio is None:

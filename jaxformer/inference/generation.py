@@ -16,7 +16,7 @@ from jaxformer.core.settings import split_traced
 from jaxformer.data import media
 from jaxformer.data.examples import padded
 from jaxformer.inference import loop
-from jaxformer.inference.batches import batches, numbers
+from jaxformer.inference.batches import batches, refuse_nans
 from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.constraints import constraint_of
@@ -35,7 +35,7 @@ from jaxformer.tokenization.tokenizer import IMAGE, Ids, Tokenizer
 USUAL_NEW_TOKENS = 64
 SHORTEST_PROMPT, SMALLEST_CACHE = 16, 32
 
-Stream = Callable[[int, str], None]  # Takes an output's index, and text that has been added to it.
+TextCallback = Callable[[int, str], None]  # Takes an output's index, and text that has been added to it.
 
 
 class PromptMedia(NamedTuple):
@@ -60,7 +60,7 @@ def generate_from_ids(
     settings: DecodeConfig,
     seed: int = 0,
     batch_size: int = 16,
-    stream: Stream | None = None,
+    stream: TextCallback | None = None,
     replies: bool = False,
     prompt_media: PromptMedia | None = None,
 ) -> list[dict[str, Any]]:
@@ -101,7 +101,7 @@ def generate_from_ids(
 
 
 def settings_for(model: LoadedModel, settings: DecodeConfig, what: str = "Generating") -> DecodeConfig:
-    """With the sampler that this model will use. Raises UserError if the two do not suit each other."""
+    """The settings with the sampler that this model will use. Raises UserError if the two do not suit each other."""
     settings, family = settings.resolved(model.usage.sampler), model.config.family
     if not settings.sampler.replaces_loop:
         require_autoregressive(model, what)
@@ -115,7 +115,7 @@ def settings_for(model: LoadedModel, settings: DecodeConfig, what: str = "Genera
 
 
 def with_defaults(settings: DecodeConfig, max_new_tokens: int, stop: Sequence[str] = ()) -> DecodeConfig:
-    """With a task's own limit and stop texts, where the user has set none."""
+    """The settings with a task's limit and stop texts, where the user has set none."""
     return dataclasses.replace(
         settings, max_new_tokens=settings.max_new_tokens or max_new_tokens, stop=settings.stop or tuple(stop)
     )
@@ -197,7 +197,7 @@ def _decode(
     def update_outputs() -> None:
         tokens, sizes, scores = map(whole, (state.search.output, state.search.lengths, state.search.scores))
         for output, row, size, score in zip(outputs, tokens, sizes, scores[:, 0].tolist(), strict=False):
-            numbers(model, score if size else math.nan)
+            refuse_nans(model, score if size else math.nan)
             output.forced = None if params.step_masks is None else row[:forced].tolist()
             output.update(_valid(model, settings, row[forced:size]), score)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxformer.core.registry import is_builtin
 from jaxformer.data.examples import padded
 from jaxformer.data.rows import Rows, share_rows
-from jaxformer.inference.batches import batches, bucket, numbers
+from jaxformer.inference.batches import batches, bucket, refuse_nans
 from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.config import ModelConfig
@@ -17,10 +17,10 @@ from jaxformer.objectives.model import Features
 
 SHORTEST_ROW = 64  # Longer rows fill better, and cost more attention.
 
-Example = dict[str, Any]
+HeadInput = dict[str, Any]
 
 
-def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: int) -> list[np.ndarray]:
+def head_outputs(model: LoadedModel, examples: Sequence[HeadInput], batch_size: int) -> list[np.ndarray]:
     """Logits or an embedding for each example's "inputs" and "types". Those for each token leave out the padding."""
     sizes = [len(example["inputs"]) for example in examples]
     longest = max([SHORTEST_ROW, *sizes])
@@ -42,7 +42,7 @@ def head_outputs(model: LoadedModel, examples: Sequence[Example], batch_size: in
             else:
                 parts = list(output) if shared else [output]
             for index, part in zip(rows[row], parts, strict=False):
-                results[index] = numbers(model, np.asarray(part, np.float32))
+                results[index] = refuse_nans(model, np.asarray(part, np.float32))
                 model.meter.rows[Lengths(sizes[index] or 1)] += 1
     return results
 
@@ -57,7 +57,7 @@ def _reads_one_state(config: ModelConfig) -> bool:
     return config.head == "sequence" and (config.pooling or config.family.pooling) in ("first", "last")
 
 
-def _features(config: ModelConfig, rows: list[list[Example]], length: int, shared: bool) -> Features:
+def _features(config: ModelConfig, rows: list[list[HeadInput]], length: int, shared: bool) -> Features:
     def joined(part: Any) -> np.ndarray:
         pieces = [[np.resize(part(place, each), len(each["inputs"])) for place, each in enumerate(row)] for row in rows]
         return padded([np.concatenate([[], *row]) for row in pieces], length)[0]

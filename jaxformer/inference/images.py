@@ -9,8 +9,8 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.data import images
 from jaxformer.data.files import File
-from jaxformer.inference.batches import batches, evened, numbers
-from jaxformer.inference.generation import PromptMedia, Stream, generate_from_ids
+from jaxformer.inference.batches import batches, evened, refuse_nans
+from jaxformer.inference.generation import PromptMedia, TextCallback, generate_from_ids
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import conversation
 from jaxformer.inference.settings import InferenceSettings
@@ -34,7 +34,7 @@ def image_outputs(model: LoadedModel, files: Sequence[File], batch_size: int) ->
             results = list(map(whole, results))
     model.meter.rows[family.lengths(0)] += len(distinct)
     places = {file.sha256: place for place, file in enumerate(distinct)}
-    return numbers(model, np.concatenate(results))[[places[file.sha256] for file in files]]
+    return refuse_nans(model, np.concatenate(results))[[places[file.sha256] for file in files]]
 
 
 def describe(
@@ -42,7 +42,7 @@ def describe(
     files: Sequence[File],
     questions: Sequence[str],
     config: InferenceSettings,
-    stream: Stream | None = None,
+    stream: TextCallback | None = None,
 ) -> list[dict[str, Any]]:
     """An answer to each image's question. An empty question asks for a caption."""
     family: Any = model.config.family

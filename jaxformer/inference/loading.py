@@ -70,5 +70,5 @@ def base_model(
     model = weight_matching.model_of(base, base.head, fields | Precision.of(like).as_fields())
     if cache is None:
         return as_loaded(base, model, {}, mesh)
-    wanted = weight_matching.to_read(base, model, param_infos(model), mesh)
-    return as_loaded(base, model, arrays_of(read_frozen(base.weights, wanted, kind, cache)), mesh)
+    shapes = weight_matching.to_read(base, model, param_infos(model), mesh)
+    return as_loaded(base, model, arrays_of(read_frozen(base.weights, shapes, kind, cache)), mesh)

@@ -19,7 +19,7 @@ RAPL = Path("/sys/class/powercap")
 
 
 class Meter:
-    """It runs from when it is made. Rates leave out the time spent compiling."""
+    """Measures from the moment it is made. Rates leave out the time spent compiling."""
 
     def __init__(self, devices: Sequence[Any] = ()) -> None:
         self.rows = Counter[Lengths]()  # How many rows of each length were run, without padding.

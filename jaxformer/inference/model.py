@@ -47,7 +47,7 @@ class LoadedModel:
     mesh: jax.sharding.Mesh = field(default_factory=one_device)
     changes: tuple[tuple[str, str], ...] = ()  # The fields of its architecture that `load` overrode.
     meter: Meter = field(default_factory=Meter)
-    programs: dict[Any, Any] = field(default_factory=dict)  # With the verdicts on shortcuts. Copies share them.
+    compiled: dict[Any, Any] = field(default_factory=dict)  # Executables and shortcut verdicts. Copies share them.
     _derived: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -140,16 +140,16 @@ class LoadedModel:
             arrays = jax.tree.unflatten(layout, leaves)
         shapes = tuple((x.shape, x.dtype, self.mesh.size > 1 and x.sharding) for x in leaves)
         key = self.config, function, static, layout, shapes
-        if key not in self.programs:
+        if key not in self.compiled:
             started = time.perf_counter()
             # An expert's capacity depends on the row's length, and so would a result on its batch.
             config = dataclasses.replace(with_verified_bias(self.config), capacity_factor=None, remat="none")
             with self.tracing():
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
             usual = compiler_options(self.mesh.devices.flat[0].platform, False)
-            self.programs[key] = lowered.compile(usual | (options or {}))
+            self.compiled[key] = lowered.compile(usual | (options or {}))
             self.meter.compiling += time.perf_counter() - started
-        return jax.block_until_ready(self.programs[key](*arrays))  # Reading what could not be allocated may hang.
+        return jax.block_until_ready(self.compiled[key](*arrays))  # Reading what could not be allocated may hang.
 
     def features(self, texts: str | Sequence[str], second: str | Sequence[str] | None = None) -> Features:
         """Rows padded on the right, and never cut. `second` has each text's pair, or its target."""

@@ -32,7 +32,7 @@ def encode(model: LoadedModel, text: str) -> list[int]:
 
 
 def prompt_ids(model: LoadedModel, text: str) -> list[int]:
-    """With the special tokens that the model was trained to expect."""
+    """A prompt's ids, with the special tokens that the model was trained to expect."""
     if isinstance(text, Marked):
         return model.text.encode_marked(text).tolist()
     ids = encode(model, text)
@@ -40,7 +40,7 @@ def prompt_ids(model: LoadedModel, text: str) -> list[int]:
 
 
 def pair_ids(model: LoadedModel, context: str, continuation: str) -> Pair:
-    """They are tokenised as one text. A token that reaches across the join belongs to the continuation."""
+    """Tokenises both as one text. A token that reaches across the join belongs to the continuation."""
     if not continues(model) or isinstance(context, Marked):
         return prompt_ids(model, context), encode(model, continuation)
     whole = prompt_ids(model, context + continuation)

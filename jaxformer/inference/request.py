@@ -66,7 +66,7 @@ class Request(Generic[Settings]):
         ].family
 
     def dtype_as_asked(self) -> str:
-        """It is "auto" if the device decides."""
+        """The dtype that was asked for: "auto" if the device decides."""
         if isinstance(self.model, LoadedModel):
             return self.model.config.dtype
         base = self.changes.get("model.pretrained")
@@ -82,7 +82,7 @@ class Request(Generic[Settings]):
         return load(self.model, {"mesh.data": 1 if takes_the_rest else -1} | self.changes)
 
     def identity(self) -> dict[str, Any]:
-        """It changes whenever the model does."""
+        """A fingerprint that changes whenever the model does."""
         if isinstance(self.model, LoadedModel):
             loaded = self.model
             if "sha256" not in loaded.derived:
@@ -107,7 +107,7 @@ def _sampler_of(model: PathLike | LoadedModel, changes: Flat) -> str | None:
 
 
 def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, Any]:
-    """It changes with the weights, the architecture and the tokenizer."""
+    """A fingerprint of the weights, the architecture and the tokenizer."""
     model = open_model(spec, base)
     assert model.weights
     read = record.digest([_as_first_hashed(model.fields), model.usage.hashed(), (model.tokenizer_model or b"").hex()])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformer.core.errors import UserError
-from jaxformer.inference.batches import batches, bucket, numbers
+from jaxformer.inference.batches import batches, bucket, refuse_nans
 from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import cut_prompt, require_autoregressive
@@ -89,7 +89,9 @@ def likelihoods(
                 size, (full, target) = len(start) + 1, pairs[index]
                 greedy = best[row, :size].tolist() == list(target)
                 results[index] = Likelihood(
-                    numbers(model, scores[row, :size, place].astype(np.float64)), greedy, len(full) - len(source_ids)
+                    refuse_nans(model, scores[row, :size, place].astype(np.float64)),
+                    greedy,
+                    len(full) - len(source_ids),
                 )
     return results
 

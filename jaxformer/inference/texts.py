@@ -15,7 +15,7 @@ from jaxformer.objectives.framing import framed
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import Task
 
-Window = tuple[dict[str, Any], np.ndarray]  # A row's arrays, and its logits.
+ScoredWindow = tuple[dict[str, Any], np.ndarray]  # A row's arrays, and its logits.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def pooled_outputs(
 
 def window_outputs(
     model: LoadedModel, framing: Task, objective: Objective, records: Sequence[Record], batch_size: int
-) -> tuple[list[list[Window]], list[int]]:
+) -> tuple[list[list[ScoredWindow]], list[int]]:
     """For each record, its rows as training makes them. And the places of those that were cut."""
     each = [list(objective.examples(record, framing)) for record in records]
     logits = iter(head_outputs(model, [example.arrays for rows in each for example in rows], batch_size))
@@ -52,7 +52,7 @@ def window_outputs(
 
 
 def best_span(arrays: dict[str, Any], logits: np.ndarray, longest: int) -> tuple[float, int, int]:
-    """Its score, and its first and last token within the whole context."""
+    """The best answer span's score, and its first and last token within the whole context."""
     starts, ends = logits[slice(*arrays["window"])].T
     extra = np.arange(len(ends)) - np.arange(len(starts))[:, None]
     scores = np.where((extra >= 0) & (extra < longest), starts[:, None] + ends, -np.inf)

@@ -152,7 +152,7 @@ class StackConfig:
         return self.width / (self.base_width or self.width)
 
     def deviation(self, role: "ParamRole", fan_in: int) -> float:
-        """Of a weight's first values. Under muP: the base model's, shrunk as its inputs have grown."""
+        """A weight's initial standard deviation. Under muP: the base model's, shrunk as its inputs have grown."""
         power = {"embedding": 0.0, "hidden": 0.5, "output": 0.5, "readout": 1.0, "router": 1.0}[role]
         return (
             self.init.deviation(role, max(round(fan_in / self.width_mult), 1), self.num_layers) / self.width_mult**power

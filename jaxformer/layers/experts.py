@@ -51,9 +51,9 @@ def _assign(
     chosen: Int[Array, "batch length top_k"], real: Bool[Array, "batch length"], experts: int, capacity: int
 ) -> tuple[Int[Array, "batch length top_k"], Int[Array, "batch experts"]]:
     """Each choice's slot among its row's experts x capacity, or one past the last. And how many chose each expert."""
-    wanted = (chosen[..., None] == jnp.arange(experts)).any(2) & real[..., None]
+    is_routed = (chosen[..., None] == jnp.arange(experts)).any(2) & real[..., None]
     # First come, first served. Any other order would let later tokens decide an earlier one's output.
-    queue = jnp.cumsum(wanted, axis=1, dtype=jnp.int32)
+    queue = jnp.cumsum(is_routed, axis=1, dtype=jnp.int32)
     place = jnp.take_along_axis(queue, chosen, axis=2) - 1
     return jnp.where(real[..., None] & (place < capacity), chosen * capacity + place, experts * capacity), queue[:, -1]
 

@@ -21,7 +21,7 @@ from jaxformer.parallel.mesh import constrain
 _DROPOUT_FORKS = {"attention": (0, 1), "cross_attention": (2, 3), "feed_forward": (5, 4)}
 
 
-class Part(nn.Module):
+class OptionModule(nn.Module):
     """Holds the weights that an option makes."""
 
     config: StackConfig
@@ -56,7 +56,7 @@ class Layer(nn.Module):
     def mixer(self, x: States, context: Context, name: str = "attention") -> States:
         mixer = self.config.attention
 
-        def mix(module: Part, x: States, context: Context) -> States:
+        def mix(module: OptionModule, x: States, context: Context) -> States:
             initial = mixer.init_state(self.config, len(x))
             return with_state(module, context, lambda state: mixer(module, x, context, state), initial)
 
@@ -74,7 +74,9 @@ class Layer(nn.Module):
     def _branch(self, function: Callable[..., States], x: States, context: Context, name: str) -> States:
         number = zlib.crc32(name.encode()) >> 2
         within, after = map(context.dropout.fork, _DROPOUT_FORKS.get(name, (number, number + 1)))
-        y = Part(self.config, name=name)(function, x, dataclasses.replace(context, dropout=within)).astype(x.dtype)
+        y = OptionModule(self.config, name=name)(function, x, dataclasses.replace(context, dropout=within)).astype(
+            x.dtype
+        )
         if self.config.adapter_size:
             y = Bottleneck(self.config, name=f"{name}_adapter")(y)
         return after(y)

@@ -25,10 +25,8 @@ class Projection(NamedTuple):
     @classmethod
     def of(cls, variables: Mapping[str, Any], prefix: str = "") -> "Projection":
         """From a module's variables, or with a prefix such as "pooler/" from a model's by path."""
-        kernel, *others = (variables.get(prefix + name) for name in cls._fields)
-        return cls(
-            Quantized(*(variables[prefix + n] for n in Quantized._fields)) if kernel is None else kernel, *others
-        )
+        kernel, *rest = (variables.get(prefix + name) for name in cls._fields)
+        return cls(Quantized(*(variables[prefix + n] for n in Quantized._fields)) if kernel is None else kernel, *rest)
 
     def merged(self) -> Matrix:
         return self._summed() if self.lora_magnitude is None else self._summed() * self.gain()[..., None, :]

@@ -67,7 +67,7 @@ def relative_error(result: Array, expected: Array, where: Array | bool = True) -
 
 
 def with_verified_bias(config: ModelConfig) -> ModelConfig:
-    """With the shortcut "distance_bias", if each position bias of the user's depends on the distance alone."""
+    """The config with the shortcut "distance_bias", if each custom position bias depends on the distance alone."""
     tower = config.family.tower(config) or config
     layers = [
         layer

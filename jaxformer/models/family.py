@@ -98,7 +98,7 @@ class Family(Option):
         return [{"inputs": tokens} | ({"source": tokens} if self.has_source else {})]
 
     def lengths(self, text: int) -> Lengths:
-        """Of a whole row with so many tokens of text."""
+        """The lengths of a whole row that has `text` tokens of text."""
         return Lengths(text, text if self.has_source else 0)
 
     def tower(self, config: Any) -> Any:
@@ -106,7 +106,7 @@ class Family(Option):
         return None
 
     def explicit(self, config: Any) -> Self:
-        """With each setting that depends on others worked out."""
+        """A copy in which each setting that depends on others is worked out."""
         return self
 
     def shares_prompt(self, config: Any) -> bool:

@@ -14,7 +14,7 @@ from jaxformer.core.registry import is_builtin
 from jaxformer.layers.cache import DecodeCache
 from jaxformer.layers.context import Context, States
 from jaxformer.layers.dropout import Dropout
-from jaxformer.layers.layer import Part
+from jaxformer.layers.layer import OptionModule
 from jaxformer.layers.linear import weight
 from jaxformer.layers.scores import collecting, pooled
 from jaxformer.layers.soft_prompt import behind_prompt
@@ -62,7 +62,9 @@ class Network(nn.Module):
             of_head = dataclasses.replace(context, dropout=dropout.fork(HEAD_KEY))
             # The built-in heads' weights lie at the top of the tree, where checkpoints have them.
             holder = (
-                Part(config, name="head") if not is_builtin(type(config.output_head)) else lambda f, *x: f(self, *x)
+                OptionModule(config, name="head")
+                if not is_builtin(type(config.output_head))
+                else lambda f, *x: f(self, *x)
             )
             hidden, readout = holder(config.output_head, hidden, embedder.table, of_head)
         return ModelOutput(hidden, readout, pooled([*reported, scores]))
@@ -102,9 +104,3 @@ def random_params(config: ModelConfig, key: jax.Array) -> Any:
     """Boxed with their logical axes."""
     batches = jax.tree.map(jnp.asarray, config.family.dummy_inputs())
     return {name: part for batch in batches for name, part in Network(config).init(key, batch)["params"].items()}
-
-
-def abstract_params(config: ModelConfig) -> Any:
-    """The shapes of a model's weights, boxed with their logical axes."""
-    plain = dataclasses.replace(config, attention_backend="auto")
-    return jax.eval_shape(lambda key: random_params(plain, key), jax.random.key(0))

@@ -44,7 +44,7 @@ class Ngrams(nn.Module):
 
 
 def hashes(recent: Int[Array, "... n"]) -> UInt[Array, "... n"]:
-    """Of the first token, the first two, and so on. The shift lets the high bits decide the bucket too."""
+    """Hashes of the first token, the first two, and so on. The shift lets the high bits decide the bucket too."""
     found = [jnp.zeros(recent.shape[:-1], jnp.uint32)]
     for token in jnp.unstack((recent - NO_TOKEN).astype(jnp.uint32), axis=-1):
         mixed = (found[-1] + token) * jnp.uint32(MULTIPLIER)

@@ -207,7 +207,7 @@ def _is_primitive(cls: type | None) -> bool:
 
 
 def _default_role(name: str, shape: tuple[int, ...], maker: type, part: ModelPart, config: ModelConfig) -> ParamRole:
-    """Of a bare `module.param`, of Flax's own layers, and of a `weight` that names none."""
+    """The role of a bare `module.param`, of Flax's own layers, and of a `weight` that names none."""
     is_table = issubclass(maker, Positions | nn.Embed) or (
         part == "embedder" and not issubclass(maker, nn.Dense | nn.Conv)
     )

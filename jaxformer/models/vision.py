@@ -34,7 +34,7 @@ from jaxformer.tokenization.tokenizer import IMAGE
 
 @dataclass(frozen=True)
 class ImageFamily(ImageConfig, Family):
-    """Its encoder's weights have the same paths in each such family, so one can start from another's."""
+    """An image encoder has the same weight paths in each of these families, so one can start from another's."""
 
     modality = "image"
 

@@ -29,8 +29,8 @@ def nested(flat: Mapping[str, Any]) -> Tree:
     return unflatten_dict(dict(flat), sep="/")
 
 
-def map_by_path(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    return jax.tree.map_with_path(lambda path, *leaves: function(path_name(path), *leaves), tree, *others)
+def map_by_path(function: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, *leaves: function(path_name(path), *leaves), tree, *rest)
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:

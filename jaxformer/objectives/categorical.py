@@ -49,7 +49,7 @@ class Categorical(Objective):
 
 
 class OverVocabulary(Categorical):
-    """It predicts tokens: at every place of a row, or at those that the feature "places" lists."""
+    """An objective that predicts tokens: at every place of a row, or at those that the feature "places" lists."""
 
     def predict(self, model: Model, features: Features) -> Prediction:
         output = model.read(features)

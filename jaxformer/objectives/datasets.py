@@ -40,7 +40,7 @@ def specials_of(config: RunSections) -> tuple[str, ...]:
 
 
 def tokenizer_of(config: RunSections, model: bytes) -> Tokenizer:
-    """With the special tokens that the config and its objective add. The embedding table grows for those alone."""
+    """The tokenizer, with the special tokens that the config and objective add. Only those grow the embedding table."""
     kind, rows = config.tokenizer.kind, config.model.vocab_size
     if rows and rows < (ids := load_tokenizer(kind, model).vocab_size):
         raise UserError(
@@ -173,7 +173,7 @@ class _Maker:
 
 
 def _objective_key(objective: Objective) -> Any:
-    """Its code and its settings. Built-in objectives read their traced settings only in the loss."""
+    """A key of the objective's code and settings. Built-in objectives read their traced settings only in the loss."""
     cls = type(objective)
     names = [field.name for field in fields_of(cls) if not (field.traced and registry.is_builtin(cls))]
     code = cache.code_hash("objectives/*.py"), user_code.source_of(cls)

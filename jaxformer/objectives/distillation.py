@@ -33,7 +33,7 @@ class Distillation(Objective):
 
     def __call__(self, model: Model, features: Features) -> Scores:
         model = _sharing_a_pass(model, features)
-        student, teacher = (self.task.predict(each, features) for each in (model, model.others["teacher"]))
+        student, teacher = (self.task.predict(each, features) for each in (model, model.frozen_models["teacher"]))
         adds_terms = type(self.task).__call__ is not Categorical.__call__
         scores = self.task(model, features) if adds_terms else self.task.score(student, features)
         if student.readout and teacher.readout:  # Either table may have spare rows beyond the tokenizer's.

@@ -121,7 +121,7 @@ class Contrastive(Embedding, Categorical):
         return super().score(prediction, features | own_places(features))
 
     def _logits(self, vectors: list[Array], hashes: list[Array], real: Bool[Array, "batch"]) -> Array:
-        """Of the first side against all the others."""
+        """Similarity logits of the first side against all the others."""
         cosines = vectors[0] @ jnp.concatenate(vectors[1:]).T
         return jnp.where(rivals_of(hashes, real), cosines / self.temperature, IMPOSSIBLE)
 

@@ -30,7 +30,7 @@ def room(task: Task, pair: bool) -> int:
 
 
 def framed(task: Task, text: str, pair: str | None = None, **more: object) -> Example:
-    """Of a pair, the longer text is cut first. `more` are further arrays of the example."""
+    """Frames a text or a pair, cutting the longer text first. `more` are further arrays of the example."""
     first, second = task.encode(text), None if pair is None else task.encode(pair)
     space, other = room(task, second is not None), 0 if second is None else len(second)
     keep = min(len(first), max(space - other, space // 2 + (space % 2) * (len(first) > other)))

@@ -46,7 +46,7 @@ class OfImages(MediaObjective):
         return config.model.family.lengths(config.data.seq_len)
 
     def checked(self, record: Record) -> np.ndarray:
-        """So that a damaged file shows before the first step."""
+        """Checks the record's file, so that damage shows before the first step."""
         images.read_image(media.file_of(record["image"]))
         return media.as_numbers(record["image"])
 

@@ -16,7 +16,7 @@ Kind = TypeVar("Kind", bound=Objective)
 
 
 class StreamObjective(Objective):
-    """It learns from rows that are cut from a stream of tokens."""
+    """An objective that learns from rows that are cut from a stream of tokens."""
 
     lookahead: ClassVar[int] = 0  # Tokens that a row needs beyond `row_tokens`. Rows overlap by as many.
     covers_text: ClassVar[bool] = False  # Each token is predicted once, so the loss converts to bits per byte.
@@ -27,7 +27,7 @@ class StreamObjective(Objective):
 
 
 class RecordObjective(Objective):
-    """It learns from the examples that it makes of each record. It has `keys`, `roles` and `examples`."""
+    """An objective that learns from examples made of each record. It has `keys`, `roles` and `examples`."""
 
     chats: ClassVar[bool] = False  # Its rows are written by the chat template, or by a plain one if there is none.
     replays_text: ClassVar[bool] = False  # Among replayed records, `examples` takes those with just a text too.
@@ -45,7 +45,7 @@ class RecordObjective(Objective):
 
 
 class LabelObjective(Objective):
-    """It predicts labels, and finds them in `task.labels`."""
+    """An objective that predicts labels, and finds them in `task.labels`."""
 
     labels: ClassVar[tuple[str, ...]] = ()  # Empty: those that `labels_of` finds in the training records.
 

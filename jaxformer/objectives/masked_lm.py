@@ -61,12 +61,14 @@ class MaskedLm(StreamObjective, OverVocabulary):
 
     def _choose(self, tokens: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator) -> np.ndarray:
         eligible = ~tokenizer.is_special(tokens)
-        wanted = int(self.rate * eligible.sum() + rng.random())  # Rounded at random, so short rows have the rate too.
+        num_masked = int(
+            self.rate * eligible.sum() + rng.random()
+        )  # Rounded at random, so short rows have the rate too.
         if not self.whole_words:
-            return np.sort(rng.choice(np.flatnonzero(eligible), wanted, replace=False))
+            return np.sort(rng.choice(np.flatnonzero(eligible), num_masked, replace=False))
         words, chosen = words_of(tokens, tokenizer), list[int]()
         for word in (words[index][eligible[words[index]]] for index in rng.permutation(len(words))):
-            if len(chosen) + len(word) <= wanted:
+            if len(chosen) + len(word) <= num_masked:
                 chosen.extend(word)
         return np.sort(np.array(chosen, int))
 

@@ -17,12 +17,12 @@ class Model:
     """A forward pass with its weights bound. Each call draws its own dropout."""
 
     forward: Callable[..., ModelOutput]
-    others: Mapping[str, "Model"] = field(default_factory=dict)  # Those of `other_models`: frozen, with no dropout.
+    frozen_models: Mapping[str, "Model"] = field(default_factory=dict)  # From `other_models`. No dropout.
     extra_head: Callable[..., Any] | None = None  # The objective's own module, with its weights bound.
 
     @classmethod
     def of(cls, config: ModelConfig, params: Any) -> "Model":
-        """With no dropout."""
+        """The model with these weights, and no dropout."""
         return cls(partial(Network(config).apply, {"params": params}))  # type: ignore[arg-type]
 
     def __call__(self, inputs: Any = None, **features: Any) -> ModelOutput:

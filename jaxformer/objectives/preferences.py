@@ -129,7 +129,7 @@ class Dpo(Pairwise):
             assert readout
             return log_likelihoods(readout, hidden, features["targets"], features["weights"])
 
-        return self.beta * (likelihood(model) - likelihood(model.others["reference"]))
+        return self.beta * (likelihood(model) - likelihood(model.frozen_models["reference"]))
 
 
 @register("objective", "reward")

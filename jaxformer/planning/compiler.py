@@ -24,39 +24,39 @@ def traced_for(config: Config, topology: Topology, opened: OpenedModels | None =
     return blank.trace(config, checked_mesh(config, devices_of(topology.name)), opened)
 
 
-def compiled(programs: CompiledSteps, topology: Topology) -> Any:
+def compiled_step(compiled: CompiledSteps, topology: Topology) -> Any:
     """The train step, compiled for absent devices. It can be analysed, but not run."""
     if topology.is_tpu:
-        return programs.step
-    options = compiler_options("gpu", programs.static.deterministic)
-    return compile_without_gpu(programs.traced_step, options, programs.mesh.devices.flat[0])
+        return compiled.step
+    options = compiler_options("gpu", compiled.static.deterministic)
+    return compile_without_gpu(compiled.traced_step, options, compiled.mesh.devices.flat[0])
 
 
 def measure(config: Config, topology: Topology, opened: OpenedModels | None = None) -> StepUsage:
     """Where there is too little memory to make a program, the estimate stands in for what that would have shown."""
-    programs = traced_for(config, topology, opened)
-    sizes, given = dict(programs.mesh.shape), given_memory(programs, programs.mesh)
+    compiled = traced_for(config, topology, opened)
+    sizes, given = dict(compiled.mesh.shape), given_memory(compiled, compiled.mesh)
 
     def too_large() -> StepUsage:
         return Estimator(config, topology, opened)(config, sizes)._replace(
-            backends=programs.attention_backends, fits=False
+            backends=compiled.attention_backends, fits=False
         )
 
     if sum(given) > topology.bytes_available:
         return too_large()
     try:
-        step = compiled(programs, topology)
+        step = compiled_step(compiled, topology)
     except jax.errors.JaxRuntimeError as error:
         return _after_running_out(too_large(), error)
     code = step.memory_analysis().generated_code_size_in_bytes if topology.is_tpu else 0  # A GPU has it elsewhere.
     memory = given._replace(temporaries=bytes_of(step) - sum(given), code=code)
-    program, fits = Program(step.as_text(), programs.mesh.size), sum(memory) <= topology.bytes_available
+    program, fits = Program(step.as_text(), compiled.mesh.size), sum(memory) <= topology.bytes_available
     return StepUsage(
         config,
         topology,
         sizes,
-        programs,
-        programs.attention_backends,
+        compiled,
+        compiled.attention_backends,
         memory,
         fits,
         program.collectives(),

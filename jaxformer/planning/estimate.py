@@ -45,19 +45,19 @@ class Estimator:
         whole = dataclasses.replace(config.train, microbatches=1)
         alone = dataclasses.replace(config, mesh=MeshConfig(data=1), train=whole)
         with targeting(topology.target), choosing_only():
-            self.programs = blank.trace(alone, checked_mesh(alone, jax.devices("cpu")[:1]), opened)
-            self._matmuls, self._calls = forward_pass(self.programs)
-        self.topology, self._model = topology, (model := self.programs.static.model)
+            self.compiled = blank.trace(alone, checked_mesh(alone, jax.devices("cpu")[:1]), opened)
+            self._matmuls, self._calls = forward_pass(self.compiled)
+        self.topology, self._model = topology, (model := self.compiled.static.model)
         self._itemsize = jnp.dtype(model.dtype).itemsize
         self._scanned = model.scan_layers and repeating_period(model.layers) < model.num_layers
-        parts = flops_of(self.programs)
+        parts = flops_of(self.compiled)
         self._passes = total(parts) / (sum(part.forward for part in parts) or 1)  # 3 if every weight is trained.
         self._layouts: dict[tuple[int, ...], tuple[DeviceMemory, Counter[Weight]]] = {}
 
     def __call__(self, config: Config, sizes: Sizes) -> StepUsage:
         if (key := tuple(sizes.values())) not in self._layouts:
             mesh: Any = AbstractMesh(key, tuple(sizes))
-            self._layouts[key] = given_memory(self.programs, mesh), self._weights(mesh)
+            self._layouts[key] = given_memory(self.compiled, mesh), self._weights(mesh)
         (given, weights), parts, remat = self._layouts[key], config.train.microbatches, config.model.remat
         # Of the batch's tokens, the share that a device works on at a time.
         share = 1 / (parts * sizes["context"] * math.prod(sizes[axis] for axis in BATCH_AXES))
@@ -71,9 +71,9 @@ class Estimator:
         ]
         flops = share * parts * self._flops(remat) / sizes["tensor"]
         fits = sum(memory) <= self.topology.bytes_available
-        backends = self.programs.attention_backends
+        backends = self.compiled.attention_backends
         return StepUsage(
-            config, self.topology, sizes, self.programs, backends, memory, fits, collectives, flops, ("memory", "work")
+            config, self.topology, sizes, self.compiled, backends, memory, fits, collectives, flops, ("memory", "work")
         )
 
     @property
@@ -144,7 +144,7 @@ class Estimator:
                 yield Collective("all-gather", parts * (2 + again), size, ring, _span(sizes, "context"))
 
     def _weights(self, mesh: Any) -> Counter[Weight]:
-        layout, weights = self.programs.layout, Counter[Weight]()
+        layout, weights = self.compiled.layout, Counter[Weight]()
         for path, array in layout.stored(False).items():
             held = array.on(mesh).sharding.shard_shape(array.shape)
             used = [array.shape[i] if axis == "width" else held[i] for i, axis in enumerate(array.axes)]

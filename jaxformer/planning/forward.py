@@ -35,13 +35,13 @@ class Matmul(NamedTuple):
         return "experts" in self.axes
 
 
-def forward_pass(programs: CompiledSteps) -> tuple[list[Matmul], list[AttentionCall]]:
+def forward_pass(compiled: CompiledSteps) -> tuple[list[Matmul], list[AttentionCall]]:
     """Layers are unrolled here, so that each matmul's scope is the path of its weight."""
-    model = dataclasses.replace(programs.static.model, scan_layers=False, remat="none")
-    forward = partial(eval_step, dataclasses.replace(programs.static, model=model))
-    with programs.tracing(), choosing_only() as calls:
-        traced = jax.make_jaxpr(forward)(programs.abstract_state.params, *programs.abstract_inputs)
-    axes = {path.rpartition("/")[0]: x.axes for path, x in programs.layout.plain.items() if path.endswith("/kernel")}
+    model = dataclasses.replace(compiled.static.model, scan_layers=False, remat="none")
+    forward = partial(eval_step, dataclasses.replace(compiled.static, model=model))
+    with compiled.tracing(), choosing_only() as calls:
+        traced = jax.make_jaxpr(forward)(compiled.abstract_state.params, *compiled.abstract_inputs)
+    axes = {path.rpartition("/")[0]: x.axes for path, x in compiled.layout.plain.items() if path.endswith("/kernel")}
     return list(_matmuls(traced.jaxpr, "", 1, axes)), calls
 
 

@@ -65,8 +65,8 @@ def _check_divides(fields: Mapping[str, Any], topology: Topology) -> None:
 
 
 def _describe(usage: StepUsage, opened: OpenedModels) -> dict[str, Any]:
-    config, topology, programs = usage.config, usage.topology, usage.programs
-    model, lengths = programs.static.model, config.objective.name.lengths(config)
+    config, topology, compiled = usage.config, usage.topology, usage.compiled
+    model, lengths = compiled.static.model, config.objective.name.lengths(config)
     bounds = timing.bounds(usage)
     collectives: dict[str, dict[str, int]] = {}
     for each in sorted(usage.collectives):
@@ -79,9 +79,9 @@ def _describe(usage: StepUsage, opened: OpenedModels) -> dict[str, Any]:
         "devices": usage.devices,
         "mesh": usage.sizes,
         "estimated": list(usage.estimated),
-        "parameters": programs.layout.count(),
-        "trainable_parameters": programs.layout.count(trained_only=True),
-        "active_parameters": _active_parameters(programs),
+        "parameters": compiled.layout.count(),
+        "trainable_parameters": compiled.layout.count(trained_only=True),
+        "active_parameters": _active_parameters(compiled),
         "dtype": model.dtype,
         "attention_backends": usage.backends,
         "memory": usage.memory._asdict(),
@@ -90,7 +90,7 @@ def _describe(usage: StepUsage, opened: OpenedModels) -> dict[str, Any]:
         "bytes_over": max(usage.size - topology.bytes_available, 0),
         "fits": usage.fits,
         "tokens_per_step": config.train.batch_size * lengths.tokens,
-        "flops_per_step": total(flops_of(programs)),
+        "flops_per_step": total(flops_of(compiled)),
         "executed_flops_per_step": usage.flops * usage.devices,
         "collectives": collectives,
         "bounds": bounds,
@@ -99,16 +99,16 @@ def _describe(usage: StepUsage, opened: OpenedModels) -> dict[str, Any]:
     }
 
 
-def _active_parameters(programs: CompiledSteps) -> int:
+def _active_parameters(compiled: CompiledSteps) -> int:
     """The parameters that one token uses: all but those of the experts that it is not routed to."""
-    params, idle = programs.layout.plain | programs.layout.added, 0
-    for index, layer in enumerate(programs.static.model.layers):
+    params, idle = compiled.layout.plain | compiled.layout.added, 0
+    for index, layer in enumerate(compiled.static.model.layers):
         if layer.num_experts > 1:
             experts = sum(
                 math.prod(x.shape) for path, x in params.items() if matches(path, [f"layer_{index}/*/experts"])
             )
             idle += experts // layer.num_experts * (layer.num_experts - layer.experts_per_token)
-    return programs.layout.count() - idle
+    return compiled.layout.count() - idle
 
 
 def _notes(usage: StepUsage) -> Iterator[str]:

@@ -16,11 +16,11 @@ LATENCY = 20e-6  # About the seconds that a collective takes however small it is
 def bounds(usage: StepUsage) -> dict[str, float]:
     """Each resource alone at its peak rate. They may overlap, so only the largest bounds the step."""
     config, topology, devices = usage.config, usage.topology, usage.devices
-    chip, layout, memory = topology.chip, usage.programs.layout, usage.memory
+    chip, layout, memory = topology.chip, usage.compiled.layout, usage.memory
     written = 4 * layout.count(trained_only=True) / (devices / usage.sizes["data"]) + memory.optimizer
     # Kernels skip what short documents cannot see, so attention's own work may not be counted on.
     is_packed = config.objective.name.isolates(config)
-    needed = total(part for part in flops_of(usage.programs) if not (is_packed and PAIRS in part.scope))
+    needed = total(part for part in flops_of(usage.compiled) if not (is_packed and PAIRS in part.scope))
     links = chip.interconnect + GPU_NETWORK * (not topology.is_tpu and devices > GPUS_PER_HOST)
     # NVIDIA's switches can add, and then an all-reduce is received only once.
     received = sum(

@@ -46,7 +46,7 @@ class StepUsage(NamedTuple):
     config: Config
     topology: Topology
     sizes: Sizes
-    programs: CompiledSteps
+    compiled: CompiledSteps
     backends: list[str]
     memory: DeviceMemory
     fits: bool
@@ -72,12 +72,12 @@ def searched_fields(config: Config) -> dict[str, Any]:
     return mesh | {"model.remat": config.model.remat, "train.microbatches": config.train.microbatches}
 
 
-def given_memory(programs: CompiledSteps, mesh: Any) -> DeviceMemory:
+def given_memory(compiled: CompiledSteps, mesh: Any) -> DeviceMemory:
     """The memory of a step's arguments on a mesh, which needs no compiler. The weights include a teacher's."""
-    state, (features, _) = programs.abstract_state, programs.abstract_inputs
-    placed = state_shardings(state, programs.layout, mesh)
+    state, (features, _) = compiled.abstract_state, compiled.abstract_inputs
+    placed = state_shardings(state, compiled.layout, mesh)
     weights = _bytes_on_device(state.params, placed.params)
-    frozen = programs.frozen_model_weights(mesh)
+    frozen = compiled.frozen_model_weights(mesh)
     frozen_bytes = _bytes_on_device(frozen, jax.tree.map(lambda x: x.sharding, frozen))
     batch = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(features))
     parts = math.prod(mesh.shape[axis] for axis in BATCH_AXES)

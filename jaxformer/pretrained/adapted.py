@@ -53,7 +53,7 @@ class Adapted:
     name: str
     trained: Weights
     open_base: Callable[[], Pretrained]
-    borrowed: frozenset[str]  # The paths that are read from the base.
+    base_paths: frozenset[str]  # The paths that are read from the base.
     sha256: str | None  # Of the borrowed ones. PEFT records none.
     quantization: Quantization
     constants: Mapping[str, float]
@@ -70,16 +70,17 @@ class Adapted:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        of_base = self._weights.shapes if self.borrowed else {}
-        if lacking := self.borrowed - of_base.keys():
+        of_base = self._weights.shapes if self.base_paths else {}
+        if lacking := self.base_paths - of_base.keys():
             raise UserError(
                 f"{self.name} is an adapter for another base: {self.base.spec} has no {min(lacking)}. {REMEDY}"
             )
-        shapes = {path: of_base[path] for path in self.borrowed}
+        shapes = {path: of_base[path] for path in self.base_paths}
         for path, shape in self.trained.shapes.items():
             module, _, name = path.rpartition("/")
             if name == "codes":
-                shapes[f"{module}/kernel"] = (*shape[:-2], shape[-2] * (1 + (self.quantization == "nf4")), shape[-1])
+                per_byte = 2 if self.quantization == "nf4" else 1
+                shapes[f"{module}/kernel"] = (*shape[:-2], shape[-2] * per_byte, shape[-1])
             elif name != "scales" and not name.startswith("lora_"):
                 shapes[path] = shape
         for path, (*_, inputs, rank) in ((p, x) for p, x in self.trained.shapes.items() if p.endswith("/lora_a")):
@@ -90,21 +91,21 @@ class Adapted:
 
     def identity(self, cache: Path) -> dict[str, str]:
         return self.trained.identity(cache) | {
-            "base": self.sha256 or digest(self.borrowed and self._weights.identity(cache))
+            "base": self.sha256 or digest(self.base_paths and self._weights.identity(cache))
         }
 
     def address(self) -> str:
         return self.trained.address()
 
-    def variables(self, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> Values:
+    def variables(self, shapes: Arrays, kind: Quantization, cache: Path | None = None) -> Values:
         """`kind` may quantise a model that was trained without. An update stays apart, so no rounding erases it."""
-        values = self._unchecked(wanted, kind, cache)
+        values = self._unchecked(shapes, kind, cache)
         self._check()
         return values
 
-    def read(self, wanted: Arrays) -> Values:
+    def read(self, shapes: Arrays) -> Values:
         merged = {}
-        for group in by_layer(wanted):
+        for group in by_layer(shapes):
             values = self._unchecked(group, self.quantization, None)
             for path, like in group.items():
                 parts = Projection.of(values, path.removesuffix("kernel")) if path.endswith("/kernel") else None
@@ -118,22 +119,22 @@ class Adapted:
         assert self.base.weights
         return self.base.weights
 
-    def _unchecked(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
-        everywhere, saved = sharding(next(iter(wanted.values())).sharding.mesh), Arrays()
-        for path, like in wanted.items():
-            saved |= {} if path in self.borrowed else stored_like(path, like, self.quantization)
+    def _unchecked(self, shapes: Arrays, kind: Quantization, cache: Path | None) -> Values:
+        everywhere, saved = sharding(next(iter(shapes.values())).sharding.mesh), Arrays()
+        for path, like in shapes.items():
+            saved |= {} if path in self.base_paths else stored_like(path, like, self.quantization)
         for path, shape in self.trained.shapes.items():
-            if path.rpartition("/")[2].startswith("lora_") and _matrix_of(path, wanted) in wanted:
+            if path.rpartition("/")[2].startswith("lora_") and _matrix_of(path, shapes) in shapes:
                 saved[path] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere)
         values: Values = {}
         for path, array in self.trained.read(saved).items():
             values |= stored(path, array, saved[path], kind)
-        constants = {path: np.float32(x) for path, x in self.constants.items() if _matrix_of(path, wanted) in wanted}
-        of_base = self._read_base({path: like for path, like in wanted.items() if path in self.borrowed}, kind, cache)
+        constants = {path: np.float32(x) for path, x in self.constants.items() if _matrix_of(path, shapes) in shapes}
+        of_base = self._read_base({path: like for path, like in shapes.items() if path in self.base_paths}, kind, cache)
         return merge_bare_updates(values | spanning.from_each_host(constants, everywhere) | of_base)
 
-    def _read_base(self, wanted: Arrays, kind: Quantization, cache: Path | None) -> Values:
-        frozen = read_frozen(self._weights, wanted, kind, cache) if wanted else {}
+    def _read_base(self, shapes: Arrays, kind: Quantization, cache: Path | None) -> Values:
+        frozen = read_frozen(self._weights, shapes, kind, cache) if shapes else {}
         self._hashed.update({path: dataclasses.replace(each, arrays={}) for path, each in frozen.items()})
         return arrays_of(frozen)
 
@@ -141,7 +142,7 @@ class Adapted:
         """Refuses a base whose weights are not those that the run was trained on."""
         if not self.sha256:
             return
-        rest, here = self.borrowed - self._hashed.keys(), sharding(one_device())
+        rest, here = self.base_paths - self._hashed.keys(), sharding(one_device())
         for group in by_layer({p: jax.ShapeDtypeStruct(self.shapes[p], jnp.float32, sharding=here) for p in rest}):
             self._read_base(group, "none", None)
         if hash_of(self._hashed) != self.sha256:

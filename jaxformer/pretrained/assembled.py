@@ -39,10 +39,10 @@ class Joined:
         }
         return of_image | (self.text.shapes if self.text else {})
 
-    def read(self, wanted: Arrays) -> dict[str, jax.Array]:
+    def read(self, shapes: Arrays) -> dict[str, jax.Array]:
         arrays: dict[str, jax.Array] = {}
         for part, is_image in ((self.image, True), (self.text, False)):
-            if part and (of_part := {path: x for path, x in wanted.items() if path.startswith(OF_IMAGES) == is_image}):
+            if part and (of_part := {path: x for path, x in shapes.items() if path.startswith(OF_IMAGES) == is_image}):
                 arrays |= part.read(of_part)
         return arrays
 

@@ -57,7 +57,7 @@ def export(
 
 def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out: PathLike) -> dict[str, Any]:
     weights = source.weights
-    if not (isinstance(weights, Adapted) and weights.constants and weights.borrowed):
+    if not (isinstance(weights, Adapted) and weights.constants and weights.base_paths):
         raise UserError(
             f"{source.spec} has no low-rank update of a pretrained model. --adapter is for adapt.method=lora or qlora."
         )
@@ -73,7 +73,7 @@ def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out
         logger.warning(
             "PEFT cannot open this adapter's base. Export %s too, and load the adapter onto that.", base.spec
         )
-    trained, template = sorted(arrays.keys() - weights.borrowed), source.fields.get("tokenizer.chat_template")
+    trained, template = sorted(arrays.keys() - weights.base_paths), source.fields.get("tokenizer.chat_template")
     return peft.write(
         config, values, trained, base.weights.address(), source.model_type, notes, template, storage.path(out)
     )

@@ -33,17 +33,17 @@ _in_use = weakref.WeakValueDictionary[Any, Frozen]()
 _kept: list[list[Frozen]] = []
 
 
-def read_frozen(weights: Weights, wanted: Arrays, kind: Quantization, cache: Path | None = None) -> dict[str, Frozen]:
+def read_frozen(weights: Weights, shapes: Arrays, kind: Quantization, cache: Path | None = None) -> dict[str, Frozen]:
     """Given the `cache` that identifies the weights, arrays are shared with other readers, so none may be donated."""
     identity = digest(weights.identity(cache)) if cache else object()
-    keys = {path: (identity, path, _kind_for(x, kind), x.sharding) for path, x in wanted.items()}
+    keys = {path: (identity, path, _kind_for(x, kind), x.sharding) for path, x in shapes.items()}
     found = {path: known for path, key in keys.items() if (known := _in_use.get(key))}
     if cache:  # Hosts collect garbage at different times, and all must read and hash the same arrays.
         common = set.intersection(*map(set, hosts.gather(sorted(found), "sharing frozen weights")))
         found = {path: known for path, known in found.items() if path in common}
-    for group in by_layer({path: x for path, x in wanted.items() if path not in found}):
+    for group in by_layer({path: x for path, x in shapes.items() if path not in found}):
         for path, array in weights.read(group).items():
-            found[path] = _in_use[keys[path]] = Frozen(stored(path, array, wanted[path], kind), sha256(array))
+            found[path] = _in_use[keys[path]] = Frozen(stored(path, array, shapes[path], kind), sha256(array))
     return found
 
 
@@ -51,9 +51,9 @@ def arrays_of(frozen: Mapping[str, Frozen]) -> Values:
     return {path: array for each in frozen.values() for path, array in each.arrays.items()}
 
 
-def by_layer(wanted: Arrays) -> Iterator[Arrays]:
-    for _, group in itertools.groupby(sorted(wanted), lambda path: path.split("/")[:2]):
-        yield {path: wanted[path] for path in group}
+def by_layer(shapes: Arrays) -> Iterator[Arrays]:
+    for _, group in itertools.groupby(sorted(shapes), lambda path: path.split("/")[:2]):
+        yield {path: shapes[path] for path in group}
 
 
 def stored_like(path: str, like: Any, kind: Quantization) -> Arrays:

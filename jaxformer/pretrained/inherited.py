@@ -17,7 +17,7 @@ def inherited_fields() -> dict[str, Field]:
 
 
 def architecture_fields() -> dict[str, Field]:
-    """Those that describe one particular model, and so make no sense for another."""
+    """The config fields that describe one particular model, and so make no sense for another."""
     return {
         path: field
         for path, field in inherited_fields().items()

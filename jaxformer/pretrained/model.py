@@ -30,8 +30,8 @@ class Pretrained:
     dtype: str = "float32"  # What it is loaded in. "auto" only if it was made in bfloat16, so no precision is lost.
     not_chosen: tuple[str, ...] = ()  # The fields that "auto" filled in. A run that starts from it settles them anew.
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self.weights.read(wanted) if self.weights else {}
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self.weights.read(shapes) if self.weights else {}
 
     def has_head(self, head: Head, labels: tuple[str, ...]) -> bool:
         return (self.head, self.labels) == (head, labels)

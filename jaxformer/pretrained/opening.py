@@ -75,7 +75,7 @@ def open_model(spec: str, base: str | None = None) -> Pretrained:
         model = _open(spec, base)
     finally:
         _opening.pop()
-    if base and not (isinstance(model.weights, Adapted) and model.weights.borrowed):
+    if base and not (isinstance(model.weights, Adapted) and model.weights.base_paths):
         raise UserError(f"model.pretrained has no effect on {spec}, which holds all its weights itself.")
     return model
 
@@ -128,7 +128,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
     offered = base.offers(file.head, file.labels).keys()
-    borrowed = frozenset(offered & param_infos(file.model).keys() - file.shapes.keys())
+    base_paths = frozenset(offered & param_infos(file.model).keys() - file.shapes.keys())
     return dataclasses.replace(
         base,
         spec=spec,
@@ -136,7 +136,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
         has_update=True,
         head=file.head,
         labels=file.labels,
-        weights=Adapted(spec, file, lambda: base, borrowed, notes.get("sha256"), file.quantization, file.constants),
+        weights=Adapted(spec, file, lambda: base, base_paths, notes.get("sha256"), file.quantization, file.constants),
         usage=Usage.stored(notes["usage"]) if "usage" in notes else base.usage,
     )
 

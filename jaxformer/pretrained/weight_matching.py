@@ -46,10 +46,10 @@ def to_read(
         return {}
     stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
     may_be_new = () if new is None else (*new, *base.lacks)
-    wanted = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, may_be_new)}
+    shapes = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, may_be_new)}
     same_head = base.has_head(model.head, model.labels)
     problems, fresh = [], []
-    for path, shape in wanted.items():
+    for path, shape in shapes.items():
         if path not in offered and heads.is_head(path) and new_head and not same_head:
             fresh.append(path.partition("/")[0])
         elif path not in offered:
@@ -67,7 +67,7 @@ def to_read(
     for before, after in pairs:
         if before.head_size != after.head_size:  # The matrices may keep their shapes, and mean something else.
             problems.append(f"its attention heads have {before.head_size} features, not {after.head_size}")
-    spare = [path for path in stored if path not in wanted and not _may_be_dropped(path, model, same_head)]
+    spare = [path for path in stored if path not in shapes and not _may_be_dropped(path, model, same_head)]
     if problems := problems + [f"its {path} would have no place" for path in spare]:
         raise UserError(f"The weights of {base.spec} do not fit: {_some(problems)}. {_cause(base, model)}")
     if fresh:
@@ -77,12 +77,12 @@ def to_read(
             else "has another head"
         )
         warn_once(logger, f"{base.spec} {why}, so these start at random: {_some(fresh)}.")
-    if unused := [found[0] for path in stored if path not in wanted and (found := re.match(r"\w+/layer_\d+", path))]:
+    if unused := [found[0] for path in stored if path not in shapes and (found := re.match(r"\w+/layer_\d+", path))]:
         warn_once(logger, f"Not used from {base.spec}: {_some(unused)}.")
-    return {path: _as_wanted(infos[path], offered[path], mesh) for path in wanted if path in offered}
+    return {path: _abstract_array(infos[path], offered[path], mesh) for path in shapes if path in offered}
 
 
-def _as_wanted(info: ParamInfo, shape: tuple[int, ...], mesh: Mesh) -> jax.ShapeDtypeStruct:
+def _abstract_array(info: ParamInfo, shape: tuple[int, ...], mesh: Mesh) -> jax.ShapeDtypeStruct:
     array = dataclasses.replace(info, shape=shape).on(mesh)
     return Quantizable(shape, array.dtype, sharding=array.sharding) if info.is_quantizable else array
 
@@ -95,11 +95,11 @@ def grown(path: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.concatenate([array, array.mean(axis, keepdims=True).repeat(shape[axis] - array.shape[axis], axis)], axis)
 
 
-def _grows(path: str, stored: tuple[int, ...], wanted: tuple[int, ...], allowed: bool) -> bool:
+def _grows(path: str, stored: tuple[int, ...], needed: tuple[int, ...], allowed: bool) -> bool:
     axis = VOCABULARY_AXIS.get(path) if allowed else None
-    same_rank = len(stored) == len(wanted)
+    same_rank = len(stored) == len(needed)
     return same_rank and all(
-        a <= b if i == axis else a == b for i, (a, b) in enumerate(zip(stored, wanted, strict=True))
+        a <= b if i == axis else a == b for i, (a, b) in enumerate(zip(stored, needed, strict=True))
     )
 
 

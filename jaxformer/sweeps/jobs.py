@@ -55,7 +55,7 @@ def _record_pause(trainer: Trainer, state: TrainState, result: RunResult, folder
     """The held-out metrics that a round of halving ranks by. The run's log stays as an unbroken run's."""
     step, metrics = int(state.step), result.metrics
     if metrics["eval/loss"] is None or not trainer.config.evaluates_at(step):
-        with keeping_choices(trainer.manifest.devices["kind"], trainer.programs.attention_choices):
+        with keeping_choices(trainer.manifest.devices["kind"], trainer.compiled.attention_choices):
             metrics = trainer.evaluate(state)
     hosts.run_on_main(folder.add_pause, step, {name: x for name, x in metrics.items() if name.startswith("eval/")})
 

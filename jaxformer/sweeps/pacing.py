@@ -96,7 +96,7 @@ def fastest(config: Config, trials: int, may_stack: bool, set_up: SetUp, name: s
     options = [spread] if spread.devices_each else []
     single = copies_for(config, jax.device_count()) if narrow and _on_accelerator() else None
     if alone < FILLS_DEVICE and (mesh := checked_mesh(with_copies(config, single))).size == 1:
-        needed = measured("on one device", lambda: set_up(with_copies(config, single)).programs.step_bytes)
+        needed = measured("on one device", lambda: set_up(with_copies(config, single)).compiled.step_bytes)
         most = min(trials, MOST_AT_ONCE, memory_of(mesh.devices.flat[0]) // (3 * needed)) if needed else 1
         if not _on_accelerator():  # There a stack gains less than lanes do.
             # One more than the cores, since a lane that is setting up or saving leaves its core idle.
@@ -126,7 +126,7 @@ def _seconds(config: Config, pace: Pace, steps: int, set_up: SetUp) -> float:
 
     def prepare(lane: int) -> None:
         trainer, stepper = shared or set_up(config), StackedStepper(Seat(stack, lane)) if pace.stacked else Stepper()
-        stepper.start(trainer.programs, trainer.hyperparams, trainer.init())
+        stepper.start(trainer.compiled, trainer.hyperparams, trainer.init())
         ready[lane] = stepper, trainer.placed_batch(0)
 
     def take(count: int, lane: int) -> None:

@@ -117,7 +117,7 @@ class RunStack:
 
     def _start(self, features: tuple[Features, ...]) -> None:
         first = min(self._asked)
-        programs, hyperparams, states = zip(
+        compiled, hyperparams, states = zip(
             *(self.seated[s if s in self._asked else first] for s in range(self.size)), strict=True
         )
         per_run = [{name: x for name, x in each.items() if name not in _SHARED} for each in hyperparams]
@@ -125,12 +125,10 @@ class RunStack:
             _stacked(states),
             (_stacked(per_run), {name: hyperparams[0][name] for name in _SHARED}),
         )
-        compiled = _compiled(programs[0], self.size)
-        if not compiled:
-            compiled.append(
-                _compile(programs[0], (state, features, *self._hyperparams, np.zeros(self.size, np.float32)))
-            )
-        self._step, self._state = compiled[0], state
+        cached = _stacked_steps(compiled[0], self.size)
+        if not cached:
+            cached.append(_compile(compiled[0], (state, features, *self._hyperparams, np.zeros(self.size, np.float32))))
+        self._step, self._state = cached[0], state
         for array in jax.tree.leaves([self.seated[slot][2] for slot in self._asked]):
             array.delete()
 
@@ -164,8 +162,8 @@ class StackedStepper(LaneStepper):
     def state(self) -> TrainState:
         return self._stack.state_of(self._slot)
 
-    def start(self, programs: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
-        self._stack.seated[self._slot] = programs, hyperparams, state
+    def start(self, compiled: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
+        self._stack.seated[self._slot] = compiled, hyperparams, state
 
     def step(self, features: Features, lr: float) -> jax.Array:
         values = self._stack.step(self._slot, features, lr)
@@ -248,20 +246,20 @@ def _one_of(state: TrainState, slot: Any) -> TrainState:
 
 
 @lru_cache(8)
-def _compiled(programs: CompiledSteps, size: int) -> list[Any]:
+def _stacked_steps(compiled: CompiledSteps, size: int) -> list[Any]:
     return []
 
 
-def _compile(programs: CompiledSteps, arguments: tuple[Any, ...]) -> Any:
+def _compile(compiled: CompiledSteps, arguments: tuple[Any, ...]) -> Any:
     def stacked_step(
         state: TrainState, features: Any, per_run: Hyperparams, shared: Hyperparams, rates: Any
     ) -> tuple[TrainState, Any]:
         step = jax.vmap(
-            lambda state, features, hyperparams, lr: programs.packed_step(state, features, hyperparams | shared, lr)
+            lambda state, features, hyperparams, lr: compiled.packed_step(state, features, hyperparams | shared, lr)
         )
         state, metrics = step(state, _stacked(features), per_run, rates)
         return state, list(metrics)
 
     CompiledSteps.compilations += 1
-    with programs.tracing():
-        return programs.compile(jax.jit(stacked_step, donate_argnums=0).trace(*arguments))
+    with compiled.tracing():
+        return compiled.compile(jax.jit(stacked_step, donate_argnums=0).trace(*arguments))

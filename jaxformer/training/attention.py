@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 Ranker = Callable[[Mapping[str, AttentionRequest], Any], Rankings]
 
 
-def settled_programs(
+def with_settled_attention(
     trace: Callable[[tuple[tuple[str, Choice], ...]], CompiledSteps],
     mesh: Mesh,
     recorded: Mapping[str, Any] | None,
@@ -38,8 +38,8 @@ def settled_programs(
     device = mesh.local_devices[0]
     if hosts.count() > 1:
         results.share(device.device_kind)
-    programs = trace(tuple(earlier.items()))
-    requests, target = programs.attention_requests, Target.of(device)
+    compiled = trace(tuple(earlier.items()))
+    requests, target = compiled.attention_requests, Target.of(device)
     undecided = {kind: request for kind, request in requests.items() if kind not in earlier}
     ranked = hosts.run_on_main(rank or first_use.rankings, undecided, device)
     known = results.share(target.kind)
@@ -47,7 +47,7 @@ def settled_programs(
         target.kind, known | {kind: RaceResult(tuple(map(Choice.parsed, x))) for kind, x in ranked.items()}
     ):
         choices = {kind: choose(x.call, x.backend, target, x.ring, earlier.get(kind)) for kind, x in requests.items()}
-        programs = programs if choices == programs.attention_choices else trace(tuple(choices.items()))
+        compiled = compiled if choices == compiled.attention_choices else trace(tuple(choices.items()))
     for kind, choice in choices.items():
         if choice.backend in known.get(kind, RaceResult()).wrong:
             warn_once(
@@ -55,7 +55,7 @@ def settled_programs(
                 f"This run takes the {choice.backend} attention backend for {kind}, where a check has found it wrong."
                 " Start again in another --workdir, with model.attention_backend=auto.",
             )
-    return programs
+    return compiled
 
 
 def keeping_choices(device_kind: str, choices: Mapping[str, Choice]) -> contextlib.AbstractContextManager[None]:

@@ -67,7 +67,7 @@ class Step:
 
     def finish(self, callbacks: Sequence["Callback"]) -> "Step":
         """Waits for the devices, reads the step's metrics, and shows them to the callbacks."""
-        measured = dict(zip(self.trainer.programs.metric_names, self.stepper.fetch(self.values), strict=True))
+        measured = dict(zip(self.trainer.compiled.metric_names, self.stepper.fetch(self.values), strict=True))
         if measured.pop("diverged"):
             loss, max_loss = measured["train/loss"], self.trainer.config.train.max_loss
             beyond = f" (train.max_loss is {max_loss:g})" if loss > (max_loss or math.inf) else ""

@@ -25,10 +25,10 @@ from jaxformer.training.start import initial_params
 from jaxformer.training.static_config import Hyperparams, StaticConfig
 from jaxformer.training.step import TrainState, eval_step, initial_state, train_step
 
-Shapes = tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]  # A tree of shapes, in a form that can be hashed.
+HashableShapes = tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]  # A tree of shapes, in a form that can be hashed.
 
 
-def shapes_of(tree: Tree) -> Shapes:
+def shapes_of(tree: Tree) -> HashableShapes:
     leaves, layout = jax.tree.flatten(tree)
     return layout, tuple(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves)
 
@@ -42,16 +42,16 @@ class CompiledSteps:
         self,
         static: StaticConfig,
         mesh: Mesh,
-        features: Shapes,
-        hyperparams: Shapes,
+        features: HashableShapes,
+        hyperparams: HashableShapes,
         choices: tuple[tuple[str, Choice], ...] = (),
     ) -> None:
         static = static.on(target_of(mesh))
         self.static, self.mesh = static, mesh
         self.replicated, self.by_rows = sharding(mesh), sharding(mesh, "batch")
         self._features, self._hyperparams = jax.tree.unflatten(*features), jax.tree.unflatten(*hyperparams)
-        self._evaluators: dict[Shapes, Callable[..., dict[str, Term]]] = {}
-        self._initialisers: dict[Shapes, Callable[..., TrainState]] = {}
+        self._evaluators: dict[HashableShapes, Callable[..., dict[str, Term]]] = {}
+        self._initialisers: dict[HashableShapes, Callable[..., TrainState]] = {}
         self.layout = layout = static.layout
         trained = dict.fromkeys(layout.trained, 0)
         check_patterns(static.no_decay, dict.fromkeys(layout.infos, 0), "optim.no_decay")

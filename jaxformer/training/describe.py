@@ -66,16 +66,16 @@ def assert_same_inputs(described: Manifest) -> None:
     hosts.assert_same_on_hosts(flatten({section: getattr(described, section) for section in sections}))
 
 
-def with_traced_step(described: Manifest, config: Config, programs: CompiledSteps) -> Manifest:
-    layout, lengths = programs.layout, config.objective.name.lengths(config)
+def with_traced_step(described: Manifest, config: Config, compiled: CompiledSteps) -> Manifest:
+    layout, lengths = compiled.layout, config.objective.name.lengths(config)
     return dataclasses.replace(
         described,
-        attention_backends=programs.attention_backends,
-        attention_choices=programs.attention_choices,
+        attention_backends=compiled.attention_backends,
+        attention_choices=compiled.attention_choices,
         parameters=layout.count(),
         trainable_parameters=layout.count(trained_only=True),
         tokens_per_step=config.train.batch_size * lengths.tokens,
-        flops_per_step=total(flops_of(programs)),
+        flops_per_step=total(flops_of(compiled)),
     )
 
 
@@ -107,13 +107,13 @@ def _task(config: Config) -> dict[str, Any]:
 
 
 def _leaks(config: Config, opened: OpenedModels, corpus: Corpus) -> list[str]:
-    models, ours = [*filter(None, [opened.base]), *opened.frozen.values()], corpus.hashes
+    models, hashes = [*filter(None, [opened.base]), *opened.frozen.values()], corpus.hashes
     return [
         f"{model.spec} trained on documents that are held out here. Keep its data.holdout and data.split_seed."
         for model in models
         if not config.data.eval
-        and model.hashes.get("train_text") == ours["train_text"]
-        and model.hashes["eval_data"] != ours["eval_data"]
+        and model.hashes.get("train_text") == hashes["train_text"]
+        and model.hashes["eval_data"] != hashes["eval_data"]
     ]
 
 

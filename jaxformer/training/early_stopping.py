@@ -26,7 +26,7 @@ def check_metric(config: Config, names: Callable[[], list[str]]) -> None:
 
 
 class EarlyStopping:
-    """It is a function of the log, so a resumed run decides as an unbroken one."""
+    """Early stopping depends only on the metrics log, so a resumed run decides as an unbroken one."""
 
     def __init__(self, config: Config, logged: Iterable[Metrics]) -> None:
         self._settings, self._sign = config.eval, 1 if higher_is_better(config, config.eval.metric) else -1
@@ -58,5 +58,5 @@ class EarlyStopping:
 
     @property
     def metrics(self) -> Metrics:
-        """Of that step."""
+        """That step's metrics."""
         return {name: value for name, value in self._best.items() if name != "step"} if self.step else {}

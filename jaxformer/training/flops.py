@@ -25,8 +25,8 @@ def step_flops(static: StaticConfig, features: Features, hyperparams: Hyperparam
     return _traced(static.on(target()), tree, shapes)
 
 
-def flops_of(programs: CompiledSteps) -> tuple[Flops, ...]:
-    return step_flops(programs.static, *programs.abstract_inputs)
+def flops_of(compiled: CompiledSteps) -> tuple[Flops, ...]:
+    return step_flops(compiled.static, *compiled.abstract_inputs)
 
 
 @lru_cache(64)

@@ -11,42 +11,42 @@ from jaxformer.tokenization.tokenizer import PROBE, Tokenizer
 
 
 def other_model(name: str, other: Pretrained, task: Task, is_base: bool) -> ModelConfig:
-    ours, said = task.model, f"The {name} {other.spec}"
+    trained, subject = task.model, f"The {name} {other.spec}"
     shared = (*Precision._fields, "attention_backend", "scan_layers")
-    execution = {f"model.{field}": getattr(ours, field) for field in shared}
+    execution = {f"model.{field}": getattr(trained, field) for field in shared}
     # The trained model's own base is read as that reads it, so the two start equal and share their arrays.
-    same = {"model.quantization": ours.quantization} if is_base else {}
-    model = model_of(other, ours.head, execution | same)
-    if ours.head != "embedding" and not other.has_head(ours.head, ours.labels):
+    same = {"model.quantization": trained.quantization} if is_base else {}
+    model = model_of(other, trained.head, execution | same)
+    if trained.head != "embedding" and not other.has_head(trained.head, trained.labels):
         raise UserError(
-            f"{said} has a {other.head} head{_with(other.labels)}, and this task has a {ours.head} head"
-            f"{_with(ours.labels)}. Fine-tune it on the task first, or set model.labels to its labels."
+            f"{subject} has a {other.head} head{_with(other.labels)}, and this task has a {trained.head} head"
+            f"{_with(trained.labels)}. Fine-tune it on the task first, or set model.labels to its labels."
         )
-    if ours.head == "vocabulary" and _layout(model) != _layout(ours):
-        families = f"model.family={model.family.option_name}, not {ours.family.option_name}"
-        raise UserError(f"{said} has {families}, so it reads a row in another way.")
-    theirs = tokenizer_of(other)
-    if (model.vocab_size or 0) < task.tokenizer.vocab_size or (theirs and not _same_ids(theirs, task.tokenizer)):
+    if trained.head == "vocabulary" and _layout(model) != _layout(trained):
+        families = f"model.family={model.family.option_name}, not {trained.family.option_name}"
+        raise UserError(f"{subject} has {families}, so it reads a row in another way.")
+    tokenizer = tokenizer_of(other)
+    if (model.vocab_size or 0) < task.tokenizer.vocab_size or (tokenizer and not _same_ids(tokenizer, task.tokenizer)):
         raise UserError(
-            f"{said} has another tokenizer or lacks this one's special tokens, so ids mean other things to it."
+            f"{subject} has another tokenizer or lacks this one's special tokens, so ids mean other things to it."
         )
     return model
 
 
 def _with(labels: tuple[str, ...]) -> str:
-    return f" with the labels {', '.join(labels[:10])}" * bool(labels)
+    return f" with the labels {', '.join(labels[:10])}" if labels else ""
 
 
 def _layout(model: ModelConfig) -> tuple[bool, ...]:
     return model.family.causal, model.family.has_source, model.family.has_prefix
 
 
-def _same_ids(theirs: Tokenizer, ours: Tokenizer) -> bool:
-    if theirs is ours:
+def _same_ids(other: Tokenizer, tokenizer: Tokenizer) -> bool:
+    if other is tokenizer:
         return True
-    ids = range(ours.vocab_size)
+    ids = range(tokenizer.vocab_size)
     return (
-        theirs.vocab_size >= ours.vocab_size
-        and theirs.encode(PROBE).tolist() == ours.encode(PROBE).tolist()
-        and theirs.pieces(ids) == ours.pieces(ids)
+        other.vocab_size >= tokenizer.vocab_size
+        and other.encode(PROBE).tolist() == tokenizer.encode(PROBE).tolist()
+        and other.pieces(ids) == tokenizer.pieces(ids)
     )

@@ -55,14 +55,14 @@ class UserCallbacks(Callback):
     """Runs the callbacks of train.callbacks as one, and checks what they leave behind."""
 
     def __init__(self, trainer: Any, state: TrainState) -> None:
-        self._callbacks, self._programs, self._extra = trainer.callbacks, trainer.programs, shapes_of_extra(state.extra)
+        self._callbacks, self._compiled, self._extra = trainer.callbacks, trainer.compiled, shapes_of_extra(state.extra)
         self._edits: EditWatch = trainer.edits
 
     def before_step(self, step: Step) -> None:
         self._edits.check(step.state)
         for callback in self._callbacks:
             callback.before_step(step)
-        step.batch = _checked_batch(step.batch, self._programs)
+        step.batch = _checked_batch(step.batch, self._compiled)
         self._check_state(step, step.number - 1)
 
     def after_step(self, step: Step) -> None:
@@ -105,7 +105,7 @@ def with_first_extra(trainer: Any, state: TrainState) -> TrainState:
     def placed(path: str, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             on_mesh = isinstance(leaf.sharding, NamedSharding)
-            return leaf if on_mesh else spanning.from_each_host(leaf, trainer.programs.replicated)
+            return leaf if on_mesh else spanning.from_each_host(leaf, trainer.compiled.replicated)
         if isinstance(leaf, jax.Array) or np.asarray(leaf).dtype.kind not in "biuf" or not np.size(leaf):
             raise UserError(
                 f"A callback keeps {path}, which no checkpoint can hold. Keep numbers and arrays that are not empty."
@@ -141,30 +141,30 @@ def _with_checked_extra(state: TrainState, like: Tree) -> TrainState:
         )
     donated = {id(leaf) for leaf in jax.tree.leaves(state._replace(extra=None))}
 
-    def checked(path: str, leaf: Any, wanted: Any) -> Any:
+    def checked(path: str, leaf: Any, expected: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        _check_array(f"The callbacks' {path}", leaf, wanted, "init returned")
-        if not isinstance(wanted, jax.ShapeDtypeStruct):
-            return spanning.whole(leaf).astype(wanted.dtype, copy=False)
+        _check_array(f"The callbacks' {path}", leaf, expected, "init returned")
+        if not isinstance(expected, jax.ShapeDtypeStruct):
+            return spanning.whole(leaf).astype(expected.dtype, copy=False)
         # The next step consumes the weights, and with them any that a callback has kept without copying.
         leaf = jnp.copy(leaf) if id(leaf) in donated else leaf
-        return jax.device_put(jax.lax.convert_element_type(leaf, wanted.dtype), wanted.sharding)
+        return jax.device_put(jax.lax.convert_element_type(leaf, expected.dtype), expected.sharding)
 
     return state._replace(extra=map_by_path(checked, state.extra, like))
 
 
-def _checked_batch(batch: Any, programs: CompiledSteps) -> Features:
+def _checked_batch(batch: Any, compiled: CompiledSteps) -> Features:
     """A whole batch as the compiled step takes it. Each host keeps the rows that its devices hold."""
-    wanted, model = programs.abstract_inputs[0], programs.static.model
-    if not isinstance(batch, Mapping) or batch.keys() != wanted.keys():
+    expected, model = compiled.abstract_inputs[0], compiled.static.model
+    if not isinstance(batch, Mapping) or batch.keys() != expected.keys():
         given = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
         raise UserError(
-            f"The batch {given}, but this run takes a dict of {', '.join(wanted)}. Start from trainer.batch(0)."
+            f"The batch {given}, but this run takes a dict of {', '.join(expected)}. Start from trainer.batch(0)."
             " To add a feature, return it from the objective's `features` too."
         )
     arrays = {name: spanning.whole(array) for name, array in batch.items()}
     for name, array in arrays.items():
-        _check_array(f"The batch's {name}", array, wanted[name], "this run's step takes")
+        _check_array(f"The batch's {name}", array, expected[name], "this run's step takes")
         # JAX would read an id that is out of range as another, and say nothing.
         are_ids = name in ("inputs", "source") or (name == "targets" and model.head == "vocabulary")
         if are_ids and array.dtype.kind in "iu" and not 0 <= array.min() <= array.max() < (model.vocab_size or 0):
@@ -173,20 +173,20 @@ def _checked_batch(batch: Any, programs: CompiledSteps) -> Features:
                 f" {model.vocab_size}. Pad with id 0, and leave a target out by giving it the weight 0."
             )
     size = len(next(iter(arrays.values())))
-    rows = spanning.own_rows(programs.by_rows, size)
-    local = {name: array[rows].astype(wanted[name].dtype) for name, array in arrays.items()}
-    return spanning.from_own_rows(local, programs.by_rows, size)
+    rows = spanning.own_rows(compiled.by_rows, size)
+    local = {name: array[rows].astype(expected[name].dtype) for name, array in arrays.items()}
+    return spanning.from_own_rows(local, compiled.by_rows, size)
 
 
-def _check_array(name: str, array: Any, wanted: Any, source: str) -> None:
+def _check_array(name: str, array: Any, expected: Any, source: str) -> None:
     """Another width is converted. A float is never made an integer, nor a number a truth value."""
 
     def rank(dtype: Any) -> int:
         kinds: Any = (jnp.bool_, jnp.integer, jnp.floating, jnp.generic)
         return next(place for place, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
-    if array.shape != wanted.shape or rank(array.dtype) > rank(wanted.dtype):
+    if array.shape != expected.shape or rank(array.dtype) > rank(expected.dtype):
         raise UserError(
-            f"{name} is {array.dtype}{list(array.shape)}, but {source} {wanted.dtype}{list(wanted.shape)}."
+            f"{name} is {array.dtype}{list(array.shape)}, but {source} {expected.dtype}{list(expected.shape)}."
             " Neither may change during a run."
         )

@@ -176,7 +176,7 @@ class Evaluating(Callback):
             if not is_final:
                 trainer.validation.metrics(variables, "eval", folder, chosen)
             if "test" in trainer.corpus.held_out:
-                metrics |= trainer.validation.loss(trainer.programs, trainer.hyperparams, params, "test")
+                metrics |= trainer.validation.loss(trainer.compiled, trainer.hyperparams, params, "test")
             metrics |= trainer.validation.metrics(variables, "test", folder, chosen)
             metrics |= trainer.retention.metrics(variables, folder, chosen)
         return metrics
@@ -194,7 +194,7 @@ class Evaluating(Callback):
     def _params_of(self, number: int | None, now: Step) -> weights.Tree:
         if number in (None, now.number):
             return now.state.params
-        return self._run.checkpoints.params_of(number, now.trainer.programs.abstract_state.params)
+        return self._run.checkpoints.params_of(number, now.trainer.compiled.abstract_state.params)
 
 
 class Saving(Callback):

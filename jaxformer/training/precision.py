@@ -19,5 +19,5 @@ def settle(config: Config, precision: Precision) -> Config:
 
 
 def describe_precision(config: Config) -> dict[str, Any]:
-    """As a manifest records it."""
+    """The run's precision, as a manifest records it."""
     return Precision.of(config.model)._asdict() | {"auto": list(left_to_auto(config))}

@@ -24,20 +24,20 @@ from jaxformer.training.compiled import CompiledSteps
 class PretrainedWeights:
     """Creating this checks that they fit the model. They are read when they are first needed."""
 
-    def __init__(self, task: Task, opened: OpenedModels, programs: CompiledSteps) -> None:
-        self._config, self._layout, self._models = task.config, programs.layout, dict(programs.static.frozen_models)
-        self._opened, config, mesh = opened, task.config, programs.mesh
+    def __init__(self, task: Task, opened: OpenedModels, compiled: CompiledSteps) -> None:
+        self._config, self._layout, self._models = task.config, compiled.layout, dict(compiled.static.frozen_models)
+        self._opened, config, mesh = opened, task.config, compiled.mesh
         brought = (*config.adapt.method.brings, *as_kind(config.objective.name, MediaObjective).brings)
         self._of_base = to_read(opened.base, task.model, self._layout.plain, mesh, brought) if opened.base else {}
         self._of_frozen_models = {
-            name: to_read(model, self._models[name], programs.frozen_infos[name], mesh)
+            name: to_read(model, self._models[name], compiled.frozen_infos[name], mesh)
             for name, model in opened.frozen.items()
         }
 
     def initial(self) -> dict[str, jax.Array]:
         """The base's weights that become part of the state, by path."""
-        wanted = {path: like for path, like in self._of_base.items() if path not in self._layout.borrowed}
-        return self._opened.base.read(wanted) if self._opened.base and wanted else {}
+        shapes = {path: like for path, like in self._of_base.items() if path not in self._layout.base_paths}
+        return self._opened.base.read(shapes) if self._opened.base and shapes else {}
 
     def frozen(self) -> dict[str, Any]:
         """What the step takes with its hyperparameters: the base's frozen weights, and whole frozen models."""
@@ -56,7 +56,7 @@ class PretrainedWeights:
             "base": base.weights.address() if frozen and base and base.weights else None,
             "sha256": hash_of(frozen) if frozen else None,
             "folder": str(storage.absolute(folder)),
-            "borrowed": sorted(layout.borrowed),
+            "borrowed": sorted(layout.base_paths),
             "constants": {path: float(x) for path, x in config.adapt.method.constants(layout.added).items()},
         }
 
@@ -64,10 +64,10 @@ class PretrainedWeights:
     def _read(self) -> tuple[dict[str, Frozen], dict[str, dict[str, Frozen]]]:
         config = self._config
 
-        def read(model: Any, wanted: Arrays, architecture: ModelConfig) -> dict[str, Frozen]:
-            return read_frozen(model.weights, wanted, architecture.quantization, config.cache) if wanted else {}
+        def read(model: Any, shapes: Arrays, architecture: ModelConfig) -> dict[str, Frozen]:
+            return read_frozen(model.weights, shapes, architecture.quantization, config.cache) if shapes else {}
 
-        base = read(self._opened.base, {path: self._of_base[path] for path in self._layout.borrowed}, config.model)
+        base = read(self._opened.base, {path: self._of_base[path] for path in self._layout.base_paths}, config.model)
         models = {
             name: read(model, self._of_frozen_models[name], self._models[name])
             for name, model in self._opened.frozen.items()

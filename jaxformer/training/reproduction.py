@@ -104,8 +104,8 @@ def _compare(old: RunFolder, new: RunFolder, again: RunResult) -> dict[str, Any]
 
 
 def _differences(then: Flat, now: Flat, names: Any) -> dict[str, list[Any]]:
-    wanted = (name for name in sorted(names) if not name.startswith("speed/"))
-    return {name: [then.get(name), now.get(name)] for name in wanted if then.get(name) != now.get(name)}
+    compared = (name for name in sorted(names) if not name.startswith("speed/"))
+    return {name: [then.get(name), now.get(name)] for name in compared if then.get(name) != now.get(name)}
 
 
 def _changes(old: Manifest, new: Manifest) -> dict[str, dict[str, list[Any]]]:

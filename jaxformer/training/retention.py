@@ -25,7 +25,7 @@ from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.pretrained.weight_matching import to_read
-from jaxformer.training.validation import REHEARSED, sharing_programs
+from jaxformer.training.validation import REHEARSED, sharing_compiled
 
 USUAL_TASKS = {
     "vocabulary": "perplexity",
@@ -40,7 +40,7 @@ _before: OrderedDict[str, Scored] = OrderedDict()  # A sweep's trials share thei
 
 
 class Retention:
-    """With no retain.data, it does nothing."""
+    """Measures forgetting: scores retain.data before and after training. Does nothing if that is not set."""
 
     def __init__(self, task: Task, opened: OpenedModels, mesh: Mesh) -> None:
         self.config, self._model, self._mesh = task.config, task.model, mesh
@@ -55,24 +55,25 @@ class Retention:
         scored = registry.lookup("task", name, "retain.task")()
         if not scored.metrics or next(iter(scored.metrics.values())) is None:
             raise UserError(f"retain.task={name} has no metric that can get worse. Choose another.")
-        self._blank = base_model(opened.base, config.model, mesh)
+        self._unloaded = base_model(opened.base, config.model, mesh)
         # A prompt or model.max_positions changes a row's length, and that alone would pass for forgetting.
-        lengths = {model.usual_tokens for model in (self._blank, dataclasses.replace(self._blank, config=task.model))}
+        lengths = {
+            model.usual_tokens for model in (self._unloaded, dataclasses.replace(self._unloaded, config=task.model))
+        }
         most = settings.max_tokens or (min(lengths) if len(lengths) > 1 else None)
-        own = EvalConfig(task=scored, limit=settings.limit, max_tokens=most, batch_size=config.eval.batch_size)
+        eval_config = EvalConfig(task=scored, limit=settings.limit, max_tokens=most, batch_size=config.eval.batch_size)
         data = config.data.for_other_files()
-        usual = dataclasses.replace(config, data=data, eval=own, prompt=PromptConfig(), decode=DecodeConfig())
+        usual = dataclasses.replace(config, data=data, eval=eval_config, prompt=PromptConfig(), decode=DecodeConfig())
         try:
-            scored.check_model(self._blank, usual)
+            scored.check_model(self._unloaded, usual)
             self.evaluation = Evaluation.of(usual, settings.data)
         except UserError as error:
             raise UserError(f"retain.data, for retain.task={name}: {error}") from None
 
     def metric_names(self) -> list[str]:
         names = self.evaluation.task.metrics if self.evaluation else ()
-        return ["retain/forgetting"] * bool(names) + [
-            f"retain/{name}{end}" for name in names for end in ("", "_before")
-        ]
+        scores = [f"retain/{name}{end}" for name in names for end in ("", "_before")]
+        return ["retain/forgetting", *scores] if scores else []
 
     def described(self, manifest: Manifest) -> Manifest:
         if not self.evaluation:
@@ -112,22 +113,22 @@ class Retention:
         if key not in _before:
             assert self._opened.base
             base = base_model(self._opened.base, model, self._mesh, self.config.cache, model.quantization)
-            name = base.name + f" in {model.quantization}" * (model.quantization != "none")
-            _before[key] = evaluation.score(sharing_programs(dataclasses.replace(base, name=name), self.config))
+            name = base.name if model.quantization == "none" else f"{base.name} in {model.quantization}"
+            _before[key] = evaluation.score(sharing_compiled(dataclasses.replace(base, name=name), self.config))
             while len(_before) > REMEMBERED:
                 _before.popitem(last=False)
         return _before[key]
 
     def _after(self, variables: Tree) -> LoadedModel:
         """The trained body under the base's own head. A language model that stays one keeps its trained readout."""
-        base, its, model, values = self._opened.base, self._blank.config, self._model, by_path(variables)
+        base, base_config, model, values = self._opened.base, self._unloaded.config, self._model, by_path(variables)
         assert base and base.weights
-        if {its.head, model.head} != {"vocabulary"}:
-            model = dataclasses.replace(model, head=its.head, labels=its.labels)
+        if {base_config.head, model.head} != {"vocabulary"}:
+            model = dataclasses.replace(model, head=base_config.head, labels=base_config.labels)
             values = {path: x for path, x in values.items() if not is_head(path)}
             stacks = {path.partition("/")[0] for path in values}
-            wanted: Arrays = to_read(base, its, param_infos(its), self._mesh)
-            lacking = {path: like for path, like in wanted.items() if path.partition("/")[0] not in stacks}
+            shapes: Arrays = to_read(base, base_config, param_infos(base_config), self._mesh)
+            lacking = {path: like for path, like in shapes.items() if path.partition("/")[0] not in stacks}
             values |= arrays_of(read_frozen(base.weights, lacking, model.quantization, self.config.cache))
-        after = dataclasses.replace(self._blank, config=model, params=nested(values), name="this model", _derived={})
-        return sharing_programs(after, self.config)
+        after = dataclasses.replace(self._unloaded, config=model, params=nested(values), name="this model", _derived={})
+        return sharing_compiled(after, self.config)

@@ -75,7 +75,7 @@ class Run:
             return self._failure(error)
 
     def attention_choices(self) -> Mapping[str, Any] | None:
-        """Those of the steps so far, as long as the kind of device and the setting are the same."""
+        """The attention backends of the steps so far, as long as the kind of device and the setting are the same."""
         if self._stored and self._stored.devices["kind"] == self.manifest.devices["kind"]:
             setting = (hosts.run_on_main(self.folder.config) or {})["model.attention_backend"]
             if setting == self.config.model.attention_backend:
@@ -146,7 +146,7 @@ class Run:
         return RunResult("failed", step, reason=reason_of(error), metrics={"eval/loss": None})
 
     def _write_cost(self, memory: int | None) -> None:
-        """It is kept apart from the result, which is the same however a run was executed."""
+        """The cost is kept apart from the result, which is the same however a run was executed."""
         seconds = seconds_of_steps(self.folder.metrics, self.manifest)
         cost = {"seconds": seconds, "memory_bytes": memory, "shared": self.stepper.shares_device()}
         storage.write_json(self.folder.path / "cost.json", cost)

@@ -28,13 +28,13 @@ from jaxformer.training.optimizers import Optimizer
 Hyperparams = dict[str, Any]  # The numbers, and under "base_params" and "frozen_models" the unchanging weights.
 
 
-class Stream(enum.IntEnum):
+class KeyStream(enum.IntEnum):
     """The independent random streams of a run's seed."""
 
     INIT, DROPOUT, ADAPTATION, EXTRA_HEAD = range(4)
 
 
-def key_of(hyperparams: Hyperparams, stream: Stream) -> jax.Array:
+def key_of(hyperparams: Hyperparams, stream: KeyStream) -> jax.Array:
     return jax.random.fold_in(jax.random.key(hyperparams["seed"]), int(stream))
 
 
@@ -64,7 +64,7 @@ class StaticConfig:
         return Layout.of(self.model, self.adapt, dict(self.supplied), extra_head)
 
     def on(self, device: Target) -> "StaticConfig":
-        """With the precision that "auto" means there."""
+        """This config with the precision that "auto" means on the device."""
         model = resolved(self.model, device)
         frozen = tuple((name, resolved(other, device)) for name, other in self.frozen_models)
         optimizer = self.optimizer.for_dtype(model.dtype)
@@ -81,12 +81,12 @@ def extra_head_of(objective: Objective, model: ModelConfig) -> tuple[nn.Module, 
 def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[StaticConfig, Hyperparams]:
     """Unless it `borrows`, the pretrained weights are not looked at, and the frozen ones are part of the state."""
     config = task.config
-    method, method_numbers = split_traced(config.adapt.method)
+    method, method_hyperparams = split_traced(config.adapt.method)
     supplied = (
         opened.base.offers(task.model.head, task.labels) if opened.base and borrows and freezes(config.adapt) else {}
     )
-    objective, objective_numbers = split_traced(as_trained(config))
-    optimizer, optimizer_numbers = split_traced(config.optim.name)
+    objective, objective_hyperparams = split_traced(as_trained(config))
+    optimizer, optimizer_hyperparams = split_traced(config.optim.name)
     # Of the dropout rate, only whether it is zero is static.
     model = dataclasses.replace(
         with_verified_bias(task.model), pretrained=None, dropout=float(config.model.dropout > 0)
@@ -109,10 +109,10 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
         config.train.deterministic,
         config.user_source,
     )
-    numbers = {
-        "objective": objective_numbers,
-        "optimizer": optimizer_numbers,
-        "method": method_numbers,
+    hyperparams = {
+        "objective": objective_hyperparams,
+        "optimizer": optimizer_hyperparams,
+        "method": method_hyperparams,
         "lr_scales": [factor for _, factor in config.optim.scales],
         "layer_decay": config.optim.layer_decay,
         "dropout": config.model.dropout,
@@ -120,4 +120,4 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
         "clip_norm": config.optim.clip_norm or math.inf,
         "max_loss": config.train.max_loss or math.inf,
     }
-    return static, jax.tree.map(np.float32, numbers) | {"seed": np.uint32(config.seed)}
+    return static, jax.tree.map(np.float32, hyperparams) | {"seed": np.uint32(config.seed)}

@@ -17,10 +17,10 @@ from jaxformer.models.network import CALL_KEY, NO_DROPOUT, Network
 from jaxformer.models.weights import EXTRA_HEAD, Tree, by_path, nested
 from jaxformer.objectives.model import Features, Model
 from jaxformer.parallel.mesh import constrain, data_copies, per_shard
-from jaxformer.training.static_config import Hyperparams, StaticConfig, Stream, key_of
+from jaxformer.training.static_config import Hyperparams, KeyStream, StaticConfig, key_of
 from jaxformer.training.update import UpdateRule
 
-Rows = tuple[Features, Array]  # With a dropout key for each.
+KeyedRows = tuple[Features, Array]  # With a dropout key for each.
 
 
 class TrainState(NamedTuple):
@@ -108,7 +108,7 @@ def accumulate(
     static: StaticConfig, state: TrainState, features: Features, hyperparams: Hyperparams
 ) -> tuple[Tree, Scores]:
     """The gradient of the whole batch's loss, in which each term is divided by its own total weight."""
-    key = jax.random.fold_in(key_of(hyperparams, Stream.DROPOUT), state.step)
+    key = jax.random.fold_in(key_of(hyperparams, KeyStream.DROPOUT), state.step)
     rows = features, jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(len(jax.tree.leaves(features)[0])))
     if static.microbatches == 1:
         return _gradient(static, state.params, hyperparams, rows, None)
@@ -117,8 +117,10 @@ def accumulate(
         # Every micro-batch takes rows from every device, so no row has to move.
         return constrain(x.reshape(-1, static.microbatches, *x.shape[1:]).swapaxes(0, 1), None, "batch")
 
-    def summed(rows: Rows, params: Tree, hyperparams: Hyperparams, totals: dict[str, Array]) -> tuple[Tree, Scores]:
-        def add_part(so_far: Tree, part: Rows) -> tuple[Tree, Scores]:
+    def summed(
+        rows: KeyedRows, params: Tree, hyperparams: Hyperparams, totals: dict[str, Array]
+    ) -> tuple[Tree, Scores]:
+        def add_part(so_far: Tree, part: KeyedRows) -> tuple[Tree, Scores]:
             gradients, scores = _gradient(static, params, hyperparams, part, totals)
             return optax.tree.add(so_far, gradients), scores
 
@@ -139,7 +141,7 @@ def accumulate(
 
 
 def _gradient(
-    static: StaticConfig, params: Tree, hyperparams: Hyperparams, rows: Rows, totals: dict[str, Array] | None
+    static: StaticConfig, params: Tree, hyperparams: Hyperparams, rows: KeyedRows, totals: dict[str, Array] | None
 ) -> tuple[Tree, Scores]:
     """`totals` has each term's weight in the whole batch, if these rows are only a part of it."""
 
@@ -151,7 +153,7 @@ def _gradient(
     return jax.grad(loss, has_aux=True)(_trained(static, params))
 
 
-def training_scores(static: StaticConfig, params: Tree, hyperparams: Hyperparams, rows: Rows) -> Scores:
+def training_scores(static: StaticConfig, params: Tree, hyperparams: Hyperparams, rows: KeyedRows) -> Scores:
     features, keys = rows
     dropout = Dropout(keys, hyperparams["dropout"] if static.model.dropout else None)
     watch = {"watch_logits": static.attention_logits, "watch_load": static.expert_load}

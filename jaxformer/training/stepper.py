@@ -36,14 +36,14 @@ class Stepper:
     def state(self, state: TrainState) -> None:
         self._state = state
 
-    def start(self, programs: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
-        self.programs, self.hyperparams, self._state = programs, hyperparams, state
+    def start(self, compiled: CompiledSteps, hyperparams: Hyperparams, state: TrainState) -> None:
+        self.compiled, self.hyperparams, self._state = compiled, hyperparams, state
 
     def step(self, features: Features, lr: float) -> jax.Array:
-        """Queues a step, and returns the values of the programs' `metric_names` without waiting for them."""
-        started, compiled, extra = self.clock(), self.programs.step, self._state.extra
+        """Queues a step, and returns the values of `compiled.metric_names` without waiting for them."""
+        started, executable, extra = self.clock(), self.compiled.step, self._state.extra
         self.seconds_compiling += self.clock() - started
-        state, values = compiled(self._state._replace(extra=None), features, self.hyperparams, np.float32(lr))
+        state, values = executable(self._state._replace(extra=None), features, self.hyperparams, np.float32(lr))
         self._state = state._replace(extra=extra)
         return values
 
@@ -60,7 +60,7 @@ class Stepper:
 
     def memory(self) -> int | None:
         """The bytes that its step takes of one device."""
-        return self.programs.step_bytes
+        return self.compiled.step_bytes
 
     def shares_process(self) -> bool:
         """If so, the terminal and the profiler are not this run's to use."""

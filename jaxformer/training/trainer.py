@@ -30,7 +30,7 @@ from jaxformer.parallel.config import Precision
 from jaxformer.parallel.target import target_of
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training import branch, describe, guards, hooks, resume
-from jaxformer.training.attention import Ranker, settled_programs
+from jaxformer.training.attention import Ranker, with_settled_attention
 from jaxformer.training.callbacks import Callback, Step
 from jaxformer.training.checks import check_run
 from jaxformer.training.compiled import CompiledSteps, compiled_steps_for, shapes_of
@@ -93,9 +93,9 @@ class Trainer:
     def init(self) -> TrainState:
         """The first state: random or pretrained weights, or the checkpoint that `start_from` names."""
         if origin := self.manifest.started_from:
-            state = self._not_diverged(branch.read_origin(origin, self.programs.abstract_state.durable()))
+            state = self._not_diverged(branch.read_origin(origin, self.compiled.abstract_state.durable()))
             return branch.with_extra_of(origin, guards.with_first_extra(self, state))
-        return guards.with_first_extra(self, self.programs.initialise(self.hyperparams, self._pretrained.initial()))
+        return guards.with_first_extra(self, self.compiled.initialise(self.hyperparams, self._pretrained.initial()))
 
     def batch(self, steps_taken: int) -> Features:
         """The data's batch after so many steps, as NumPy arrays. So a state's next is `trainer.batch(state.step)`."""
@@ -104,7 +104,7 @@ class Trainer:
 
     def placed_batch(self, steps_taken: int) -> Features:
         """On the devices. This host reads only the rows that its devices hold."""
-        by_rows, size = self.programs.by_rows, self.config.train.batch_size
+        by_rows, size = self.compiled.by_rows, self.config.train.batch_size
         return spanning.from_own_rows(self._features(steps_taken, spanning.own_rows(by_rows, size)), by_rows, size)
 
     def step(self, state: TrainState, batch: Features | None = None) -> tuple[TrainState, Metrics]:
@@ -116,7 +116,7 @@ class Trainer:
             check_run(self, state.params, number - 1)
             self._is_checked = True
         stepper, callbacks = Stepper(), [guards.UserCallbacks(self, state)]
-        stepper.start(self.programs, self.hyperparams, state)
+        stepper.start(self.compiled, self.hyperparams, state)
         batch = self.batch(number - 1) if batch is None else batch
         step = self._queue(stepper, number, batch, callbacks).finish(callbacks)
         if step.divergence:
@@ -132,7 +132,7 @@ class Trainer:
 
     def evaluate(self, state: TrainState, keep_in: Path | None = None) -> Metrics:
         """The metrics of the held-out data. Given a run's folder, it saves the predictions of eval.task there."""
-        metrics = self.validation.loss(self.programs, self.hyperparams, guards.live(state).params, "eval")
+        metrics = self.validation.loss(self.compiled, self.hyperparams, guards.live(state).params, "eval")
         if math.isfinite(metrics["eval/loss"]):  # A task would refuse other weights, and hide that they diverged.
             check_run(self, state.params, int(state.step))
             metrics |= self.validation.metrics(self.variables(state.params), "eval", keep_in, int(state.step))
@@ -151,8 +151,8 @@ class Trainer:
     def _fit(self, run: Run, until: int | None) -> RunResult:
         """Whatever can be refused is refused here, before the folder changes."""
         self.manifest = run.manifest
-        programs = self.trace(run.attention_choices(), run.stepper.rank)
-        manifest = describe.with_traced_step(run.manifest, self.config, programs)
+        compiled = self.trace(run.attention_choices(), run.stepper.rank)
+        manifest = describe.with_traced_step(run.manifest, self.config, compiled)
         manifest = dataclasses.replace(manifest, adaptation=self._pretrained.adaptation(run.folder.path))
         inherited = self.init() if run.starts_from_parent else None
         with run.claimed(manifest):
@@ -162,7 +162,7 @@ class Trainer:
     def _loop(self, run: Run, restored: TrainState | None, until: int | None) -> RunResult:
         """Trains until the end, the step `until`, a divergence or a request to stop, and saves the last state."""
         stepper = run.stepper
-        stepper.start(self.programs, self.hyperparams, self._not_diverged(restored) if restored else self.init())
+        stepper.start(self.compiled, self.hyperparams, self._not_diverged(restored) if restored else self.init())
         last = Step(self, stepper, int(stepper.state.step))
         end = self.config.train.steps if until is None else min(until, self.config.train.steps)
         queued: deque[Step] = deque()
@@ -193,42 +193,46 @@ class Trainer:
 
     def trace(self, choices: Mapping[str, Any] | None = None, rank: Ranker | None = None) -> CompiledSteps:
         """Traces the step, which finds a config's remaining mistakes, and settles its attention backends."""
-        blank = self.config.objective.name.features(blank_batch(self.config, self.batches.isolated), self.corpus.task)
-        traced = partial(compiled_steps_for, self._static, self.mesh, shapes_of(blank), shapes_of(self._hyperparams))
-        self.programs = settled_programs(traced, self.mesh, choices, rank)
+        dummy_inputs = self.config.objective.name.features(
+            blank_batch(self.config, self.batches.isolated), self.corpus.task
+        )
+        traced = partial(
+            compiled_steps_for, self._static, self.mesh, shapes_of(dummy_inputs), shapes_of(self._hyperparams)
+        )
+        self.compiled = with_settled_attention(traced, self.mesh, choices, rank)
         self._pretrained  # noqa: B018 - weights that do not fit are such a mistake.
         check_metric(self.config, self.metric_names)
-        return self.programs
+        return self.compiled
 
     @cached_property
-    def programs(self) -> CompiledSteps:
+    def compiled(self) -> CompiledSteps:
         return self.trace()
 
     @cached_property
     def hyperparams(self) -> Hyperparams:
         """What the compiled step takes beside the state and the batch."""
-        return spanning.from_each_host(self._hyperparams, self.programs.replicated) | self._pretrained.frozen()
+        return spanning.from_each_host(self._hyperparams, self.compiled.replicated) | self._pretrained.frozen()
 
     def variables(self, params: Tree) -> Tree:
         """A state's weights with the rest of the model's."""
-        return variables(self.programs.static, params, self.hyperparams)
+        return variables(self.compiled.static, params, self.hyperparams)
 
     def metric_names(self) -> list[str]:
         """What the result of a finished run will hold."""
-        names = [name for name in self.programs.metric_names if name != "diverged" and self.config.train.steps]
-        names += self.validation.loss_names(self.programs) + self.validation.metric_names()
+        names = [name for name in self.compiled.metric_names if name != "diverged" and self.config.train.steps]
+        names += self.validation.loss_names(self.compiled) + self.validation.metric_names()
         names += self.retention.metric_names()
         return list(dict.fromkeys(names + [name for callback in self.callbacks for name in callback.metrics]))
 
     @cached_property
     def _pretrained(self) -> PretrainedWeights:
-        return PretrainedWeights(self.corpus.task, self.opened, self.programs)
+        return PretrainedWeights(self.corpus.task, self.opened, self.compiled)
 
     def _checkpoint_shapes(self) -> TrainState:
-        state = self.programs.abstract_state.durable()
+        state = self.compiled.abstract_state.durable()
         if not self.callbacks:
             return state
-        fresh = self.programs.initialise(self.hyperparams, self._pretrained.initial())
+        fresh = self.compiled.initialise(self.hyperparams, self._pretrained.initial())
         return state._replace(extra=guards.shapes_of_extra(guards.with_first_extra(self, fresh).extra))
 
     def _features(self, steps_taken: int, rows: Sequence[int] | None) -> Features:
@@ -236,4 +240,4 @@ class Trainer:
         return self.config.objective.name.features(self.batches.at(first_row, rows), self.corpus.task)
 
     def _not_diverged(self, state: TrainState) -> TrainState:
-        return state._replace(diverged=spanning.from_each_host(np.False_, self.programs.replicated))
+        return state._replace(diverged=spanning.from_each_host(np.False_, self.compiled.replicated))

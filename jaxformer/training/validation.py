@@ -32,13 +32,13 @@ KEPT_TOKENS = 2**18  # Held-out data up to this size is made into batches once f
 
 
 @lru_cache(4)
-def _programs(*_: Any) -> dict[Any, Any]:
+def _compile_cache(*_: Any) -> dict[Any, Any]:
     return {}
 
 
-def sharing_programs(model: LoadedModel, config: Config) -> LoadedModel:
-    """So that a sweep's trials compile each shape of a task once."""
-    return dataclasses.replace(model, programs=_programs(model.config, model.mesh, config.user_source))
+def sharing_compiled(model: LoadedModel, config: Config) -> LoadedModel:
+    """Shares the model's executables, so that a sweep's trials compile each shape of a task once."""
+    return dataclasses.replace(model, compiled=_compile_cache(model.config, model.mesh, config.user_source))
 
 
 class Validation:
@@ -51,20 +51,20 @@ class Validation:
         self._batches: dict[str, list[Features]] = {}
         self.parts: dict[str, Evaluation] = {}
         if self.task.metrics:
-            self.task.check_model(self._blank, config)
+            self.task.check_model(self._unloaded, config)
             sources = config.eval.data or config.data.eval
             self.parts["eval"] = Evaluation.of(config, sources or config.data.train, None if sources else self._split())
             if tests := config.eval.test_data or (() if config.eval.data else config.data.test):
                 self.parts["test"] = Evaluation.of(config, tests).limited(None)
 
     @cached_property
-    def _blank(self) -> LoadedModel:
+    def _unloaded(self) -> LoadedModel:
         corpus = self._corpus
         model = LoadedModel(corpus.task.model, None, corpus.tokenizer, self._usage, "this model", self._mesh)
-        return sharing_programs(model, self.config)
+        return sharing_compiled(model, self.config)
 
     def model(self, params: Tree = None) -> LoadedModel:
-        return dataclasses.replace(self._blank, params=params, _derived={})
+        return dataclasses.replace(self._unloaded, params=params, _derived={})
 
     def _split(self) -> Records:
         documents = enumerate(self._corpus.held_out_documents(), 1)
@@ -83,27 +83,27 @@ class Validation:
             )
         return Records(items, self._corpus.hashes["eval_data"])
 
-    def loss(self, programs: CompiledSteps, hyperparams: Hyperparams, params: Tree, part: str) -> dict[str, float]:
+    def loss(self, compiled: CompiledSteps, hyperparams: Hyperparams, params: Tree, part: str) -> dict[str, float]:
         """The objective's metrics of "eval" or "test"."""
         config, objective, data = self.config, self.config.objective.name, self._corpus.held_out[part]
         size = config.train.batch_size // config.train.microbatches
         is_small = data.count * objective.lengths(config).tokens <= KEPT_TOKENS
         metrics = held_out_metrics(
-            lambda features: programs.evaluate(params, hyperparams, features),
-            lambda rows: spanning.from_own_rows(objective.features(rows, self._corpus.task), programs.by_rows, size),
+            lambda features: compiled.evaluate(params, hyperparams, features),
+            lambda rows: spanning.from_own_rows(objective.features(rows, self._corpus.task), compiled.by_rows, size),
             objective,
             data,
             size,
-            spanning.own_rows(programs.by_rows, size),
+            spanning.own_rows(compiled.by_rows, size),
             self._batches.setdefault(part, []) if is_small else None,
         )
         return {f"{part}/{name}": value for name, value in metrics.items()}
 
-    def loss_names(self, programs: CompiledSteps) -> list[str]:
+    def loss_names(self, compiled: CompiledSteps) -> list[str]:
         return [
             f"{part}/{name}"
             for part, data in self._corpus.held_out.items()
-            for name in (*programs.scored_names, *derived_names(self.config.objective.name, data))
+            for name in (*compiled.scored_names, *derived_names(self.config.objective.name, data))
         ]
 
     def metric_names(self) -> list[str]:
@@ -122,7 +122,7 @@ class Validation:
 
     @cached_property
     def _leaks(self) -> list[str]:
-        """Of the task's own files. The corpus has checked the objective's."""
+        """Leaks in the task's own files. The corpus has checked the objective's."""
         config, found = self.config, []
         for part, name in (("eval", "data"), ("test", "test_data")):
             if config.train.steps and (sources := getattr(config.eval, name)):

@@ -17,7 +17,7 @@ from jaxformer.training.inputs import corpus_of
 
 
 def name_of(spec: Any, otherwise: str) -> str:
-    """Of a config or an experiment, if it was given as NAME or FILE, perhaps with :ARGUMENTS."""
+    """The name of a config or an experiment, if it was given as NAME or FILE, perhaps with :ARGUMENTS."""
     return Path(os.fspath(spec).partition(":")[0]).stem if isinstance(spec, str | os.PathLike) else otherwise
 
 

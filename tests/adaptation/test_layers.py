@@ -50,7 +50,7 @@ def test_a_quantised_product_has_the_gradient_of_the_unpacked_one_and_keeps_no_c
 def test_a_prompt_of_real_tokens_is_as_if_they_were_written(family):
     model = loaded(PROMPT | {"model.family": family, "model.position": "learned"})
     params = model.params | {"prompt": model.params["embedding"][np.array([5, 6, 7])]}
-    plain = dataclasses.replace(model, config=dataclasses.replace(model.config, prompt_tokens=0), programs={})
+    plain = dataclasses.replace(model, config=dataclasses.replace(model.config, prompt_tokens=0), compiled={})
     text = np.array([[9, 8, 4, 3]], np.int32)
     written = plain.run({"inputs": np.c_[[[5, 6, 7]], text].astype(np.int32)})
     np.testing.assert_allclose(
@@ -112,5 +112,5 @@ def test_cached_generation_with_a_prompt_and_a_prefix_equals_uncached(fields, mo
 
     tokens, scores = written()
     monkeypatch.setattr(type(model.config), "allows", lambda config, shortcut: shortcut != "kv_cache")
-    model.programs["kv_cache"] = 0, False
+    model.compiled["kv_cache"] = 0, False
     assert written() == (tokens, pytest.approx(scores, abs=1e-3))

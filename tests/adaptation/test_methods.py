@@ -116,7 +116,7 @@ def test_rates_and_freezing_go_by_pattern_and_by_layer():
         depth = 1 if "layer_1" in path else 2 if "layer_0" in path else 3
         factor = 0 if "norm" in path else 0.5**depth * (3 if "value" in path else 1)
         assert size == pytest.approx(factor * plain[path], rel=1e-3), path
-    layout = start(fields | {"adapt.freeze_layers": 1})[0].programs.layout
+    layout = start(fields | {"adapt.freeze_layers": 1})[0].compiled.layout
     assert {path.split("/")[1] for path in layout.trained} == {"layer_1", "final_norm"}
 
 

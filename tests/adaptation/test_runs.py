@@ -113,7 +113,7 @@ def test_replayed_rows_have_their_share_and_none_is_held_out():
 @slow
 def test_a_sweep_reads_its_base_once_and_reports_each_method_at_its_best_rate(monkeypatch):
     reads, read = [], Checkpoint.read
-    monkeypatch.setattr(Checkpoint, "read", lambda self, wanted: reads.extend(wanted) or read(self, wanted))
+    monkeypatch.setattr(Checkpoint, "read", lambda self, shapes: reads.extend(shapes) or read(self, shapes))
     fields = common("decoder") | {"model.pretrained": base(), "train.steps": 4, "data.fields.pair": "-"}
     fields |= dict.fromkeys(("data.eval", "data.test"), fields["data.train"]) | {
         "eval.task": "classify",

@@ -11,7 +11,7 @@ def test_packed_rows_give_the_losses_of_each_document_alone(tiny):
     fields = {"imports": [str(ROOT / "examples/multi_token.py")], "objective.name": "multi_token"}
     setup, state = start(tiny | fields | {"model.init": "fan_in", "data.mask_documents": True})
     params, rows = copy(state.params), setup.batches.at(0)
-    heads, model = params.pop("extra_head"), setup.programs.static.model
+    heads, model = params.pop("extra_head"), setup.compiled.static.model
     hidden_of = jax.jit(lambda tokens: Model.of(model, params).read({"inputs": tokens[None]}).hidden[0])
     nats, boundaries = {1: [], 2: [], 3: []}, 0
     for tokens, documents in zip(rows.tokens, rows.documents, strict=True):

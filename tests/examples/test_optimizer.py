@@ -17,7 +17,7 @@ def test_it_equals_the_papers_rules_in_float64(tiny):
     for t in (1, 2, 3):
         batch = setup.batch(t)
         gradients, _ = gradient(
-            setup.programs.static, state._replace(params=state.optimizer.params), batch, setup.hyperparams
+            setup.compiled.static, state._replace(params=state.optimizer.params), batch, setup.hyperparams
         )
         for path, g in by_path(copy(gradients)).items():
             if path.endswith("kernel"):

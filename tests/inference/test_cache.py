@@ -130,6 +130,6 @@ def test_a_kind_of_attention_that_knows_no_cache_still_generates_what_it_would_p
 
 def test_experts_drop_no_token_so_padding_changes_nothing():
     model = model_of({"num_experts": 4, "capacity_factor": 0.5})
-    unlimited = dataclasses.replace(model, config=dataclasses.replace(model.config, capacity_factor=None), programs={})
+    unlimited = dataclasses.replace(model, config=dataclasses.replace(model.config, capacity_factor=None), compiled={})
     write = partial(jaxformer.generate, max_new_tokens=4)
     assert write(model, "abcdefgh")["outputs"] == write(unlimited, "abcdefgh")["outputs"]

@@ -57,9 +57,9 @@ def test_seeds_and_copies_of_a_prompt_get_other_samples(model):
 
 
 def test_any_mix_of_lengths_shares_a_few_programs(model):
-    fresh = dataclasses.replace(model, programs={})
+    fresh = dataclasses.replace(model, compiled={})
     tokens(fresh, ["x" * size for size in range(1, 22)], batch_size=2)
-    assert 1 <= len(fresh.programs) <= 4
+    assert 1 <= len(fresh.compiled) <= 4
 
 
 def test_scores_equal_a_float64_sum_and_agree_with_generation(model):

@@ -55,11 +55,11 @@ def outputs(model, prompts="abc", **options):
 def test_min_p_draws_from_the_tempered_and_cut_distribution(model):
     logits = model.run({"inputs": np.array([prompt_ids(model, "abc")])})[0, -1].astype(float) / 0.8
     asked = {"sampler": "min_p", "temperature": 0.8, "samples": 2000, "batch_size": 1024, "max_new_tokens": 1}
-    for p, compiled in ((0.02, 1), (0.1, 0)):
-        before, kept = len(model.programs), np.flatnonzero(logits >= logits.max() + np.log(p))
+    for p, compilations in ((0.02, 1), (0.1, 0)):
+        before, kept = len(model.compiled), np.flatnonzero(logits >= logits.max() + np.log(p))
         drawn = [each["tokens"][0] for each in outputs(model, overrides={"decode.min_p.p": p}, **asked)]
         counts = np.bincount(drawn, minlength=257)[kept]
-        assert (counts.sum(), len(kept) > 1, min(len(model.programs) - before, 1)) == (2000, True, compiled)
+        assert (counts.sum(), len(kept) > 1, min(len(model.compiled) - before, 1)) == (2000, True, compilations)
         assert stats.chisquare(counts, 2000 * special.softmax(logits[kept])).pvalue > 0.001
 
 
@@ -79,7 +79,7 @@ def test_a_loop_of_ones_own_does_not_depend_on_the_batch_and_is_cut_at_an_end_to
     (alone,) = outputs(encoder, sampler="at_once")
     assert alone == outputs(encoder, ["abc", "a much longer one"], sampler="at_once")[0]
     assert (len(alone["tokens"]), alone["stop_reason"], alone["score"]) == (6, "length", None)
-    sharded = dataclasses.replace(encoder, mesh=mesh_of(MeshConfig(data=2, tensor=2)), programs={})
+    sharded = dataclasses.replace(encoder, mesh=mesh_of(MeshConfig(data=2, tensor=2)), compiled={})
     sharded = dataclasses.replace(sharded, params=jax.device_put(encoder.params, sharding(sharded.mesh)))
     assert [alone] == outputs(sharded, sampler="at_once")
     assert alone != outputs(encoder, sampler="at_once", seed=1)[0]

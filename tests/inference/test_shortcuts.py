@@ -127,5 +127,5 @@ def test_texts_share_a_row_only_if_each_comes_out_as_alone(fields, shares):
 def test_training_makes_a_bias_from_one_row_of_distances_only_if_that_tells_all(tiny, by_query, caplog):
     fields = {"model.position": "recency", "model.recency.by_query": by_query, "model.attention_backend": "blockwise"}
     run, _ = start(tiny | fields | {"data.seq_len": 1000})
-    assert ("1000,1000]" in str(run.programs.traced_step.jaxpr)) == by_query
+    assert ("1000,1000]" in str(run.compiled.traced_step.jaxpr)) == by_query
     assert ("whole matrix of biases" in caplog.text) == by_query

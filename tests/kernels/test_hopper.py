@@ -132,8 +132,8 @@ def test_it_lowers_inside_the_sharded_train_step(tiny):
     model = {"model.width": 256, "model.num_heads": 4, "model.num_kv_heads": 2, "model.dtype": "bfloat16"}
     fields = {"model.attention_backend": "flash_gpu", "data.seq_len": 256, "mesh.fsdp": 2, "mesh.tensor": 2}
     with targeting(H100):
-        programs = Trainer(typed(tiny | model | fields | {"mesh.context": 2})).programs
-    text = programs.traced_step.lower(lowering_platforms=("cuda",)).as_text()
+        compiled = Trainer(typed(tiny | model | fields | {"mesh.context": 2})).compiled
+    text = compiled.traced_step.lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @mosaic_gpu" in text
     assert "collective_permute" in text
 

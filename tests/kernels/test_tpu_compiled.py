@@ -86,10 +86,10 @@ def test_inside_the_sharded_train_step(tiny, fields, backend, kernel):
     features = config.objective.name.features(
         TrainingBatches(corpus.train, (), 0, config.train.batch_size).at(0), corpus.task
     )
-    structure, numbers = separate(corpus.task, OpenedModels())
-    programs = CompiledSteps(
-        structure, checked_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(numbers)
+    static, hyperparams = separate(corpus.task, OpenedModels())
+    steps = CompiledSteps(
+        static, checked_mesh(config, devices_of("v5e-8")), shapes_of(features), shapes_of(hyperparams)
     )
-    assert programs.attention_backends == [backend]
-    assert any(kernel in name for name in kernels(programs.step))
-    assert backend != "flash_tpu" or "collective-permute" in programs.step.as_text()
+    assert steps.attention_backends == [backend]
+    assert any(kernel in name for name in kernels(steps.step))
+    assert backend != "flash_tpu" or "collective-permute" in steps.step.as_text()

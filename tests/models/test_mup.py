@@ -14,7 +14,7 @@ TOKENS = np.random.default_rng(0).integers(97, 123, (8, 16))
 def movements(fields):
     """The root mean square of the change in the block's output and in the logits."""
     setup = Trainer(typed(fields))
-    network = Network(setup.programs.static.model)
+    network = Network(setup.compiled.static.model)
 
     @jax.jit
     def activations(params):
@@ -26,7 +26,7 @@ def movements(fields):
     state = setup.init()
     before = jax.device_get(activations(state.params))
     for step in range(3):
-        state, _ = setup.programs.step(state, setup.batch(step), setup.hyperparams, np.float32(fields["optim.lr"]))
+        state, _ = setup.compiled.step(state, setup.batch(step), setup.hyperparams, np.float32(fields["optim.lr"]))
     return np.array(
         [np.sqrt(np.mean((new - old) ** 2)) for new, old in zip(activations(state.params), before, strict=True)]
     )

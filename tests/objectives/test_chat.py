@@ -227,8 +227,10 @@ def test_dpo_against_a_given_reference_has_the_papers_loss_and_against_its_base_
     chosen, rejected = (likelihood(base(), side) - likelihood(base(seed=1), side) for side in ("chosen", "rejected"))
     expected = -special.log_expit(0.3 * (chosen - rejected)).mean()
     assert step(setup, state, features)[1]["train/loss"] == pytest.approx(expected, abs=1e-4)
-    numbers = start(preferring("qlora"))[0].hyperparams
-    assert all(array is numbers["base_params"][path] for path, array in numbers["frozen_models"]["reference"].items())
+    hyperparams = start(preferring("qlora"))[0].hyperparams
+    assert all(
+        array is hyperparams["base_params"][path] for path, array in hyperparams["frozen_models"]["reference"].items()
+    )
 
 
 @slow

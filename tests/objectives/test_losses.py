@@ -21,7 +21,7 @@ def first_step(fields):
     """The first batch, the model before it, and that step's metrics."""
     setup, state = start(fields | LARGE)
     features, params = copy(setup.batch(0)), copy(state.params)
-    return features, Model.of(setup.programs.static.model, params), step(setup, state)[1]
+    return features, Model.of(setup.compiled.static.model, params), step(setup, state)[1]
 
 
 def logits_of(model, features):
@@ -42,7 +42,7 @@ def nats(logits, features):
 def gradient(fields, features=None):
     setup, state = start(fields)
     features = features or setup.batch(0)
-    found, scores = jax.jit(accumulate, static_argnums=0)(setup.programs.static, state, features, setup.hyperparams)
+    found, scores = jax.jit(accumulate, static_argnums=0)(setup.compiled.static, state, features, setup.hyperparams)
     means = {name: float(np.divide(*Term(*term))) for name, term in (scores.losses | scores.metrics).items()}
     return found, means, setup, state
 
@@ -81,7 +81,7 @@ def test_smoothing_is_trained_on_and_left_out_of_the_loss():
     features = setup.batch(0)
 
     def smoothed(params):
-        chances = jax.nn.log_softmax(Model.of(setup.programs.static.model, params).read(features).logits())
+        chances = jax.nn.log_softmax(Model.of(setup.compiled.static.model, params).read(features).logits())
         wanted = 0.8 * jax.nn.one_hot(features["targets"], 257) + 0.2 / 257
         return -((wanted * chances).sum(-1) * features["weights"]).sum() / features["weights"].sum(), chances
 
@@ -133,7 +133,7 @@ def test_distillation(objective):
     theirs = jax.nn.log_softmax(teacher.run(features).reshape(*features["targets"].shape, -1) / 2)
 
     def mixed(params):
-        ours = Model.of(setup.programs.static.model, params).read(features).logits().reshape(theirs.shape)
+        ours = Model.of(setup.compiled.static.model, params).read(features).logits().reshape(theirs.shape)
         own = -(jax.nn.one_hot(features["targets"], ours.shape[-1]) * jax.nn.log_softmax(ours)).sum(-1)
         apart = (jax.numpy.exp(theirs) * (theirs - jax.nn.log_softmax(ours / 2))).sum(-1)
         own, apart = (jax.numpy.average(each, weights=features["weights"]) for each in (own, apart))

@@ -65,7 +65,7 @@ def test_a_mesh_gives_the_curve_of_one_device(tiny, model, execution):
 
 
 def compiled(fields):
-    return Trainer(typed(fields)).programs.step
+    return Trainer(typed(fields)).compiled.step
 
 
 @slow

@@ -15,7 +15,7 @@ import jaxformer
 from jaxformer import UserError
 from jaxformer.cli import main
 from jaxformer.core import shipped
-from jaxformer.planning.compiler import compiled, measure, traced_for
+from jaxformer.planning.compiler import compiled_step, measure, traced_for
 from jaxformer.planning.estimate import Estimator
 from jaxformer.planning.hlo import Program
 from jaxformer.planning.timing import score
@@ -77,7 +77,7 @@ def test_copies_of_the_model_reduce_gradients_once_a_step(fsdp):
 def test_under_bfloat16_every_large_matmul_is_in_bfloat16():
     hardware = topology_named("h100-1")
     config = typed(SMALL | {"data.mask_documents": True, "model.attention_softcap": 30.0, "model.head_dim": 32})
-    program = Program(compiled(traced_for(config, hardware), hardware).as_text(), 1)
+    program = Program(compiled_step(traced_for(config, hardware), hardware).as_text(), 1)
     types = {
         re.match(r"\w+", computation[name].result)[0]
         for computation in program.computations.values()

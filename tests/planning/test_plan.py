@@ -202,5 +202,5 @@ def test_a_gpu_programs_text_is_counted_as_by_hand():
 def test_the_step_that_is_planned_without_data_is_the_one_that_trains(objective):
     config = typed(task_fields(objective) | {"tokenizer.kind": "byte"})
     planned, real = Estimator(config, topology_named("v5e-8")), Trainer(config)
-    assert str(planned.programs.traced_step.in_avals) == str(real.programs.traced_step.in_avals)
+    assert str(planned.compiled.traced_step.in_avals) == str(real.compiled.traced_step.in_avals)
     assert planned(config, dict(real.mesh.shape)).size > 0

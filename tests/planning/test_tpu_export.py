@@ -22,10 +22,10 @@ from jaxformer.training.resolve import resolve
 def test_the_sharded_step_exports_with_each_kernel(backend, fields, kernel):
     config = resolve("llama_1b", fields | {"model.attention_backend": backend})[0]
     with targeting(Target("tpu", "TPU v5 lite")):
-        programs = blank.trace(config, checked_mesh(config))
-        arguments = programs.abstract_state, *programs.abstract_inputs, jax.ShapeDtypeStruct((), "float32")
-        with programs.tracing():
-            exported = jax.export.export(jax.jit(programs.packed_step), platforms=["tpu"])(*arguments)
+        compiled = blank.trace(config, checked_mesh(config))
+        arguments = compiled.abstract_state, *compiled.abstract_inputs, jax.ShapeDtypeStruct((), "float32")
+        with compiled.tracing():
+            exported = jax.export.export(jax.jit(compiled.packed_step), platforms=["tpu"])(*arguments)
     kernels = re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', exported.mlir_module())
     assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)
     assert len(set(kernels)) == 3  # Forward, and the gradients of queries and of keys with values.

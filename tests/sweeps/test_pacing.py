@@ -37,7 +37,7 @@ def break_stacks(monkeypatch, when):
 
     if when == "filling":
         monkeypatch.setattr(Trainer, "init", initial_state)
-    monkeypatch.setattr(stacking, "_compiled", lambda *_: [fail] if when == "running" else [])
+    monkeypatch.setattr(stacking, "_stacked_steps", lambda *_: [fail] if when == "running" else [])
     monkeypatch.setattr(stacking, "_compile", fail)
 
 

@@ -13,12 +13,12 @@ from jaxformer import Experiment, UserError, grid
 from jaxformer.core import shipped
 from jaxformer.sweeps.experiment import load_experiment
 from jaxformer.sweeps.plan import make_plan
-from jaxformer.training import compiled as programs
 from jaxformer.training import trainer
+from jaxformer.training.compiled import compiled_steps_for
 
 
 def test_four_rates_and_three_seeds_compile_the_step_once(tiny, caplog):
-    programs.compiled_steps_for.cache_clear()
+    compiled_steps_for.cache_clear()
     experiment = Experiment(tiny, grid({"optim.lr": [1e-3, 1e-2, 1e-5, 1e4]}))
     with jax.log_compiles():
         result = jaxformer.sweep(experiment, "sweep")

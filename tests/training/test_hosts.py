@@ -257,7 +257,7 @@ def test_a_checkpoint_from_each_mesh_opens_on_every_other(tiny):
     fields = tiny | {"model.num_experts": 2, "train.steps": 1}
     meshes = [{}, *({f"mesh.{axis}": 2} for axis in ("data", "fsdp", "tensor", "context", "expert"))]
     meshes.append({"mesh.expert": 2, "mesh.context": 2, "mesh.tensor": 2})
-    layouts = [Trainer(typed(fields | mesh)).programs.abstract_state.durable() for mesh in meshes]
+    layouts = [Trainer(typed(fields | mesh)).compiled.abstract_state.durable() for mesh in meshes]
     jaxformer.train(fields, "run")
     expected, source = saved("run", 1), Path("run/checkpoints/1")
     writer = checkpoints.Checkpoints(Path("copies"), len(layouts), ())

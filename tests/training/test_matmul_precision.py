@@ -22,7 +22,7 @@ EXPERTS = 6  # No other axis has this size.
 MIXTURE = {"model.num_experts": EXPERTS}
 
 
-def programs_on(device, fields):
+def steps_on(device, fields):
     config = typed(SMALL | fields)
     with targeting(device):
         return blank.trace(config, checked_mesh(config))
@@ -34,10 +34,10 @@ def precisions(traced):
 
 @pytest.mark.parametrize(("device", "dtype"), [(CPU, "float32"), (V100, "float32"), (TPU, "bfloat16")])
 def test_auto_follows_the_device_that_the_step_is_traced_for(device, dtype):
-    programs = programs_on(device, {"model.attention_backend": "blockwise"})
-    assert programs.static.model.dtype == dtype
-    assert {str(x.dtype) for x in jax.tree.leaves(programs.abstract_state.params)} == {"float32"}
-    assert {each.operands for each in matmuls(programs.traced_step)} == {frozenset([dtype])}
+    compiled = steps_on(device, {"model.attention_backend": "blockwise"})
+    assert compiled.static.model.dtype == dtype
+    assert {str(x.dtype) for x in jax.tree.leaves(compiled.abstract_state.params)} == {"float32"}
+    assert {each.operands for each in matmuls(compiled.traced_step)} == {frozenset([dtype])}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_auto_follows_the_device_that_the_step_is_traced_for(device, dtype):
     ],
 )
 def test_every_matmul_of_a_float32_step_is_exact(fields):
-    assert precisions(programs_on(H100, fields | {"model.dtype": "float32"}).traced_step) == {"HIGHEST"}
+    assert precisions(steps_on(H100, fields | {"model.dtype": "float32"}).traced_step) == {"HIGHEST"}
     assert jax.config.jax_default_matmul_precision is None
 
 
@@ -61,20 +61,20 @@ def test_a_users_own_matmul_is_exact_too():
         def __call__(self, x):
             return (x.astype(np.float32) @ np.eye(x.shape[-1], dtype=np.float32)).astype(x.dtype)
 
-    traced = programs_on(H100, {"model.activation": "mixing"}).traced_step
+    traced = steps_on(H100, {"model.activation": "mixing"}).traced_step
     assert {each.precision for each in matmuls(traced) if each.operands == {"float32"}} == {"HIGHEST"}
 
 
 @pytest.mark.parametrize(("device", "asked", "expected"), [(H100, "high", "HIGH"), (CPU, "auto", "DEFAULT")])
 def test_tf32_can_be_asked_for_and_a_cpu_needs_no_setting(device, asked, expected):
     fields = {"model.dtype": "float32", "model.matmul_precision": asked}
-    assert precisions(programs_on(device, fields).traced_step) == {expected}
+    assert precisions(steps_on(device, fields).traced_step) == {expected}
 
 
 @pytest.mark.parametrize("backend", ["blockwise", "reference"])
 def test_in_bfloat16_only_the_router_pays_for_float32(backend):
     fields = MIXTURE | {"optim.name": "muon", "model.attention_backend": backend, "model.remat": "full"}
-    found = matmuls(programs_on(H100, fields).traced_step)
+    found = matmuls(steps_on(H100, fields).traced_step)
     exact = [each for each in found if each.precision != "DEFAULT"]
     of_router = [each for each in found if any(len(shape) == 2 and EXPERTS in shape for shape in each.shapes)]
     assert len(of_router) == 4  # Forward twice, and two gradients.
@@ -84,7 +84,7 @@ def test_in_bfloat16_only_the_router_pays_for_float32(backend):
 @pytest.mark.parametrize("backend", ["flash_tpu", "splash"])
 def test_a_tpu_kernel_is_never_asked_for_exact_products_of_bfloat16(backend):
     """Mosaic lowers that, and only the TPU compiler refuses it."""
-    traced = programs_on(TPU, {"model.attention_backend": backend, "model.remat": "full"}).traced_step
+    traced = steps_on(TPU, {"model.attention_backend": backend, "model.remat": "full"}).traced_step
     kernels = [each for each in equations(traced.jaxpr.jaxpr) if each.primitive.name == "pallas_call"]
     inside = [each for kernel in kernels for each in equations(kernel.params["jaxpr"])]
     asked = [each.params["precision"] for each in inside if each.primitive.name == "dot_general"]

@@ -113,7 +113,7 @@ def test_schedule_free_equals_optaxs(free):
     of_peer, gradient = peer.init(y), jax.jit(accumulate, static_argnums=0)
     for _ in range(4):
         batch = setup.batch(state.step)
-        gradients, _ = gradient(setup.programs.static, state._replace(params=y), batch, setup.hyperparams)
+        gradients, _ = gradient(setup.compiled.static, state._replace(params=y), batch, setup.hyperparams)
         updates, of_peer = peer.update(gradients, of_peer, y)
         y, state = optax.apply_updates(y, updates), step(setup, state, batch)[0]
     assert_trees_close(state.params, optax.contrib.schedule_free_eval_params(of_peer, y))
@@ -136,7 +136,7 @@ def test_an_objectives_weights_have_roles_are_sharded_and_train_under_lora(free)
     fields = free | {"objective.name": "recall"}
     jaxformer.train(fields | {"train.steps": 0}, "base")
     setup, state = start(fields | {"model.pretrained": "base", "adapt.method": "lora", "mesh.fsdp": 2})
-    roles = {path.removeprefix("extra_head/"): info.role for path, info in setup.programs.layout.extra.items()}
+    roles = {path.removeprefix("extra_head/"): info.role for path, info in setup.compiled.layout.extra.items()}
     assert roles == {
         "layers_0/bias": "vector",
         "layers_0/kernel": "hidden",

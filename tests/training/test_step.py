@@ -49,7 +49,7 @@ def test_adamw_with_clipping_and_decay_matches_optax_by_hand(tiny):
     def by_hand(params, statistics, batch):
         def loss(params):
             logits = (
-                Network(setup.programs.static.model).apply({"params": params}, {"inputs": batch["inputs"]}).logits()
+                Network(setup.compiled.static.model).apply({"params": params}, {"inputs": batch["inputs"]}).logits()
             )
             return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean(
                 where=batch["weights"] > 0

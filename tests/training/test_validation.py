@@ -95,10 +95,10 @@ def scripted(values, tested):
     """Validation losses by step. The test loss would choose the other way round."""
     real = Validation.loss
 
-    def evaluate(self, programs, numbers, params, part):
+    def evaluate(self, compiled, hyperparams, params, part):
         if part == "test":
             tested.append(weights.sha256(params))
-        return real(self, programs, numbers, params, part) | ({"eval/loss": next(values)} if part == "eval" else {})
+        return real(self, compiled, hyperparams, params, part) | ({"eval/loss": next(values)} if part == "eval" else {})
 
     return mock.patch.object(Validation, "loss", evaluate)
 

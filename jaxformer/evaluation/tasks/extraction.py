@@ -16,7 +16,7 @@ from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import renaming
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
-from jaxformer.inference.texts import Window, best_span, framing_of, window_outputs
+from jaxformer.inference.texts import ScoredWindow, best_span, framing_of, window_outputs
 from jaxformer.objectives import span_qa, tagging
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import label_ids
@@ -24,7 +24,7 @@ from jaxformer.objectives.task import label_ids
 _PREFIX = re.compile("^([BIES]-)?(.*)")
 
 
-def _windows(job: EvalJob, objective: Objective, dummy_answers: Any) -> list[list[Window]]:
+def _windows(job: EvalJob, objective: Objective, dummy_answers: Any) -> list[list[ScoredWindow]]:
     """The logits for each record, cut into windows as in training. `dummy_answers` fills in a record's targets."""
     records = [item.fields | dummy_answers(item.fields) for item in job.items]
     windows, cut = window_outputs(job.model, framing_of(job.model, job.max_tokens), objective, records, job.batch_size)

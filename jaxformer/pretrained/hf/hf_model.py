@@ -14,7 +14,7 @@ from jaxformer.tokenization.tokenizer import Tokenizer
 
 
 class HfModel(registry.Option):
-    """It is registered under the `model_type` of its config.json. Import and export read the same attributes."""
+    """A Hugging Face architecture, registered under its `model_type`. Import and export read the same attributes."""
 
     # The classes in transformers, each with its head. Export names the first one that has the model's head.
     classes: ClassVar[Mapping[str, Head]] = {}

@@ -68,8 +68,8 @@ class Imported:
         with self._naming():
             return {path: self._stored.shape_of(tensor) for path, tensor in self._tensors.items()}
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self._stored.on_devices(self._tensors, wanted)
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self._stored.on_devices(self._tensors, shapes)
 
     def identity(self, cache: Path) -> dict[str, str]:
         if self.hub_id:

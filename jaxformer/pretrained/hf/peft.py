@@ -104,13 +104,13 @@ class PeftAdapter:
             raise UserError(
                 f"{self.spec} has embeddings of its own, and does not say whether the readout follows them."
             )
-        wanted = [f"{module}lora_magnitude" for module in updated(self.shapes) if self.settings.get("use_dora")]
-        wanted += [path[:-1] + "a" for path in self.shapes if path.endswith("/lora_b")]
+        promised = [f"{module}lora_magnitude" for module in updated(self.shapes) if self.settings.get("use_dora")]
+        promised += [path[:-1] + "a" for path in self.shapes if path.endswith("/lora_b")]
         if self.settings.get("modules_to_save") and "classifier" in heads.PARTS[self.head]:
-            wanted.append("classifier/kernel")
+            promised.append("classifier/kernel")
         if not updated(self.shapes):
-            wanted.append("LoRA")
-        if lacking := [path for path in wanted if path not in self.shapes]:
+            promised.append("LoRA")
+        if lacking := [path for path in promised if path not in self.shapes]:
             raise UserError(f"{self.spec} is damaged: its settings promise {lacking[0]}, and its file has none.")
 
     def _scale(self, module: str, name: str) -> float:
@@ -119,8 +119,8 @@ class PeftAdapter:
         alpha = next(matching, self.settings.get("lora_alpha", 8))
         return scale_of(alpha, self.shapes[f"{module}lora_a"][-1], bool(self.settings.get("use_rslora")))
 
-    def read(self, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self._stored.on_devices(self._tensors, wanted)
+    def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        return self._stored.on_devices(self._tensors, shapes)
 
     def identity(self, cache: Path) -> dict[str, str]:
         [file] = identify({self.folder / WEIGHTS: storage.stamp_of(self.folder / WEIGHTS)}, cache)

@@ -94,11 +94,11 @@ class TensorFiles:
                 as_stored[start : (start := start + len(block))] = block
         return out
 
-    def on_devices(self, tensors: dict[str, HfTensor], wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    def on_devices(self, tensors: dict[str, HfTensor], shapes: dict[str, Any]) -> dict[str, jax.Array]:
         """Each device's part of each array is read on its own."""
         return {
             path: jax.make_array_from_callback(like.shape, like.sharding, partial(self.read, tensors[path]))
-            for path, like in wanted.items()
+            for path, like in shapes.items()
         }
 
     def equal(self, first: str, second: str) -> bool:
@@ -110,8 +110,8 @@ class TensorFiles:
         (file, key), rows = self.places[name], max(BLOCK // max(int(np.prod(self.shapes[name][1:])), 1), 1)
         for start in range(0, len(spans[0]), rows):
             with _opened(file) as tensors:  # Anew each time, because the pages that it has touched stay resident.
-                wanted = spans[0][start : start + rows], *spans[1:]
-                index, part = tuple(slice(span.start, span.stop) for span in wanted), tensors.get_slice(key)
+                block = spans[0][start : start + rows], *spans[1:]
+                index, part = tuple(slice(span.start, span.stop) for span in block), tensors.get_slice(key)
                 is_plain = tuple(part.get_shape()) == self.shapes[name]
                 yield (part if is_plain else tensors.get_tensor(key).reshape(self.shapes[name]))[index]
 

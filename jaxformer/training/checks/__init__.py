@@ -31,7 +31,7 @@ class Checkable(Protocol):
     validation: Validation
 
     @property
-    def programs(self) -> CompiledSteps: ...
+    def compiled(self) -> CompiledSteps: ...
 
     @property
     def hyperparams(self) -> Hyperparams: ...
@@ -40,18 +40,18 @@ class Checkable(Protocol):
 def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = False) -> None:
     """Raises UserError if the model or the objective leaks. With `built_in`, jaxformer's own are checked too.
 
-    The first call for a structure compiles and is thorough. Later ones try a few more changes, on the weights of the
-    moment. Every host makes the call.
+    The first call for a static config compiles and is thorough. Later ones try a few more changes, on the current
+    weights. Every host makes the call.
     """
-    task, static = run.corpus.task, run.programs.static
+    task, static = run.corpus.task, run.compiled.static
     of_model = built_in or bool(static.model.user_parts)
     of_objective = built_in or not is_builtin(type(task.config.objective.name))
     if not (of_model or of_objective):
         return
-    kept, random = _kept.setdefault(run.programs, {}), np.random.default_rng([task.config.seed, step])
+    kept, random = _kept.setdefault(run.compiled, {}), np.random.default_rng([task.config.seed, step])
     size = task.config.train.batch_size
     rows = run.batches.at(step * size, range(max(size // task.config.train.microbatches, min(size, 2))))
-    subject = Subject(run.programs, kept, params, run.hyperparams, task, random, thorough="passed" not in kept)
+    subject = Subject(run.compiled, kept, params, run.hyperparams, task, random, thorough="passed" not in kept)
     samples = [repacked(rows, random), rows] if isinstance(rows, Rows) else [rows]
     for sample in samples if of_model else ():
         for batch in model_inputs(subject, sample):

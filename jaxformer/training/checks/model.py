@@ -19,7 +19,7 @@ from jaxformer.models.network import Network
 from jaxformer.models.weights import Tree, count
 from jaxformer.objectives.model import Features
 from jaxformer.training.checks.probing import (
-    Program,
+    CheckedFunction,
     Subject,
     Variant,
     dropout_of,
@@ -61,7 +61,7 @@ class Probe(NamedTuple):
 
 def check_model(subject: Subject, batch: Features) -> None:
     """`batch` is one that the objective gives the model."""
-    for program in subject.modes(_states, subject.programs.static, batch):
+    for program in subject.modes(_states, subject.compiled.static, batch):
         comparison = _Comparison(subject, program, batch)
         strengths = itertools.cycle((1, -1) if subject.thorough else (0, 1))
         for probe, strength in zip(_probes(subject, batch), strengths, strict=False):
@@ -70,7 +70,7 @@ def check_model(subject: Subject, batch: Features) -> None:
 
 def check_scan(subject: Subject, batch: Features) -> None:
     """A scan traces one layer for all, which is wrong for code that counts its calls or reads its module's name."""
-    program = Program(_states, subject.programs.static, training=False)
+    program = CheckedFunction(_states, subject.compiled.static, training=False)
     scanned, unrolled = (
         subject.run(_with_model(_in_float32(program), scan_layers=scan), Variant(1), batch) for scan in (True, False)
     )
@@ -106,7 +106,7 @@ def _probes(subject: Subject, batch: Features) -> Iterator[Probe]:
             yield Probe(
                 ROWS, changed(half[:, None]) | changed(half[:, None], "source") | signals, real & ~half[:, None]
             )
-    if subject.programs.static.model.is_autoregressive and "inputs" in ids:
+    if subject.compiled.static.model.is_autoregressive and "inputs" in ids:
         places, prefix = np.arange(tokens.shape[1]), np.asarray(batch.get("prefix", False), bool)
         for cuts in _cuts(subject, segments * ~prefix):
             yield Probe(FUTURE, changed((places >= cuts) & real & ~prefix), real & (places < cuts))
@@ -126,7 +126,7 @@ def _probes(subject: Subject, batch: Features) -> Iterator[Probe]:
 
 
 def _swapped(signal: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """With the negative of an image or of a clip's frames in these rows."""
+    """The signal, with the image or the clip's frames replaced by their negative in these rows."""
     if len(signal) != len(rows) or (signal.dtype != np.uint8 and signal.dtype.kind != "f"):
         return signal
     negative = 255 - signal if signal.dtype == np.uint8 else -signal
@@ -138,7 +138,7 @@ def _cuts(subject: Subject, segments: np.ndarray) -> Iterator[np.ndarray]:
 
     So every position is taken if the budget allows. The likely borders of chunks come first, and then the rest.
     """
-    (rows, length), mesh = segments.shape, subject.programs.mesh
+    (rows, length), mesh = segments.shape, subject.compiled.mesh
     places = subject.random.permutation(np.arange(1, length))
     passes = LATER_PASSES
     if subject.thorough:
@@ -163,9 +163,9 @@ def _cuts(subject: Subject, segments: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class _Comparison:
-    """Of the model's output for a batch with that for each probe's changes to it."""
+    """Compares the model's output for a batch with its output after each probe's changes to it."""
 
-    def __init__(self, subject: Subject, program: Program, batch: Features) -> None:
+    def __init__(self, subject: Subject, program: CheckedFunction, batch: Features) -> None:
         self.subject, self.program, self.batch = subject, program, batch
         self._unchanged = lru_cache(8)(lambda program, variant: subject.run(program, variant, batch))
 
@@ -181,7 +181,7 @@ class _Comparison:
         if leaks:
             raise UserError(self._described(program, probe, strength, moved))
 
-    def _moved(self, program: Program, probe: Probe, strength: int) -> tuple[np.ndarray, bool]:
+    def _moved(self, program: CheckedFunction, probe: Probe, strength: int) -> tuple[np.ndarray, bool]:
         """How far each watched place has moved, and whether that is a leak."""
 
         def difference(dither: int) -> np.ndarray:
@@ -197,7 +197,7 @@ class _Comparison:
         furthest = moved >= np.sort(moved[moved > 0])[-4:][0]
         return moved, is_more_than_rounding(first[furthest], lambda dither: difference(dither)[furthest])
 
-    def _described(self, program: Program, probe: Probe, strength: int, moved: np.ndarray) -> str:
+    def _described(self, program: CheckedFunction, probe: Probe, strength: int, moved: np.ndarray) -> str:
         row, (name, changed) = int(moved.max(1).argmax()), next(iter(probe.changes.items()))
         change = "other rows" if probe.leak == ROWS else f"its {name}"
         watched = probe.watched[row]
@@ -212,7 +212,9 @@ class _Comparison:
             f" {probe.leak.remedy}."
         )
 
-    def _first_module(self, program: Program, probe: Probe, strength: int, row: int, watched: np.ndarray) -> str:
+    def _first_module(
+        self, program: CheckedFunction, probe: Probe, strength: int, row: int, watched: np.ndarray
+    ) -> str:
         """The module that makes the first activation to move."""
         program = _with_model(program._replace(function=_activations), scan_layers=False, remat="none")
         prompt = program.static.model.prompt_tokens
@@ -237,18 +239,18 @@ class _Comparison:
         return "the head"
 
 
-def _with_model(program: Program, **fields: Any) -> Program:
+def _with_model(program: CheckedFunction, **fields: Any) -> CheckedFunction:
     model = dataclasses.replace(program.static.model, **fields)
     return program._replace(static=dataclasses.replace(program.static, model=model))
 
 
-def _in_float32(program: Program) -> Program:
+def _in_float32(program: CheckedFunction) -> CheckedFunction:
     if program.static.model.dtype == "float32":
         return _with_model(program, matmul_precision="highest")
     return _with_model(program, dtype="float32", matmul_precision="highest", attention_backend="auto")
 
 
-def _parts(program: Program) -> str:
+def _parts(program: CheckedFunction) -> str:
     return " and ".join(part.option_name for part in program.static.model.user_parts) or "model"
 
 

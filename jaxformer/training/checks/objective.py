@@ -20,7 +20,7 @@ from jaxformer.models.weights import Tree
 from jaxformer.objectives.categorical import Categorical
 from jaxformer.objectives.model import Features
 from jaxformer.training.checks.probing import (
-    Program,
+    CheckedFunction,
     Subject,
     Variant,
     dropout_of,
@@ -46,12 +46,12 @@ Comparison = list[
 def model_inputs(subject: Subject, rows: Rows | Batch) -> list[Features]:
     """The batches that the objective gives the model, which it may make within the step."""
     features = subject.features(rows)
-    program = Program(_model_inputs, subject.programs.static, training=True)
+    program = CheckedFunction(_model_inputs, subject.compiled.static, training=True)
     return subject.run(program, Variant(0), features) or ([features] if "inputs" in features else [])
 
 
 def check_objective(subject: Subject, rows: Rows | Batch) -> None:
-    static, config, features = subject.programs.static, subject.task.config, subject.features(rows)
+    static, config, features = subject.compiled.static, subject.task.config, subject.features(rows)
     objective = config.objective.name
     again = subject.features(rows)
     if unrepeatable := [name for name, x in features.items() if not np.array_equal(x, again[name], equal_nan=True)]:
@@ -77,7 +77,7 @@ def check_objective(subject: Subject, rows: Rows | Batch) -> None:
 @dataclasses.dataclass
 class _Checks:
     subject: Subject
-    program: Program
+    program: CheckedFunction
     rows: Rows | Batch
     features: Features
 
@@ -175,7 +175,7 @@ class _Checks:
         return rows._replace(tokens=self.subject.other_tokens(rows.tokens, where))
 
     def _features_with_words(self, rows: Rows, where: np.ndarray) -> Features:
-        """With other tokens there, but for the special ones and in rows where that would change what is predicted."""
+        """Features with other tokens at `where`. Special tokens stay, as do rows whose predicted places would move."""
         where = where & (rows.documents != 0) & ~self.subject.task.tokenizer.is_special(rows.tokens)
         changed = self.subject.features(self._with_tokens(rows, where))
         alike = self._predicts_alike(changed)
@@ -259,7 +259,8 @@ class _Checks:
         )
 
     def _fail(self, fault: str, remedy: str) -> None:
-        name, when = self.subject.task.config.objective.name.option_name, "In training, " * self.program.training
+        name = self.subject.task.config.objective.name.option_name
+        when = "In training, " if self.program.training else ""
         raise UserError(f"{when}objective.name={name} {fault}. {remedy}")
 
 

@@ -37,7 +37,7 @@ class Variant(NamedTuple):
     dither: Any = 0
 
 
-class Program(NamedTuple):
+class CheckedFunction(NamedTuple):
     """function(static, training, params, hyperparams, variant, *batches)"""
 
     function: Callable[..., Any]
@@ -49,13 +49,13 @@ class Program(NamedTuple):
 class Subject:
     """A run at one step, as the checks see it."""
 
-    programs: CompiledSteps
-    compiled: dict[Any, Any]  # It outlives the run, and serves all of its structure.
+    compiled: CompiledSteps
+    executables: dict[Any, Any]  # Shared by all runs with the same CompiledSteps.
     params: Tree
     hyperparams: Hyperparams
     task: Task[Any]
     random: np.random.Generator  # The same on every host, as the rows are.
-    thorough: bool  # False once the structure has passed, when a few probes look at the weights of the moment.
+    thorough: bool  # False once this static config has passed. Then only a few probes run, on the current weights.
 
     def features(self, rows: Rows | Batch) -> Features:
         return self.task.config.objective.name.features(rows, self.task)
@@ -66,41 +66,41 @@ class Subject:
         places = np.searchsorted(ordinary, tokens) + self.random.integers(1, max(len(ordinary), 2), tokens.shape)
         return np.where(where & (tokens >= 0), ordinary[places % len(ordinary)], tokens).astype(tokens.dtype)
 
-    def run(self, program: Program, variant: Variant, *batches: Any) -> Any:
+    def run(self, program: CheckedFunction, variant: Variant, *batches: Any) -> Any:
         """The program's result, in the memory of every host."""
         result = self._executable(program, batches)(*self._arguments(variant, batches))
         return jax.tree.map(spanning.whole, jax.block_until_ready(result))
 
-    def modes(self, function: Callable[..., Any], static: StaticConfig, *batches: Any) -> list[Program]:
+    def modes(self, function: Callable[..., Any], static: StaticConfig, *batches: Any) -> list[CheckedFunction]:
         """The function in evaluation, and in training too if that is another computation."""
-        both = [Program(function, static, training) for training in (False, True)]
+        both = [CheckedFunction(function, static, training) for training in (False, True)]
         return both[:1] if self._executable(both[0], batches) is self._executable(both[1], batches) else both
 
     def _arguments(self, variant: Variant, batches: Any) -> tuple[Any, ...]:
         def placed(x: np.ndarray) -> jax.Array:
-            where = fitted(self.programs.by_rows, x.shape) if x.ndim else self.programs.replicated
+            where = fitted(self.compiled.by_rows, x.shape) if x.ndim else self.compiled.replicated
             return spanning.from_each_host(x, where)
 
         variant = Variant(np.float32(variant.strength), np.int32(variant.dither))
         return self.params, self.hyperparams, *jax.tree.map(placed, (variant, *batches))
 
-    def _executable(self, program: Program, batches: Any) -> Any:
-        programs, key = self.programs, (program, shapes_of(batches))
-        if key not in self.compiled:
+    def _executable(self, program: CheckedFunction, batches: Any) -> Any:
+        compiled, key = self.compiled, (program, shapes_of(batches))
+        if key not in self.executables:
             function, static, training = program
             with (
-                tracing_on(programs.mesh, static.model.matmul_precision),
-                recording_choices(dict(programs.attention_choices)),
+                tracing_on(compiled.mesh, static.model.matmul_precision),
+                recording_choices(dict(compiled.attention_choices)),
             ):
-                jitted = jax.jit(partial(function, static, training), out_shardings=programs.replicated)
+                jitted = jax.jit(partial(function, static, training), out_shardings=compiled.replicated)
                 lowered = jitted.lower(*self._arguments(Variant(0), batches))
             same = function, key[1], lowered.out_tree, hash(lowered.as_text())
-            if same not in self.compiled:
-                usual = compiler_options(programs.mesh.devices.flat[0].platform, static.deterministic)
-                quick = quick_to_compile(programs.mesh, (self.params, self.hyperparams))
-                self.compiled[same] = lowered.compile(usual | quick)
-            self.compiled[key] = self.compiled[same]
-        return self.compiled[key]
+            if same not in self.executables:
+                usual = compiler_options(compiled.mesh.devices.flat[0].platform, static.deterministic)
+                quick = quick_to_compile(compiled.mesh, (self.params, self.hyperparams))
+                self.executables[same] = lowered.compile(usual | quick)
+            self.executables[key] = self.executables[same]
+        return self.executables[key]
 
 
 def repacked(rows: Rows, random: np.random.Generator) -> Rows:

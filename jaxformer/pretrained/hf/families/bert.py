@@ -84,7 +84,7 @@ class Bert(HfModel):
 
 @register("hf_model", "roberta")
 class Roberta(Bert):
-    """Its table of positions starts after the row that has the padding token's id."""
+    """RoBERTa's table of positions starts after the row that has the padding token's id."""
 
     classes = classes_of("Roberta", "ForMaskedLM")
     prefix = "roberta"
