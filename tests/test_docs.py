@@ -39,8 +39,7 @@ SHRINK = {
     "jaxformer eval": "--limit=2",
     **dict.fromkeys(("generate HuggingFaceTB/", " google/flan", " openai-community/"), ONE_LAYER),
     "--config=sft --config.data": ONE_LAYER,
-    # PEFT could not load an adapter for a part of the base.
-    "--config=sft --config.model": "--config.model.scan_layers=true",
+    "--config=sft --config.model": "--config.model.pretrained=one-layer",
     "--task=translate": "--max_new_tokens=3",
     "--task=transcribe": "--max_new_tokens=3",
     "--config=sst2": f"--config.data.train=train.tsv --config.data.eval=dev.tsv {ONE_LAYER}",
@@ -53,8 +52,11 @@ SHRINK = {
     "sweep retrieval": FEW_QUESTIONS,
     "sweep --config=rag": FEW_QUESTIONS,
 }
-# What a bash block takes from the sh blocks before it.
-MADE_BY = {"runs/one": "jaxformer sweep --config=lm_tiny:steps=30 --workdir=runs/one --seeds=1"}
+# What a bash block takes from the sh blocks before it, or needs in order to shrink.
+MADE_BY = {
+    "runs/one": "jaxformer sweep --config=lm_tiny:steps=30 --workdir=runs/one --seeds=1",
+    "--adapter": f"jaxformer export HuggingFaceTB/SmolLM2-135M one-layer {ONE_LAYER}",
+}
 
 
 def shell_lines(language):

@@ -3,10 +3,10 @@
 import jax
 import pytest
 
-from jaxformer.adaptation.arrays import declared_by
 from jaxformer.inference import flops
 from jaxformer.models.family import Lengths
 from jaxformer.models.fields import model_config
+from jaxformer.models.params import param_infos
 from jaxformer.models.weights import nested
 
 WIDTH, VOCAB = 16, 50
@@ -15,7 +15,7 @@ FIELDS = {"model.width": WIDTH, "model.num_heads": 2, "model.num_layers": 2, "mo
 
 def counted(fields, rows):
     config = model_config(FIELDS | {"model.max_positions": 200} | fields, "vocabulary")
-    params = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in declared_by(config).items()}
+    params = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in param_infos(config).items()}
     return flops.forward_flops(config, nested(params), rows)
 
 
