@@ -3,10 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jaxformer.core.errors import UserError
 from jaxformer.core.settings import join_traced
 from jaxformer.models.weights import Tree, map_by_path, matches, nested
 from jaxformer.training.static_config import Hyperparams, StaticConfig
@@ -32,6 +34,11 @@ class UpdateRule:
 
     def init(self, params: Tree) -> Tree:
         state = self.optimizer.build(jnp.zeros(())).init(params)
+        if any(map(_is_schedule_free, jax.tree.leaves(state, is_leaf=_is_schedule_free))):
+            raise UserError(
+                f"optim.name={self.optimizer.option_name} builds optax.contrib.schedule_free, whose averaged weights"
+                " would be neither evaluated nor decayed. Use eval_params, as docs/optimizers.md does."
+            )
         return Averaging(state, params) if self.optimizer.averages else state
 
     def gradient_params(self, params: Tree, state: Tree) -> Tree:
@@ -60,3 +67,7 @@ class UpdateRule:
         if static.layer_decay:
             factor *= hyperparams["layer_decay"] ** (static.layout.num_layers + 1 - info.depth)
         return factor * update
+
+
+def _is_schedule_free(state: Any) -> bool:
+    return isinstance(state, optax.contrib.ScheduleFreeState)

@@ -186,3 +186,13 @@ def test_muon_takes_a_kernel_with_an_axis_of_heads_as_one_matrix(tiny):
         for rule, shape in ((ours, (16, 2, 8)), (peer, (16, 16)))
     )
     np.testing.assert_allclose(found.reshape(16, 16), expected, atol=1e-6)
+
+
+def test_an_optax_transformation_that_averages_out_of_sight_is_refused(tiny):
+    @jaxformer.register("optimizer", "hidden_average")
+    class HiddenAverage(Optimizer):
+        def build(self, lr):
+            return optax.contrib.schedule_free_adamw(lr)
+
+    with pytest.raises(jaxformer.UserError, match="neither evaluated nor decayed"):
+        jaxformer.train(tiny | {"optim.name": "hidden_average"}, "run")
