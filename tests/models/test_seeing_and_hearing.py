@@ -56,7 +56,7 @@ def test_a_transcript_opens_with_its_language_and_task_and_not_with_the_start_to
 def test_alignment_is_its_papers_loss_and_copies_are_no_rivals(loss):
     seen, read = np.random.default_rng(0).normal(size=(2, 4, 3))
     readout = Readout(jnp.full((1, 1), 2.0), bias=jnp.full(1, -1.0))
-    model = Model(lambda tokens, **_: ModelOutput(jnp.asarray(seen if tokens is None else read), readout, Scores()))
+    model = Model(lambda batch: ModelOutput(jnp.asarray(seen if "pixels" in batch else read), readout, Scores()))
 
     def ours(captions):
         hashes = np.stack([np.arange(4), np.array(captions) + 10], 1)[..., None]
@@ -97,7 +97,7 @@ def test_error_rates_ignore_case_and_punctuation_but_not_apostrophes():
     ("family", "changes", "message"),
     [
         ("vit", {"objective.name": "classify"}, "classify_image is for a vit"),
-        ("vit", {"model.family": "encoder"}, "needs a vit"),
+        ("vit", {"model.family": "encoder"}, "model.family=encoder reads text. classify_image is for a vit"),
         ("vit", {"model.vit.patch_size": 3}, "no multiple of patch_size=3"),
         ("speech", {"data.augment.flip": True}, "reads no images"),
         ("speech", {"objective.name": "seq2seq"}, "transcribe for speech"),
