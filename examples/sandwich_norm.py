@@ -8,7 +8,7 @@ from jaxformer.layers.block import Block
 class Sandwich(Block):
     """x + norm(branch(norm(x)))"""
 
-    def residual(self, module, name, x, branch):
+    def residual(self, module, name, x, branch, context):
         y = branch(module.norm(x, f"{name}_norm"))
         return x + module.norm(y, f"{name}_output_norm")
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.blockwise import largest_logit
@@ -40,6 +41,11 @@ class Inputs(NamedTuple):
     state: dict[str, Array]  # What the layer keeps in generation.
     project: Any = None  # The second of the kind's own `projections`.
 
+    def with_bias(self, bias: Float[Array, "#batch #heads length length"]) -> "Inputs":
+        """With this added to the attention logits, beside the position scheme's bias."""
+        total = bias if self.context.bias is None else bias + cast(Array, self.context.bias)
+        return self._replace(context=dataclasses.replace(self.context, bias=total))
+
 
 class AttentionKind(Mixer):
     """out(softmax(query(x) key(x)^T / sqrt(dim) + bias) value(x)). A subclass overrides `projections` or `mix`."""
@@ -48,9 +54,14 @@ class AttentionKind(Mixer):
 
     def __call__(self, module: Any, x: States, context: Context, state: Any) -> tuple[States, Any]:
         inputs = self.inputs(module.config, x, x, context, dict(state or {}))
-        mixed, scores = self.mix(module, inputs)
-        report(scores)
-        return _project_out(module.config, mixed), inputs.state
+        result = self.mix(module, inputs)
+        if not isinstance(result, tuple) or result[0].shape[:2] != x.shape[:2]:
+            raise UserError(
+                f"The mix of model.attention={self.option_name} must return (heads, scores), where heads is [batch,"
+                f" length, heads, dim] and so starts with {x.shape[:2]}. The scores may be Scores()."
+            )
+        report(result[1])
+        return _project_out(module.config, result[0]), inputs.state
 
     def inputs(
         self, config: StackConfig, x: States, source: Array, context: Context, state: dict[str, Array]

@@ -12,18 +12,25 @@ class Block(Option):
 
     def __call__(self, module: Any, x: States, context: Context) -> States:
         if module.config.attention.option_name != "none":
-            x = self.residual(module, "attention", x, lambda h: module.mixer(h, context))
+            x = self.residual(module, "attention", x, lambda h: module.mixer(h, context), context)
         if context.memory is not None:
-            x = self.residual(module, "cross_attention", x, lambda h: module.cross_attention(h, context))
+            x = self.residual(module, "cross_attention", x, lambda h: module.cross_attention(h, context), context)
         if module.config.mlp.option_name != "none":
-            x = self.residual(module, "feed_forward", x, lambda h: module.mlp(h, context))
+            x = self.residual(module, "feed_forward", x, lambda h: module.mlp(h, context), context)
         return x
 
-    def residual(self, module: Any, name: str, x: States, branch: Callable[[States], States]) -> States:
+    def residual(
+        self, module: Any, name: str, x: States, branch: Callable[[States], States], context: Context
+    ) -> States:
         """Adds one branch to the stream."""
         if module.config.norm_placement == "post":
             return module.norm(x + branch(x), f"{name}_norm")
         return x + branch(module.norm(x, f"{name}_norm"))
+
+    def ends_in_norm(self, config: Any) -> bool:
+        """Whether its output is normalised already, so that the stack needs no final norm."""
+        is_standard = (type(self).__call__, type(self).residual) == (Block.__call__, Block.residual)
+        return is_standard and config.norm_placement == "post"
 
 
 @register("block", "standard")

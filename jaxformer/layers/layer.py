@@ -3,8 +3,10 @@
 import dataclasses
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 
 from jaxformer.core.errors import UserError
@@ -40,13 +42,13 @@ class Layer(nn.Module):
         """The carry and the scores are outputs, since nothing else leaves a remat or a scan."""
         context = dataclasses.replace(context, carry=dict(context.carry))
         with collecting(context.padding_mask) as scores:
-            y = self.config.block(self, x, context)
+            y = _like(x, self.config.block(self, x, context), f"model.block={self.config.block.option_name}")
         if context.memory is not None and not self.has_variable("params", "cross_attention"):
             raise UserError(
                 f"model.block={self.config.block.option_name} never reads the encoder. Where context.memory is not"
                 " None, add module.cross_attention(x, context) to the stream."
             )
-        return constrain(y.astype(x.dtype), "batch", "length", "features"), context.carry, pooled(scores)
+        return constrain(y, "batch", "length", "features"), context.carry, pooled(scores)
 
     @nn.nowrap
     def norm(self, x: States, name: str) -> States:
@@ -56,9 +58,16 @@ class Layer(nn.Module):
     def mixer(self, x: States, context: Context, name: str = "attention") -> States:
         mixer = self.config.attention
 
+        def call(module: OptionModule, x: States, context: Context, state: Any) -> tuple[States, Any]:
+            if not isinstance(result := mixer(module, x, context, state), tuple):
+                raise UserError(
+                    f"model.attention={mixer.option_name} must return (output, state). The state may be None."
+                )
+            return result
+
         def mix(module: OptionModule, x: States, context: Context) -> States:
             initial = mixer.init_state(self.config, len(x))
-            return with_state(module, context, lambda state: mixer(module, x, context, state), initial)
+            return with_state(module, context, partial(call, module, x, context), initial)
 
         return self._branch(mix, x, context, name)
 
@@ -74,9 +83,21 @@ class Layer(nn.Module):
     def _branch(self, function: Callable[..., States], x: States, context: Context, name: str) -> States:
         number = zlib.crc32(name.encode()) >> 2
         within, after = map(context.dropout.fork, _DROPOUT_FORKS.get(name, (number, number + 1)))
-        y = OptionModule(self.config, name=name)(function, x, dataclasses.replace(context, dropout=within)).astype(
-            x.dtype
-        )
+        try:
+            part = OptionModule(self.config, name=name)
+        except flax.errors.NameInUseError:
+            raise UserError(
+                f"model.block={self.config.block.option_name} makes two parts called {name!r}. Give the second its own"
+                ' name, as in module.mlp(x, context, name="second").'
+            ) from None
+        y = _like(x, part(function, x, dataclasses.replace(context, dropout=within)), "/".join((*self.path, name)))
         if self.config.adapter_size:
             y = Bottleneck(self.config, name=f"{name}_adapter")(y)
         return after(y)
+
+
+def _like(x: States, y: Any, maker: str) -> States:
+    """y in the dtype of x. Another shape would broadcast into the residual stream unnoticed."""
+    if (shape := getattr(y, "shape", type(y).__name__)) != x.shape:
+        raise UserError(f"{maker} must return one array of its input's shape, {x.shape}, but it returned {shape}.")
+    return y.astype(x.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
+from jaxformer.core.errors import UserError
 from jaxformer.kernels.few_rows import FEW_ROWS, times_few_rows
 from jaxformer.kernels.quantization import Quantized, times_quantized
 from jaxformer.layers.config import StackConfig
@@ -94,6 +95,11 @@ class Linear(nn.Module):
         return self.get_variable(TRANSPOSED, "kernel") if copied else self.matrix().T
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        if x.shape[-1] != self.inputs:
+            raise UserError(
+                f"The Linear {'/'.join(self.path)} was made for {self.inputs} inputs, but its input has the shape"
+                f" {x.shape}. Write Linear(config, inputs, outputs)."
+            )
         stored, experts = self.projection(), self.experts
 
         def cast(name: str, weights: Array) -> Array:

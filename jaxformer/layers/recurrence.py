@@ -1,4 +1,4 @@
-"""A recurrence over tokens that is right on packed rows, on padded prompts and in a decode step."""
+"""Ways to look at earlier tokens that are right on packed rows, on padded prompts and in a decode step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxformer.layers.cache import with_state
 from jaxformer.layers.context import Context
 
 
@@ -30,3 +31,28 @@ def scan_tokens(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, inputs:
     by_position = jax.tree.map(lambda x: x.swapaxes(0, 1), (inputs, starts, context.cache and context.padding_mask))
     last, outputs = jax.lax.scan(advance, state, by_position)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), outputs), last
+
+
+def recent_tokens(module: Any, x: Array, context: Context, count: int, fill: float = 0) -> Array:
+    """From [batch, length, ...] to [batch, length, count, ...]: each token, then those before it, the nearest first.
+
+    What would lie before a document's start is `fill`.
+    """
+
+    def earlier(values: Array, by: int, fill: float) -> Array:
+        padding = [(0, 0), (by, 0)] + [(0, 0)] * (values.ndim - 2)
+        return jnp.pad(values, padding, constant_values=fill)[:, : values.shape[1]]
+
+    def stacked(kept: Array | None) -> tuple[Array, Array | None]:
+        if kept is not None:
+            recent = jnp.concatenate([x, kept], axis=1)[:, None]
+        else:
+            segments = jnp.ones(x.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
+            segments = jnp.expand_dims(segments.astype(jnp.int32), tuple(range(2, x.ndim)))
+            shifted = [
+                jnp.where(earlier(segments, by, -1) == segments, earlier(x, by, fill), fill) for by in range(count)
+            ]
+            recent = jnp.stack(shifted, axis=2)
+        return recent, recent[jnp.arange(len(x)), context.last_positions(), :-1] if context.cache else None
+
+    return with_state(module, context, stacked)

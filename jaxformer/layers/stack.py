@@ -91,7 +91,7 @@ class Stack(nn.Module):
                 x, carry, of_layer = modules[index](x, replace(here, output_positions=last))
                 scores.append(of_layer)
 
-        if config.norm_placement == "pre":
+        if not layers[order[-1]].block.ends_in_norm(config):
             x = Normalize(config, name="final_norm")(x)
         return x, pooled(of_layer.of_layer(place) for place, of_layer in enumerate(scores))
 

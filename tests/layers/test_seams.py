@@ -13,13 +13,20 @@ from support import loaded, logged, typed
 import jaxformer
 from jaxformer import UserError, add_loss, log_scalar, register
 from jaxformer.inference.decode import decode_step, prefill
+from jaxformer.kernels import attention
+from jaxformer.layers.attention import AttentionKind
 from jaxformer.layers.block import Block
-from jaxformer.layers.linear import weight
-from jaxformer.layers.options import Mlp
+from jaxformer.layers.context import Context
+from jaxformer.layers.linear import Linear, weight
+from jaxformer.layers.options import Mixer, Mlp
+from jaxformer.layers.recurrence import recent_tokens
+from jaxformer.layers.scores import Scores, Term
 from jaxformer.models import Family
 from jaxformer.models.heads import VocabularyHead
 from jaxformer.models.weights import by_path
 from jaxformer.objectives import Model
+from jaxformer.objectives.causal_lm import CausalLm
+from jaxformer.training.checks.fields import warn_of_unread_fields
 
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 6), dtype=np.int32)
 ONLY_MLP = {"model.attention": "none", "model.norm": "none"}
@@ -120,3 +127,93 @@ def test_a_stack_that_is_called_twice_keeps_two_caches_and_takes_no_shortcut():
     np.testing.assert_allclose(read(model, **last).logits()[:, -1], expected, atol=1e-4)
     forced = dataclasses.replace(model, config=dataclasses.replace(model.config, verified={"output_positions"}))
     assert abs(read(forced, **last).logits()[:, -1] - expected).max() > 0.01
+
+
+class Narrow(Mlp):
+    def __call__(self, module, x, context):
+        return x[..., :1]
+
+
+class WrongInputs(Mlp):
+    def __call__(self, module, x, context):
+        return Linear(module.config, 3, module.config.width, name="up")(x)
+
+
+class Unnamed(Block):
+    def __call__(self, module, x, context):
+        return module.mlp(module.mlp(x, context), context)
+
+
+class Stateless(Mixer):
+    def __call__(self, module, x, context, state):
+        return x
+
+
+class NoScores(AttentionKind):
+    def mix(self, module, inputs):
+        return inputs.q
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "message"),
+    [
+        ("mlp", Narrow, r"layer_0/feed_forward must return one array of its input's shape, \(1, 1, 16\)"),
+        ("mlp", WrongInputs, "feed_forward/up was made for 3 inputs"),
+        ("block", Unnamed, "two parts called 'feed_forward'"),
+        ("attention", Stateless, r"must return \(output, state\)"),
+        ("attention", NoScores, r"must return \(heads, scores\)"),
+    ],
+)
+def test_a_part_that_breaks_its_contract_is_told_how(kind, part, message):
+    register(kind, "mine")(part)
+    with pytest.raises(UserError, match=message):
+        loaded({f"model.{kind}": "mine"})
+
+
+def test_a_bias_of_the_mixers_own_adds_to_that_of_the_positions():
+    @register("attention", "no_self")
+    class NoSelf(AttentionKind):
+        def mix(self, module, inputs):
+            places = jnp.arange(inputs.q.shape[1])
+            return super().mix(module, inputs.with_bias(-1e9 * (places[:, None] - places > 1)[None, None]))
+
+    fields = {"model.position": "relative", "model.num_layers": 1}
+    biased, windowed = loaded(fields | {"model.attention": "no_self"}), loaded(fields | {"model.window": 2})
+    np.testing.assert_allclose(read(biased).hidden, read(windowed).hidden, atol=1e-5)
+
+
+def test_recent_tokens_stop_at_a_documents_start():
+    x, segments = np.arange(1.0, 11).reshape(1, 5, 2), np.array([[1, 1, 2, 2, 2]])
+    recent = recent_tokens(None, x, Context(None, segments), 3)
+    assert recent[0, :, :, 0].tolist() == [[1, 0, 0], [3, 1, 0], [5, 0, 0], [7, 5, 0], [9, 7, 5]]
+
+
+def test_fields_that_a_part_ignores_are_named_and_the_stack_keeps_its_last_norm(caplog):
+    @register("attention", "windowless")
+    class Windowless(AttentionKind):
+        def mix(self, module, inputs):
+            k, v = inputs.keys_values(inputs.source)
+            return attention(inputs.q, k, v, causal=True, scale=module.config.attention_scale), Scores()
+
+    @register("block", "unnormed")
+    class Unnormed(Block):
+        def residual(self, module, name, x, branch, context):
+            return x + branch(x)
+
+    fields = {"attention": "windowless", "block": "unnormed", "norm_placement": "post", "window": 2, "qk_norm": True}
+    model = loaded({f"model.{name}": value for name, value in (fields | {"attention_scale": 0.3}).items()})
+    warn_of_unread_fields(model.config, {"inputs": TOKENS})
+    named = {message.split()[0] for message in caplog.messages}
+    assert named == {"model.position=rotary", "model.window=2", "model.norm_placement=post"}
+    assert "final_norm" in model.params["decoder"]
+
+
+def test_a_mean_in_place_of_a_terms_sum_is_refused(tiny):
+    @register("objective", "mean_term")
+    class MeanTerm(CausalLm):
+        def __call__(self, model, features):
+            loss = super().__call__(model, features).losses["loss"]
+            return Scores({"loss": Term(loss.sum / features["weights"].size, loss.weight)})
+
+    with pytest.raises(UserError, match="'loss', that depends on the batch's size"):
+        jaxformer.train(tiny | {"objective.name": "mean_term"}, "run")

@@ -283,7 +283,7 @@ def test_an_export_with_no_counterpart_names_the_options(made, change, message):
 
 def test_an_export_never_leaves_out_a_table_of_ngrams(tiny):
     jaxformer.train(tiny | GPT2 | {"model.ngram_length": 2, "model.ngram_buckets": 5, "train.steps": 0}, "run")
-    with pytest.raises(UserError, match=r"prevent:\n  model.ngram_length=2, where it has 1$"):
+    with pytest.raises(UserError, match=r"prevent:\n  model.ngram_length=2, where it has 1\nIf jaxformer lacks"):
         jaxformer.export("run", "out")
 
 

@@ -17,7 +17,7 @@ from jaxformer.tokenization.markup import image_prompt
 from jaxformer.tokenization.tokenizer import IMAGE
 
 MAX_TOKENS = 256  # The page holds tokens^2 bytes for each head of each layer.
-NO_MAPS = "No layer of this model takes a softmax over tokens, so it has no attention maps."
+NO_MAPS = "This model has no attention maps: no layer of it uses the built-in softmax over tokens."
 
 
 def _weights(model: LoadedModel, features: Features) -> list[tuple[str, str, int, jax.Array]]:

@@ -10,8 +10,9 @@ from jaxformer.data.batches import TrainingBatches
 from jaxformer.data.rows import Rows
 from jaxformer.inference.checks import verified
 from jaxformer.models.weights import Tree
+from jaxformer.training.checks.fields import warn_of_unread_fields
 from jaxformer.training.checks.model import check_model, check_scan
-from jaxformer.training.checks.objective import check_objective, model_inputs
+from jaxformer.training.checks.objective import check_objective, check_sums, model_inputs
 from jaxformer.training.checks.probing import Subject, repacked, with_padding
 from jaxformer.training.compiled import CompiledSteps
 from jaxformer.training.corpus import Corpus
@@ -56,10 +57,14 @@ def check_run(run: Checkable, params: Tree, step: int = 0, *, built_in: bool = F
     for sample in samples if of_model else ():
         for batch in model_inputs(subject, sample):
             check_model(subject, batch if isinstance(rows, Rows) else with_padding(batch, random))
-            if subject.thorough and static.model.scan_layers and sample is rows:
-                check_scan(subject, batch)
+            if subject.thorough and sample is rows:
+                warn_of_unread_fields(static.model, batch)
+                if static.model.scan_layers:
+                    check_scan(subject, batch)
     for sample in samples if of_objective else ():
         check_objective(subject, sample)
+    if of_objective and subject.thorough:
+        check_sums(subject, rows)
     # The other shortcuts are verified when they are first needed.
     if subject.thorough and static.model.is_autoregressive:
         model = run.validation.model(variables(static, params, run.hyperparams))

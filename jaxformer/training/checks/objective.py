@@ -74,6 +74,23 @@ def check_objective(subject: Subject, rows: Rows | Batch) -> None:
             checks.check_documents()
 
 
+def check_sums(subject: Subject, rows: Rows | Batch) -> None:
+    """Every row twice must give the same means. One that halves or doubles has a mean on one side of its `Term`."""
+    config = subject.task.config
+    if config.objective.name.couples_examples:
+        return
+    program = CheckedFunction(_means_once_and_twice, subject.compiled.static, training=False)
+    for name, (once, twice) in subject.run(program, Variant(1), subject.features(rows)).items():
+        # A penalty that is summed over a batch is a choice, unless micro-batches would change it.
+        factors = (0.5, 2) if name == "loss" or config.train.microbatches > 1 else (0.5,)
+        if once and any(abs(twice / once / factor - 1) < 0.05 for factor in factors):
+            raise UserError(
+                f"objective.name={config.objective.name.option_name} has a term, {name!r}, that depends on the batch's"
+                f" size: {once:.4g}, and {twice:.4g} with every row twice. Both parts of a Term are sums,"
+                " as in Term((nats * weights).sum(), weights.sum())."
+            )
+
+
 @dataclasses.dataclass
 class _Checks:
     subject: Subject
@@ -314,6 +331,17 @@ def _model_inputs(
 
     _scores_with(record, static, training, params, hyperparams, features)
     return batches
+
+
+def _means_once_and_twice(
+    static: StaticConfig, training: bool, params: Tree, hyperparams: Hyperparams, variant: Variant, features: Features
+) -> dict[str, list[Array]]:
+    means: dict[str, list[Array]] = {}
+    for batch in (features, jax.tree.map(lambda x: x.repeat(2, axis=0), features)):
+        scores = compute_scores(static, perturbed(params, *variant), batch, hyperparams)
+        for name, term in scores.losses.items():
+            means.setdefault(name, []).append(term.sum / jax.numpy.where(term.weight > 0, term.weight, 1))
+    return means
 
 
 def _terms(
