@@ -31,7 +31,7 @@ COSTS = {
 }
 
 
-def columns(name: str, summary: dict[str, Any]) -> table.Rows:
+def columns(name: str, summary: dict[str, Any]) -> table.TextTable:
     """The arms' results, beside what they cost where that is part of the question."""
     prices = table.price_rows(summary)
     places = [prices[0].index(what) for what in COSTS.get(name, ())]
