@@ -32,7 +32,7 @@ def obstacle_between(baseline: Arm, arm: Arm, metric: str) -> str:
         differing = obstacle(metric.partition("/")[2], scales)
         return differing and f"another {differing} than the baseline's"
     if len({outcome.config["objective.name"] for outcome in outcomes}) > 1:
-        return "another objective than the baseline's"
+        return "another objective than the baseline's: set eval.task, and compare its metric"
     tasks = [outcome.manifest.task for outcome in outcomes]
     for key in ("settings", "of_loss") if metric.endswith("loss") else ("settings",):
         if names := [name for task in tasks for name, value in task[key].items() if value != tasks[0][key].get(name)]:
