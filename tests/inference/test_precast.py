@@ -13,6 +13,7 @@ import jaxformer
 from jaxformer.inference import decode as steps
 from jaxformer.layers.attention import AttentionKind
 from jaxformer.layers.precast import PRECAST
+from jaxformer.layers.scores import Scores
 from jaxformer.models.weights import by_path, nested
 
 MODELS = {
@@ -101,11 +102,11 @@ def test_every_way_of_decoding_shares_one_cast(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_model_that_reads_the_row_again_casts_once_too(monkeypatch):
+def test_a_users_model_casts_once_too_when_its_cache_is_verified(monkeypatch):
     @jaxformer.register("attention", "values")
     class Values(AttentionKind):
         def mix(self, module, inputs):
-            return inputs.keys_values(inputs.source)[1], jaxformer.objectives.Scores()
+            return inputs.keys_values(inputs.source)[1], Scores()
 
     assert loops(monkeypatch, model_of({"attention": "values", "num_layers": 2, "scan_layers": True}))[2] == [[]]
 

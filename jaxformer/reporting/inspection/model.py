@@ -42,7 +42,10 @@ def inspect(
     if (second is not None and (not text or image)) or (length is not None and length < 1):
         raise UserError("A second text needs a first, and a length is at least 1.")
     source, config, arrays = configured_model(model, overrides)
-    length = length or min(config.max_positions or DEFAULT_LENGTH, DEFAULT_LENGTH)
+    taken = config.prompt_tokens + config.family.lengths(0).inputs  # A prompt and an image need positions too.
+    length = length or min(
+        max(config.max_positions - taken, 1) if config.max_positions else DEFAULT_LENGTH, DEFAULT_LENGTH
+    )
     parameters = Counter[str]()
     for path, array in arrays.items():
         parameters[_part_of(path)] += array.size
