@@ -43,20 +43,21 @@ def transposed_kernels(config: ModelConfig, params: Tree) -> Tree:
     )
 
 
-def with_precast(model: LoadedModel, variables: Tree, cache: Cache, max_cache_len: int, cached: bool) -> Tree:
+def with_precast(
+    model: LoadedModel, variables: Tree, cache: Cache, rows: int, max_cache_len: int, cached: bool
+) -> Tree:
     """The variables with a copy of each weight that `decode_step` would cast. The model keeps it for later calls."""
     if model.config.dtype == "float32" or not model.config.allows("kv_cache"):
         return variables
-    rows = len(jax.tree.leaves(cache)[0])
     reads_transposed = TRANSPOSED in variables and rows * (1 if cached else max_cache_len) <= FEW_ROWS
     if (key := f"{PRECAST} {reads_transposed}") not in model.derived:
-        model.derived[key] = model.call(_precast, (max_cache_len, cached), variables, cache)
+        model.derived[key] = model.call(_precast, (rows, max_cache_len, cached), variables, cache)
     return variables | {PRECAST: model.derived[key]}
 
 
-def _precast(config: ModelConfig, max_cache_len: int, cached: bool, variables: Tree, cache: Cache) -> Tree:
+def _precast(config: ModelConfig, rows: int, max_cache_len: int, cached: bool, variables: Tree, cache: Cache) -> Tree:
     """The compiler drops the step itself, and keeps only the casts."""
-    zeros = jnp.zeros(len(jax.tree.leaves(cache)[0]), jnp.int32)
+    zeros = jnp.zeros(rows, jnp.int32)
     return decode_step(config, variables, cache, zeros, zeros, max_cache_len, cached, (PRECAST,))[1].get(PRECAST, {})
 
 

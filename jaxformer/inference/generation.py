@@ -204,7 +204,7 @@ def _decode(
     started, variables = model.meter.clock(), variables_of(model)
     state = model.call(loop.begin, (shape,), variables, features, params, allowed())
     model.meter.waits.append(model.meter.clock() - started)
-    variables = with_precast(model, variables, state.cache, max_cache_len, shape.cached)
+    variables = with_precast(model, variables, state.cache, len(state.prompt_lengths), max_cache_len, shape.cached)
     for until in range(2, max_cache_len + 2) if stepwise else [max_cache_len]:
         if stepwise:
             update_outputs()
