@@ -71,7 +71,8 @@ $(COMPILER_VENV)/.installed: setup.cfg constraints.txt
 
 $(TORCH_VENV)/.installed: Makefile
 	$(call create,$(TORCH_VENV),$(TORCH_PYTHON))
-	$(call install,$(TORCH_VENV)) torch==2.13.0 transformers==5.27.1 lm-eval==0.4.13 peft==0.22.0 x-transformers==2.35.29 accelerate pillow soundfile
+	$(call install,$(TORCH_VENV)) torch==2.13.0 transformers==5.27.1 lm-eval==0.4.13 peft==0.22.0 x-transformers==2.35.29 \
+		trl==1.21.0 sentence-transformers==6.3.0 accelerate pillow soundfile
 	touch $@
 
 test: $(VENV)/.dev
@@ -109,8 +110,10 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev $(TORCH_VENV)/.installed
 	$(BIN)/python benchmarks/train_speed.py --jax $(BENCH_VENVS:%=%/bin/python) --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/recurrences.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/record.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/inference_speed.py --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/predict_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/senses_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/adaptation.py speed --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/grounding.py speed

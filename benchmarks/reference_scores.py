@@ -235,6 +235,25 @@ def lora_step(model, rows):
     return {"loss": loss.item(), "trained": sum(weight.numel() for weight in trained)}
 
 
+@functools.lru_cache(1)
+def _pipeline(model):
+    return transformers.pipeline("text-classification", model, dtype=torch.float32, device="cpu")
+
+
+def pipeline_labels(model, path, output, batch_size, limit=None):
+    """From a CSV file to another, with the texts batched by their length in tokens."""
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))[:limit]
+    classify = _pipeline(model)
+    ordered = sorted(rows, key=lambda row: len(classify.tokenizer.encode(row["text"])))
+    results = classify([row["text"] for row in ordered], batch_size=batch_size, truncation=True)
+    for row, result in zip(ordered, results, strict=True):
+        row |= {"prediction": result["label"], "confidence": result["score"]}
+    with open(output, "w", newline="") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    return {}
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         name, *arguments = json.loads(line)

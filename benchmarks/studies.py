@@ -18,13 +18,14 @@ from jaxformer.sweeps.comparison import FLATTERED
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 STUDIES = [
     *("positions", "norms", "feed_forwards", "attention", "experts", "lstm", "vocabularies", "optimizers", "scaling"),
-    *("pretraining", "adaptation", "distillation", "translation", "decoding", "retrieval"),
+    *("pretraining", "adaptation", "distillation", "translation", "decoding", "retrieval", "modern"),
 ]
 MORE_METRICS = {"positions": ["eval/nats_per_token"]}
 MORE_TABLES = {"norms": "Effects", "scaling": "Scaling"}
 PLOTS = {"scaling": plots.scaling, "adaptation": plots.against_parameters}
 COSTS = {
     "experts": ("trained", "tokens"),
+    "modern": ("trained", "tokens"),
     "lstm": ("trained", "FLOPs"),
     "vocabularies": ("trained", "tokens"),
     "adaptation": ("trained", "seconds", "memory", "forgetting"),

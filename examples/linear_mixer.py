@@ -11,7 +11,7 @@ from jaxformer.layers.recurrence import scan_tokens
 
 @register("attention", "gated_linear")
 class GatedLinear(Mixer):
-    """S = decay(x) S + k v^T and y = q S / sqrt(dim), with one matrix S and one decay for each head."""
+    """S = diag(decay(x)) S + k v^T and y = q S / sqrt(dim). Unlike in mamba2, each feature of a key has its decay."""
 
     def init_state(self, config, batch_size):
         return jnp.zeros((batch_size, config.num_heads, config.head_size, config.head_size))
@@ -20,17 +20,17 @@ class GatedLinear(Mixer):
         config = module.config
         heads, dim = config.num_heads, config.head_size
 
-        def project(name, size):  # To [batch, length, heads, size]. The state sums many terms, so it is float32.
-            y = Linear(config, config.width, heads * size, name=name)(x)
-            return y.reshape(*x.shape[:2], heads, size).astype(jnp.float32)
+        def project(name):  # To [batch, length, heads, dim]. The state sums many terms, so it is float32.
+            y = Linear(config, config.width, heads * dim, name=name)(x)
+            return y.reshape(*x.shape[:2], heads, dim).astype(jnp.float32)
 
         def step(state, token):
             q, k, v, decay = token
             state = decay[..., None] * state + k[..., :, None] * v[..., None, :]
             return state, jnp.einsum("bhk,bhkv->bhv", q, state) / dim**0.5
 
-        decay = jax.nn.sigmoid(project("decay", 1) + 2)  # The 2 makes it start out remembering.
-        tokens = project("query", dim), project("key", dim), project("value", dim), decay
+        decay = jax.nn.sigmoid(project("decay") + 2)  # The 2 makes it start out remembering.
+        tokens = project("query"), project("key"), project("value"), decay
         y, state = scan_tokens(step, state, tokens, context)  # It starts anew at each packed document.
         y = y.reshape(*x.shape[:2], heads * dim).astype(x.dtype)
         return Linear(config, heads * dim, config.width, role="output", name="out")(y), state

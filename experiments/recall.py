@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import Experiment, grid, load_config, product, register
+from jaxformer import Experiment, grid, load_config, named, product, register
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context
 from jaxformer.layers.linear import Linear
@@ -54,6 +54,13 @@ class Rwkv(Mixer):
 
 def get_experiment(size: str = "cpu") -> Experiment:
     config = load_config(f"recall:size={size}", {"imports": [__file__]})
-    mixers = grid({"model.attention": ["softmax", "linear", "rwkv"]})
+    mixers: dict[str, dict[str, Any]] = {
+        "Attention": {},
+        "Linear attention": {"model.attention": "linear"},
+        "RWKV-4": {"model.attention": "rwkv"},
+        "Gated DeltaNet": {"model.attention": "gated_deltanet"},
+        # Its two heads then hold as many numbers as the one head of linear attention or DeltaNet.
+        "Mamba-2": {"model.attention": "mamba2", "model.mamba2.state_size": 32},
+    }
     rates = grid({"optim.lr": [1e-3, 3e-3, 1e-2]})
-    return Experiment(config, product(mixers, rates), seeds="auto", metric="eval/accuracy", tuned=["optim.lr"])
+    return Experiment(config, product(named(mixers), rates), seeds="auto", metric="eval/accuracy", tuned=["optim.lr"])

@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from jaxformer.kernel_bench import bench_attention
     from jaxformer.layers.scores import add_loss, log_scalar
     from jaxformer.planning import plan
+    from jaxformer.prediction.command import predict
     from jaxformer.pretrained.exports import export
-    from jaxformer.reporting.inspection import check_data, compare_tokenizers, inspect, train_tokenizer
+    from jaxformer.reporting.inspection import check_data, compare_tokenizers, inspect, show_data, train_tokenizer
     from jaxformer.sweeps.arms import Range, grid, leave_one_out, named, one_at_a_time, product, search, zipped
     from jaxformer.sweeps.experiment import Experiment
     from jaxformer.sweeps.sizing import plan_sweep
@@ -74,6 +75,7 @@ __all__ = [
     "one_at_a_time",
     "plan",
     "plan_sweep",
+    "predict",
     "prepare_data",
     "product",
     "rag",
@@ -82,6 +84,7 @@ __all__ = [
     "reproduce",
     "search",
     "setting",
+    "show_data",
     "sweep",
     "train",
     "train_tokenizer",
@@ -106,9 +109,10 @@ __getattr__ = exports(
         "kernels": "kernels",
         "layers.scores": "add_loss log_scalar",
         "planning": "plan",
+        "prediction.command": "predict",
         "pretrained.exports": "export",
         "rag": "rag",
-        "reporting.inspection": "check_data compare_tokenizers inspect train_tokenizer",
+        "reporting.inspection": "check_data compare_tokenizers inspect show_data train_tokenizer",
         "sweeps.arms": "Range grid leave_one_out named one_at_a_time product search zipped",
         "sweeps.experiment": "Experiment",
         "sweeps.sizing": "plan_sweep",

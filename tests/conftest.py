@@ -84,6 +84,13 @@ def peer():
         yield process
 
 
+def builtin_named(kind, name):
+    classes = [registry._base_class(kind)]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return next((cls for cls in classes if registry.is_builtin(cls) and vars(cls).get("option_name") == name), None)
+
+
 @pytest.fixture
 def forget_imports():
     """A function that unregisters the user's options and forgets what has run, as a new process would find them."""
@@ -92,9 +99,11 @@ def forget_imports():
         user_code._last_imports.clear()
         user_code._executed.clear()
         trust.consent.hashes.clear()
-        for options in registry._options.values():
+        for kind, options in registry._options.items():
             for name in [name for name, option in options.items() if not registry.is_builtin(option)]:
                 del options[name]
+                if replaced := builtin_named(kind, name):
+                    options[name] = replaced
 
     return forget
 

@@ -45,6 +45,8 @@ CALLS = [
     Call("bench machine", "--tiny --budget=3000 --output=out.json", ("gpu_compiler",)),
     Call("generate", "{home}/run --prompt=the --max_new_tokens=2"),
     Call("eval", "{home}/run " + CODE + " --workdir=out"),
+    Call("predict", "{home}/run {home}/code.jsonl --max_new_tokens=2"),
+    Call("predict", "{home}/run {home}/code.jsonl --max_new_tokens=2 --output=out.csv"),
     Call("card", "{home}/run"),
     Call("card", "{home}/run --output=out.md"),
     Call("export", "{home}/run out"),
@@ -57,6 +59,7 @@ CALLS = [
     Call("rag purge", "--index={home}/index --user=ann"),
     Call("data prepare", "--config={home}/config.py --workers=1"),
     Call("data check", "--config={home}/config.py"),
+    Call("data show", "--config={home}/config.py"),
     Call("tokenizer train", "out --config={home}/config.py"),
     Call("tokenizer compare", "{home}/run --data={home}/corpus.txt"),
 ]

@@ -21,7 +21,7 @@ MANIFEST = {
     "pretrained": {},
     "first_source": "",
     "identity": {},
-    "model": {},
+    "model": {"head": "vocabulary"},
     "data": {},
     "directory": "",
     "precision": {"dtype": "float32", "matmul_precision": "highest", "auto": []},

@@ -1,5 +1,6 @@
 """The reference: transformers on PyTorch. It answers pickled calls on stdin, and knows nothing of jaxformer."""
 
+import importlib
 import os
 import pickle
 import sys
@@ -84,6 +85,17 @@ def generate(model, prompts, chat=False, **options):
     return outputs
 
 
+@torch.no_grad()
+def greedy(model, prompts, count):
+    """The next tokens after each row of ids, alone. No token ends a row, and none is forced or forbidden."""
+    loaded, found = _load(model), []
+    start = getattr(loaded.config, "decoder_start_token_id", None)
+    loaded.generation_config = transformers.GenerationConfig(max_new_tokens=count, decoder_start_token_id=start)
+    for ids in map(torch.tensor, prompts):
+        found.append(loaded.generate(ids[None], attention_mask=torch.ones_like(ids)[None])[0, -count:].tolist())
+    return found
+
+
 def score(name, *arguments):
     import reference_scores
 
@@ -134,7 +146,7 @@ def _pixels(model, files):
     from PIL import Image
 
     made = transformers.AutoConfig.from_pretrained(model).model_type
-    kind = {"vit": "ViT", "clip": "CLIP", "idefics3": "Idefics3"}[made]
+    kind = {"vit": "ViT", "clip": "CLIP", "idefics3": "Idefics3", "dinov2": "Bit"}[made]
     images = [Image.open(file).convert("RGB") for file in files]
     return getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(model)(images, return_tensors="pt")
 
@@ -219,7 +231,9 @@ if __name__ == "__main__":
         folder, function, arguments, options = pickle.load(sys.stdin.buffer)
         os.chdir(folder)
         try:
-            pickle.dump((globals()[function](*arguments, **options), None), replies)
+            module, _, function = function.rpartition(".")  # "peer_layers.f" is a function of that file.
+            functions = vars(importlib.import_module(module)) if module else globals()
+            pickle.dump((functions[function](*arguments, **options), None), replies)
         except Exception:
             pickle.dump((None, traceback.format_exc()), replies)
         replies.flush()

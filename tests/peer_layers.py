@@ -9,9 +9,9 @@ def _holding(module, weights):
     return module.eval()
 
 
-def _unmoved(x, head_dim):
+def _unmoved(x):
     """A rotation by nothing, and the causal mask."""
-    turns = torch.ones(1, x.shape[1], head_dim), torch.zeros(1, x.shape[1], head_dim)
+    turns = torch.ones(1, x.shape[1], 1), torch.zeros(1, x.shape[1], 1)
     return {"position_embeddings": turns, "attention_mask": torch.full((1, 1, *[x.shape[1]] * 2), -1e9).triu(1)}
 
 
@@ -19,17 +19,18 @@ def _unmoved(x, head_dim):
 def hf_layer(model_type, name, settings, weights, x):
     module = getattr(getattr(transformers.models, model_type), f"modeling_{model_type}")
     config = transformers.AutoConfig.for_model(model_type, **settings, attn_implementation="eager")
-    out = _holding(getattr(module, name)(config, 0), weights)(torch.tensor(x), **_unmoved(x, config.head_dim))
+    out = _holding(getattr(module, name)(config, 0), weights)(torch.tensor(x), **_unmoved(x))
     return (out[0] if isinstance(out, tuple) else out).numpy()
 
 
 @torch.no_grad()
-def value_residual_stack(layers, x, heads):
+def value_residual_stack(layers, x, heads, kv_heads):
     from x_transformers import Attention
 
     x, first = torch.tensor(x), None
     for weights in layers:
-        layer = Attention(x.shape[-1], dim_head=x.shape[-1] // heads, heads=heads, causal=True)
+        sizes = {"dim_head": x.shape[-1] // heads, "heads": heads, "kv_heads": kv_heads}
+        layer = Attention(x.shape[-1], **sizes, causal=True, learned_value_residual_mix=first is not None)
         out, seen = _holding(layer, weights)(x, value_residual=first, return_intermediates=True)
         x, first = x + out, seen.values if first is None else first
     return x.numpy()

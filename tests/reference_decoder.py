@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import erf, softmax
+from scipy.special import erf, expit, softmax
 
 
 def tanh_gelu(x):
@@ -36,8 +36,9 @@ def capped(x, cap):
 
 
 def rotated(x, rotary):
-    half = int(x.shape[1] * rotary.fraction) // 2
-    turns = np.exp(1j * np.arange(len(x))[:, None] * rotary.base ** (-np.arange(half) / half))
+    divisors = np.array(getattr(rotary, "short_factors", None) or [1] * (int(x.shape[1] * rotary.fraction) // 2))
+    half = len(divisors)
+    turns = np.exp(1j * np.arange(len(x))[:, None] * rotary.base ** (-np.arange(half) / half) / divisors)
     pairs = (x[:, :half] + 1j * x[:, half : 2 * half]) * turns
     return np.hstack([pairs.real, pairs.imag, x[:, 2 * half :]])
 
@@ -65,10 +66,16 @@ def attend(x, weights, config, stack):
 
     def turned(y):
         part = weights["shared_key"]["kernel"].shape[1] if kind == "latent" else y.shape[1]
-        return np.hstack([rotated(y[:, :part], config.position), y[:, part:]]) if scheme == "rotary" else y
+        rotates = scheme in ("rotary", "longrope")
+        return np.hstack([rotated(y[:, :part], config.position), y[:, part:]]) if rotates else y
 
     heads = []
     for head, (q, k, v) in enumerate(heads_of(x, weights, config)):
+        if config.value_residuals and "value_mix" not in weights:
+            stack["first_values", head] = v
+        elif config.value_residuals:
+            share = expit(linear(x, weights["value_mix"]))[:, [head * config.kv_heads // config.num_heads]]
+            v = share * v + (1 - share) * stack["first_values", head]
         if kind == "linear":
             q, k = (np.where(y > 0, y + 1, np.exp(y)) for y in (q, k))
             heads.append((turned(q) @ turned(k).T * seen) @ v / (q @ k.T * seen).sum(1, keepdims=True))
@@ -83,8 +90,10 @@ def attend(x, weights, config, stack):
             scores -= ALIBI_SLOPES[config.num_heads][head] * distance
         if scheme == "relative":  # Distances under 16 have a bucket each.
             scores += stack["position_bias_0"]["table"][abs(distance), head]
-        heads.append(softmax(np.where(seen, scores, -np.inf), 1) @ v)
-    return linear(np.hstack(heads), weights["out"])
+        sink = np.full((len(x), 1), weights["sinks"][head] if config.attention_sinks else -np.inf)
+        heads.append(softmax(np.hstack([np.where(seen, scores, -np.inf), sink]), 1)[:, :-1] @ v)
+    gate = expit(linear(x, weights["gate"])) if config.attention_gate else 1
+    return linear(gate * np.hstack(heads), weights["out"])
 
 
 def network(x, weights, config):
@@ -97,6 +106,8 @@ def feed_forward(x, weights, config, _stack):
     if config.num_experts == 1:
         return network(x, weights, config)
     top_k, out = config.experts_per_token, network(x, weights["shared"], config) if "shared" in weights else 0 * x
+    if config.shared_expert_gate:
+        out = out / (1 + np.exp(-linear(x, weights["shared_gate"])))
     room = [math.ceil((config.capacity_factor or 99) * len(x) * top_k / config.num_experts)] * config.num_experts
     for place, gates in enumerate(softmax(linear(x, weights["router"]), 1)):
         best = np.argsort(-gates)[:top_k]
@@ -121,7 +132,7 @@ def embedded(config, params, tokens):
 
 
 def reference_logits(config, params, tokens):
-    stack, x = params["decoder"], embedded(config, params, tokens)
+    stack, x = dict(params["decoder"]), embedded(config, params, tokens)
     if config.position.option_name == "learned":
         x += stack["position"]["table"][: len(x)]
     if config.position.option_name == "sinusoidal":
@@ -129,13 +140,16 @@ def reference_logits(config, params, tokens):
             wave = math.cos if feature % 2 else math.sin
             x[place, feature] += wave(place / 10_000 ** (feature // 2 * 2 / config.width))
     for index, layer in enumerate(config.layers):
-        weights = stack[f"layer_{index}"]
+        weights, layer_input = stack[f"layer_{index}"], x
         for name, branch in (("attention", attend), ("feed_forward", feed_forward)):
-            if config.norm_placement == "pre":
-                x = x + branch(norm(x, weights[f"{name}_norm"], layer), weights[name], layer, stack)
-            else:
-                x = norm(x + branch(x, weights[name], layer, stack), weights[f"{name}_norm"], layer)
-    if config.norm_placement == "pre":
+            h = layer_input if layer.parallel_residual else x
+            if config.norm_placement in ("pre", "sandwich"):
+                h = norm(h, weights[f"{name}_norm"], layer)
+            h = branch(h, weights[name], layer, stack)
+            if config.norm_placement in ("sandwich", "reordered"):
+                h = norm(h, weights[f"{name}_output_norm"], layer)
+            x = norm(x + h, weights[f"{name}_norm"], layer) if config.norm_placement == "post" else x + h
+    if config.norm_placement != "post":
         x = norm(x, stack["final_norm"], config)
     return capped(
         x @ (params["embedding"].T if config.tie_embeddings else params["readout"]["kernel"]), config.logit_softcap

@@ -26,6 +26,8 @@ OPTIONS = {
     "grouped": {"model.num_kv_heads": 1, "model.qk_norm": True},
     "post_norm": {"model.norm_placement": "post", "model.norm": "layernorm", "model.bias": True},
     "gated": {"model.activation": "swiglu", "model.tie_embeddings": False, "model.readout_transform": True},
+    "sinks": {"model.attention_sinks": True, "model.attention_gate": True, "model.norm_placement": "sandwich"},
+    "residuals": {"model.value_residuals": True, "model.parallel_residual": True, "model.num_layers": 2},
     "dropout": {"model.dropout": 0.01, "model.attention_dropout": 0.01},
     "bfloat16": {"model.dtype": "bfloat16"},
     "scanned": {"model.num_layers": 2, "model.scan_layers": True, "model.remat": "full"},
@@ -51,6 +53,8 @@ def reason(family, objective, option, mesh):
         "transformer_xl",
         "experts",
         "grouped",
+        "sinks",
+        "residuals",
         "dropout",
     ):
         return "an lstm does not have"

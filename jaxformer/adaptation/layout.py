@@ -29,6 +29,7 @@ class Layout:
     added: dict[str, ParamInfo]  # The method's.
     extra: dict[str, ParamInfo]  # The objective's. They are no part of the model.
     trained: frozenset[str]
+    running: frozenset[str]  # Each `RunningState` that steps update. The patterns that freeze weights freeze these too.
     base_paths: frozenset[str]  # Frozen weights that are read from the pretrained model. No checkpoint holds them.
     model: ModelConfig
     num_layers: int  # In all stacks.
@@ -62,7 +63,9 @@ class Layout:
             of_task = model.head != "vocabulary" and infos[path].part == "head"
             return is_new or of_task or matches(path, (*adapt.method.trains, *adapt.train))
 
-        trained = set() if isinstance(adapt.method, Untrained) else set(filter(learns, infos))
+        changing = set() if isinstance(adapt.method, Untrained) else set(filter(learns, infos))
+        running = frozenset(path for path in changing if infos[path].role == "state")
+        trained = changing - running
         if not trained and not isinstance(adapt.method, Untrained):
             raise UserError(
                 f"adapt.method={adapt.method.option_name} leaves no weight of this model to train. Choose another,"
@@ -79,7 +82,7 @@ class Layout:
             raise UserError(f"{stuck[0]} would be frozen at its random start, and only disturb the model. Freeze less.")
         moving = {path.rpartition("/")[0] for path in trained & added.keys()}
         added = {path: info for path, info in added.items() if path.rpartition("/")[0] in moving}
-        return cls(plain, added, extra, frozenset(trained), frozenset(whole - trained), model, num_layers)
+        return cls(plain, added, extra, frozenset(trained), running, frozenset(whole - changing), model, num_layers)
 
     @property
     def infos(self) -> dict[str, ParamInfo]:
@@ -92,5 +95,5 @@ class Layout:
 
     def count(self, trained_only: bool = False) -> int:
         """The number of the model's parameters."""
-        infos = (self.plain | self.added).items()
+        infos = ((path, info) for path, info in (self.plain | self.added).items() if info.role != "state")
         return sum(math.prod(info.shape) for path, info in infos if path in self.trained or not trained_only)

@@ -11,12 +11,16 @@ from typing import Any
 
 from jaxformer.core.renamed import RENAMED, TEACHER_FORCED
 from jaxformer.core.validate import Flat
+from jaxformer.models.config import EMBEDDING_DEFAULTS
 
 # What formats 1 and 2 ran with, for each field whose default has changed or that they did not have.
 FORMER_DEFAULTS: Flat = {
+    "data.chat_rules": "legacy",
     "data.holdout_copies": "keep",
     "data.label_names": False,
+    "data.label_separators": "",
     "data.layout": "flat",
+    "data.stratify": False,
     "data.unlabelled": [],
     "model.capacity_factor": 1.25,
     "eval.tag.scheme": "legacy",
@@ -26,12 +30,41 @@ FORMER_DEFAULTS: Flat = {
     "eval.rag.signs": False,
     "eval.translate.words": "13a",
     "retain.by_place": True,
+    "tokenizer.file.rebuild": False,
 }
+# Of those, the ones that the first folders of format 3 ran with too.
+WITHIN_FORMAT_3 = ("data.chat_rules", "tokenizer.file.rebuild", "data.stratify", "data.label_separators")
 
 # Old and new change places, so an option of the user's called "recurrent" hashes unlike "transformer_xl".
 _SWAPPED = RENAMED | {new: old for old, new in RENAMED.items()}
-_ADDED = {"block": "standard", "mlp": "standard", "output_head": "auto"}
+_ADDED = {
+    "block": "standard",
+    "mlp": "standard",
+    "output_head": "auto",
+    "layer_scale": None,
+    "attention_norm": True,
+    "first_token": None,
+    "readout_bias": None,
+    "classifier_transform": False,
+    "multi_label": False,
+    "local_rotary_base": None,
+    "no_position_every": None,
+    "qk_norm_across_heads": False,
+    "parallel_residual": False,
+    "attention_gate": False,
+    "attention_sinks": False,
+    "value_residuals": False,
+    "shared_expert_dim": None,
+    "shared_expert_gate": False,
+    "routed_scale": 1.0,
+    "router": "softmax",
+    "expert_balancing": "loss",
+    "expert_bias_rate": 1e-3,
+    **EMBEDDING_DEFAULTS,
+}
 _TEACHER_FORCING = ("seq2seq", "prefix_lm", "span_corruption", "denoise", "caption", "transcribe")
+_WITHOUT_CLASSES = ("causal_lm", "masked_lm", "sft", "dpo", "tag", *_TEACHER_FORCING)
+_OF_CLASSES = ("data.label_separators", "data.stratify")  # The first folders of format 3 lack these too.
 # Before it may come a stage's name. A setting of the user's own option, such as model.mine.hidden_dim, does not match.
 _OF_MODEL = re.compile(r"((?:\w+\.)?model\.(?:\w+\.encoder\.)?)(.+)")
 _IN_COMMAND = re.compile(
@@ -55,8 +88,12 @@ def with_effect(fields: Flat) -> Flat:
     """A config or an identity without the fields of `FORMER_DEFAULTS` that cannot matter to it."""
 
     def has_effect(path: str) -> bool:
-        if path == "data.holdout_copies":
+        if path in _OF_CLASSES and fields.get("objective.name", "causal_lm") in _WITHOUT_CLASSES:
+            return False
+        if path in ("data.holdout_copies", "data.stratify"):
             return not fields.get("data.eval")
+        if path == "data.chat_rules":
+            return fields.get("objective.name") in ("sft", "dpo", "reward", "caption")
         if path == "retain.by_place":
             return bool(fields.get("retain.data"))
         if path == "model.capacity_factor":
@@ -77,12 +114,16 @@ def upgraded_fields(fields: Flat) -> Flat:
     return former | (fields if "model.mlp_dim" in fields else _translated(fields, RENAMED))
 
 
+REGRESSIONS = ("regress", "reward")  # The objectives whose one score is no logit.
+
+
 def usage_in(config: Flat) -> dict[str, Any]:
     """What older manifests do not say of a model's `Usage`, from its run's config."""
     usage: dict[str, Any] = {"numbered_labels": bool(config.get("model.labels"))}
     usage["columns"] = [(path.split(".")[2], x) for path, x in config.items() if path.startswith("data.fields.") and x]
     usage["label_names"] = config.get("data.label_names", False)
     objective, has_learnt = config["objective.name"], config["train.steps"] > 0
+    usage["regresses"] = objective in REGRESSIONS
     if has_learnt and config.get("model.speech.multilingual"):
         usage["translates"] = config.get(f"objective.{objective}.translate", False)
         usage["language"] = config.get(f"objective.{objective}.language")
@@ -94,7 +135,7 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     for number, upgrade in ((1, _with_new_names), (2, _with_kept_defaults), (2, _with_former_scoring)):
         if content["jaxformer_format"] <= number:
             content = upgrade(name, content)
-    return content
+    return _with_later_defaults(name, content)
 
 
 def upgraded_metrics(metrics: dict[str, Any], manifest: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
@@ -120,6 +161,17 @@ def _with_kept_defaults(name: str, content: dict[str, Any]) -> dict[str, Any]:
         return content | {"kept_defaults": kept, "identity": with_effect(content["identity"] | kept)}
     if name == "sweep.json":
         return content | {"kept_defaults": FORMER_DEFAULTS, "base": FORMER_DEFAULTS | content["base"]}
+    return content
+
+
+def _with_later_defaults(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """A folder from before `WITHIN_FORMAT_3` changed is known by its lack of chat rules."""
+    former = {path: FORMER_DEFAULTS[path] for path in WITHIN_FORMAT_3}
+    kept = {"kept_defaults": former | (content.get("kept_defaults") or {})}
+    if name == "sweep.json" and "base" in content and "data.chat_rules" not in content["base"]:
+        return content | kept | {"base": former | content["base"]}
+    if name == "manifest.json" and "identity" in content and "chat_rules" not in content.get("model", {}):
+        return content | kept | {"identity": with_effect(former | content["identity"])}
     return content
 
 

@@ -16,12 +16,14 @@ from jaxformer import storage
 from jaxformer.checkpoints import trust as record
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
+from jaxformer.core.registry import NEWER_NAMES
 from jaxformer.core.used_code import Source
 from jaxformer.core.validate import flatten
 
 logger = logging.getLogger(__name__)
 
 _LATER_VERSION = re.compile(r"[0-9a-f]{12}/")  # The folder of code that changed while the run was under way.
+_REGISTERED = re.compile(r"""register\([^()]*,\s*(?:name=)?["'](\w+)["']""")
 _versions: dict[str, Source] = {digest(()): ()}  # By hash, since a sweep's trials have the same.
 
 
@@ -41,7 +43,7 @@ class SavedCode:
         """The files to run. Untrusted code is refused if it is `needed`, and otherwise left out."""
         if files := record.unknown(record.of_texts((f"{self.folder}/{x}", text) for x, text in self.texts.items())):
             listed = ", ".join(files)
-            if needed:
+            if needed or self._may_replace_a_builtin():
                 raise record.Untrusted(
                     f"{self.owner} needs its own Python code for this, and you have not run or trusted {listed}. Once"
                     f" you have read the code, {record.remedy(self.owner)}"
@@ -58,6 +60,11 @@ class SavedCode:
             return all(_is_definition(node) for text in self.texts.values() for node in ast.parse(text).body)
         except (SyntaxError, ValueError, RecursionError):
             return False
+
+    def _may_replace_a_builtin(self) -> bool:
+        """Without the code, the built-in option of that name would silently stand in for the run's own."""
+        named = {name for text in self.texts.values() for name in _REGISTERED.findall(text)}
+        return not named.isdisjoint(NEWER_NAMES)
 
     @cached_property
     def _private_copy(self) -> Path:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from jaxformer.checkpoints.migration import REGRESSIONS
+from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.kinds import (
     MediaObjective,
     RecordObjective,
@@ -28,6 +30,17 @@ class Usage(NamedTuple):
     language: str | None = None  # The code of what was spoken where a record named nothing.
     columns: tuple[tuple[str, str], ...] = ()  # The data.fields that it was trained with, as (role, column).
     label_names: bool = True  # False if it has learnt a data set's numbers, whatever names the set gave them.
+    decoding: tuple[tuple[str, Any], ...] = ()  # The fields under `decode` that a Hugging Face model comes with.
+    regresses: bool = False  # If it gives one score, that is a quantity and not a logit.
+    generation: str = "{}"  # The generation settings that it or its base came with, as JSON. Only export reads them.
+    hf_keys: str = "{}"  # Likewise, what export keeps of the config.json of a model that was not trained here.
+    # What sentence-transformers saved that no config field holds, such as further prompts. An export passes it on.
+    sentence_settings: tuple[tuple[str, Any], ...] = ()
+
+    def usual_tokens(self, model: ModelConfig) -> int:
+        """The length of the rows that the model was made for."""
+        context = (model.max_positions or 2**31) - model.prompt_tokens
+        return min(self.max_tokens or model.max_positions or 512, context)
 
     def hashed(self) -> tuple[Any, ...]:
         """What an evaluation's identity takes from it. Stored evaluations predate the fields from `sampler` on."""
@@ -40,7 +53,8 @@ class Usage(NamedTuple):
         config, objective = task.config, task.config.objective.name
         chats, modality = as_kind(objective, RecordObjective).chats, as_kind(objective, MediaObjective).modality
         templated = (chats or modality) and task.tokenizer.chat_template
-        if templated and (end := end_token(task.tokenizer)) not in (None, task.tokenizer.eos, *stop_tokens):
+        legacy = config.data.chat_rules == "legacy"
+        if templated and (end := end_token(task.tokenizer, legacy)) not in (None, task.tokenizer.eos, *stop_tokens):
             stop_tokens = (*stop_tokens, end)  # type: ignore[arg-type]
         apart = chats and config.model.family.has_source
         ends_source = isinstance(objective, Seq2SeqObjective) and objective.ends_source
@@ -63,10 +77,14 @@ class Usage(NamedTuple):
             language=speech.language if speech else None,
             columns=tuple((role, name) for role, name in vars(config.data.fields).items() if name),
             label_names=config.data.label_names,
+            regresses=objective.option_name in REGRESSIONS,
         )
 
     @classmethod
     def stored(cls, facts: dict[str, Any]) -> "Usage":
         usage = cls(**{name: facts[name] for name in cls._fields if name in facts})
+        passed_on = [(key, tuple(map(tuple, x)) if isinstance(x, list) else x) for key, x in usage.sentence_settings]
+        usage = usage._replace(sentence_settings=tuple(passed_on))
         columns = tuple((role, name) for role, name in usage.columns)
-        return usage._replace(stop_tokens=tuple(usage.stop_tokens), columns=columns)
+        decoding = tuple((name, value) for name, value in usage.decoding)
+        return usage._replace(stop_tokens=tuple(usage.stop_tokens), columns=columns, decoding=decoding)

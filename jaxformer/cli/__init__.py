@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
+    arguments = Namespace(command="")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         if argv is None and _runs_trials_here(arguments) and not watch.folder():
@@ -46,10 +47,11 @@ def _run(argv: Sequence[str] | None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
+        resumes = "The same command goes on from what was saved."
+        print("Interrupted.", "Nothing was written." if arguments.command == "predict" else resumes, file=sys.stderr)
         return 1
     except Exception as error:
-        if remedy_for(error) != LESS_MEMORY or arguments.command not in ("generate", "eval"):
+        if remedy_for(error) != LESS_MEMORY or arguments.command not in ("generate", "eval", "predict"):
             raise
         print(f"Error: {in_brief(error)}. {LESS_MEMORY_IN_USE}", file=sys.stderr)
         return 1

@@ -42,6 +42,8 @@ def _train(arguments: Namespace) -> CommandResult:
 
 
 def _show_run(result: CommandResult) -> None:
+    from jaxformer.reporting.classes import run_lines
+
     print(f"{result['status'].capitalize()} at step {result['step']}. {result.get('reason', '')}".strip())
     if "chosen_step" in result:
         print(f"The result is the checkpoint of step {result['chosen_step']}.")
@@ -50,7 +52,7 @@ def _show_run(result: CommandResult) -> None:
     width = max([21, *map(len, shown)])
     for name, value in sorted(shown.items(), key=lambda item: item[0].rpartition("/")):
         print(f"  {name:<{width}} {value:,}" if isinstance(value, int) else f"  {name:<{width}} {value:.4f}")
-    print(f"Run folder: {result['workdir']}")
+    print(*run_lines(result), f"Run folder: {result['workdir']}", sep="\n")
 
 
 COMMANDS = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import jaxformer
 from jaxformer.cli.command import CONFIG, Command, CommandResult
+from jaxformer.cli.inference import harmless
 from jaxformer.core.errors import UserError
 
 PARTS = ("train", "eval", "test")
@@ -51,6 +52,22 @@ def _show_check(result: CommandResult) -> None:
             print(f"{label:<{width}}" + "".join(cells))
     print("\nThe first batch. [[ ]] marks the tokens that carry loss.")
     show_rows(result["batch"])
+
+
+def _rows_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--rows", type=int, default=3, help="how many (default 3)")
+    _check_flags(parser)
+
+
+def _rows(arguments: Namespace) -> CommandResult:
+    return jaxformer.show_data(arguments.config, rows=arguments.rows, overrides=arguments.overrides)
+
+
+def _show_marked(result: CommandResult) -> None:
+    print("[[ ]] marks the tokens that carry loss.")
+    for number, row in enumerate(result["rows"]):
+        for name, text in row.items():
+            print(f"\n--- Row {number}" + ("" if len(row) == 1 else f", {name}"), harmless(str(text)), sep="\n")
 
 
 def show_rows(rows: list[dict[str, Any]]) -> None:
@@ -111,6 +128,9 @@ COMMANDS = {
     ),
     "data check": Command(
         "Show counts, lengths, labels, what is cut, and the first batch.", _check_flags, _check, _show_check
+    ),
+    "data show": Command(
+        "Show a few rows as the model will see them, with the scored tokens marked.", _rows_flags, _rows, _show_marked
     ),
     "tokenizer train": Command("Learn a config's tokenizer, and save it.", _train_flags, _train, _show_tokenizer),
     "tokenizer compare": Command(

@@ -1,10 +1,11 @@
-"""The commands that run a trained model: generate and eval."""
+"""The commands that run a trained model: generate, eval and predict."""
 
 import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import jaxformer
+from jaxformer import storage
 from jaxformer.cli.command import MODEL, Command, CommandResult, add_flag
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import from_text
@@ -41,6 +42,10 @@ _SCORING = _DECODING | {
     "examples": ("prompt.examples", list, "the file that they come from"),
     "draws": ("prompt.draws", int, "ask with so many different sets of examples"),
 }
+_PREDICTING = _DECODING | {
+    "template": _SCORING["template"],
+    "max_tokens": ("eval.max_tokens", int, "cut each text to so many tokens (default: as trained)"),
+}
 
 
 def _add(parser: ArgumentParser, flags: dict[str, tuple[str, Any, str]]) -> None:
@@ -66,6 +71,7 @@ def _generate_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
     parser.add_argument("--image", action="append", metavar="FILE", help="what a prompt asks about; may be repeated")
     parser.add_argument("--audio", action="append", metavar="FILE", help="a clip to transcribe; may be repeated")
+    parser.add_argument("--tools", metavar="JSON", help="for the chat template: a list of schemas, or a file of it")
     parser.add_argument("--samples", type=int, default=1, help="outputs for each prompt")
     parser.add_argument("--stream", action="store_true", help="print one output as it is generated")
 
@@ -86,9 +92,17 @@ def _generate(arguments: Namespace) -> CommandResult:
     if arguments.stream and (arguments.json or arguments.samples * count > 1):
         raise UserError("--stream prints one output as plain text. Give one prompt, without --samples or --json.")
     options: dict[str, Any] = {"overrides": _fields(arguments, _DECODING), "stream": show if arguments.stream else None}
-    options |= {"images": arguments.image, "audio": arguments.audio}
+    options |= {"images": arguments.image, "audio": arguments.audio, "tools": _tools(arguments.tools)}
     result = jaxformer.generate(arguments.model, arguments.prompt, samples=arguments.samples, **options)
     return result | ({"streamed": True} if arguments.stream else {})
+
+
+def _tools(given: str | None) -> Any:
+    if given is None or given.lstrip().startswith(("[", "{")):
+        return given
+    if not (file := storage.path(given)).is_file():
+        raise UserError(f"--tools takes JSON, or a file that holds it, and there is no file {given}.")
+    return storage.read_bytes(file).decode("utf-8-sig", "replace")
 
 
 def harmless(text: str) -> str:
@@ -122,7 +136,29 @@ def show_evaluation(result: CommandResult) -> None:
     print(*lines(result), f"Predictions: {result['workdir']}", sep="\n")
 
 
+def _predict_flags(parser: ArgumentParser) -> None:
+    _add(parser, _PREDICTING)
+    parser.add_argument(
+        "file", metavar="FILE", help="a table, JSON, a text on each line, or a folder of images or clips"
+    )
+    summary = "a .csv, .jsonl or .parquet file (default: NAME.predictions.csv or the like, beside FILE)"
+    parser.add_argument("--output", metavar="FILE", help=summary)
+
+
+def _predict(arguments: Namespace) -> CommandResult:
+    fields = _fields(arguments, _PREDICTING)
+    return jaxformer.predict(arguments.model, arguments.file, arguments.output, overrides=fields)
+
+
+def _show_predictions(result: CommandResult) -> None:
+    columns = result["columns"]
+    more = f" and {len(columns) - 8:,} more" if len(columns) > 8 else ""
+    print(f"Rows: {result['rows']:,}. New columns: {harmless(', '.join(columns[:8]))}{more}.")
+    print(f"Predictions: {result['output']}")
+
+
 COMMANDS = {
     "generate": Command("Have a model write after some prompts.", _generate_flags, _generate, _show_outputs),
     "eval": Command("Score a model on a task, with intervals.", _eval_flags, _evaluate, show_evaluation),
+    "predict": Command("Add a model's predictions to a file's rows.", _predict_flags, _predict, _show_predictions),
 }

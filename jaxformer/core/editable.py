@@ -12,7 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from jaxformer.core import user_code, values
+from jaxformer.core import registry, user_code, values
 from jaxformer.core.load import beside_file
 from jaxformer.core.renamed import RENAMED, now_called
 from jaxformer.core.settings import Field, all_fields
@@ -66,24 +66,44 @@ def editable(
     assign(config, "imports", present["imports"])
     user_code.run_imports(present["imports"])
     known = dict(all_fields(cls))
+    for path in _outdated_defaults(config, present, known):
+        _delete(config, path)
+        del present[path]
     for path in present:
         field_at(path, known)
     for path in known.keys() - present.keys():
         if not known[path].entry_fields:
-            assign(config, path, Default(known[path].default) if path.startswith(tracked) else known[path].default)
+            is_tracked = path.startswith(tracked) or _is_replaceable(path)
+            assign(config, path, Default(known[path].default) if is_tracked else known[path].default)
         elif not any(each.startswith(f"{path}.") for each in present):
             assign(config, path, _Entries(type_safe=False, convert_dict=False))
     return config
 
 
+def _is_replaceable(path: str) -> bool:
+    return not registry.NEWER_NAMES.isdisjoint(path.split(".")[:-1])
+
+
+def _outdated_defaults(config: ConfigDict, present: Mapping[str, Any], known: Mapping[str, Field]) -> set[str]:
+    """The unset settings of a built-in option whose name an import has since taken."""
+    changed = {
+        path for path, x in present.items() if _is_replaceable(path) and (path not in known or x != known[path].default)
+    }
+    return changed & unset_paths(config) if changed else changed
+
+
 def reset(config: ConfigDict, path: str, default: Any) -> None:
     """Makes a tracked field count as unset again."""
+    _delete(config, path)
+    assign(config, path, Default(default))
+
+
+def _delete(config: ConfigDict, path: str) -> None:
     *sections, leaf = path.split(".")
     node = reduce(operator.getitem, sections, config)
     if isinstance(node, ConfigDict):
         with node.unlocked():
             del node[leaf]
-    assign(config, path, Default(default))
 
 
 class _Section(ConfigDict):

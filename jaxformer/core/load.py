@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxformer.core import record, shipped, user_code, values
 from jaxformer.core.errors import UserError
+from jaxformer.core.settings import all_fields
 from jaxformer.core.validate import Flat, flatten
 
 logger = logging.getLogger(__name__)
@@ -22,11 +23,25 @@ _folders: list[Path] = []  # Of the config and experiment files that are running
 
 
 def warn_of_unused(overrides: Mapping[str, Any], configs: Sequence[Any]) -> None:
-    """Warns of overrides that set an option which none of the configs chooses."""
-    used = {path for config in configs for path in record.to_flat(config)}
+    """Warns of overrides that none of the configs reads, such as the settings of an option that none chooses."""
+    flats = [record.to_flat(config) for config in configs]
     given = {path: values.literal(x) if isinstance(x, str) else x for path, x in flatten(overrides).items()}
-    for path in {path for path, x in flatten(given).items() if x is not None} - used:
-        logger.warning("%s has no effect: the config does not choose %s.", path, path.split(".")[-2])
+    for path in (path for path, x in flatten(given).items() if x is not None):
+        reasons = [_why_unused(path, config, flat) for config, flat in zip(configs, flats, strict=True)]
+        if reasons and all(reasons):
+            logger.warning("%s has no effect: %s.", path, reasons[0])
+
+
+def _why_unused(path: str, config: Any, flat: Flat) -> str | None:
+    """A section whose recorded fields can still be idle says so in `why_unused(name)`."""
+    section, _, name = path.rpartition(".")
+    if path in flat:
+        node = getattr(config, section, None)
+        return node.why_unused(name) if node and hasattr(node, "why_unused") else None
+    field = dict(all_fields(type(config))).get(path)
+    if field and field.needs and (needed := f"{section}.{field.needs}") in flat:
+        return f"{needed} is {flat[needed]}"
+    return f"the config does not choose {section.rpartition('.')[2]}"
 
 
 def call_in_file(path: Path, function: str, call: Callable[[Callable[..., Any]], Any]) -> Any:
@@ -48,12 +63,12 @@ def name_and_arguments(spec: str) -> tuple[str, str]:
     return name, arguments
 
 
-def call_with_pairs(function: Callable[..., Any], pairs: Mapping[str, str]) -> Any:
+def call_with_pairs(function: Callable[..., Any], pairs: Mapping[str, str], hint: str = "") -> Any:
     """Calls it with arguments given as text. "3" becomes a number, unless the argument's default is text."""
     parameters = inspect.signature(function).parameters
     if unknown := [key for key in pairs if key not in parameters]:
         takes = ", ".join(parameters) or "none"
-        raise UserError(f"{function.__name__}() has no argument {unknown[0]}. It takes: {takes}.")
+        raise UserError(f"{function.__name__}() has no argument {unknown[0]}. It takes: {takes}.{hint}")
     return function(
         **{key: x if isinstance(parameters[key].default, str) else values.literal(x) for key, x in pairs.items()}
     )
@@ -95,7 +110,8 @@ def _call_get_config(get_config: Callable[..., Any], text: str) -> tuple[Any, di
         overrides = {
             key: value for key, value in pairs.items() if "." in key or (key == "seed" and key not in parameters)
         }
-        config = call_with_pairs(get_config, {key: value for key, value in pairs.items() if key not in overrides})
+        arguments = {key: value for key, value in pairs.items() if key not in overrides}
+        config = call_with_pairs(get_config, arguments, " A field goes by its whole path, as in train.steps=100.")
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"get_config() must return a ConfigDict, but it returned {config!r}.")
     return config, overrides

@@ -50,8 +50,11 @@ def changed_fields(config: Any, prefixes: tuple[str, ...]) -> Flat:
 def changes(stored: Flat, config: Any) -> dict[str, tuple[Any, Any]]:
     """(old, new) for each field that differs. A field that `stored` predates had its default."""
     old = defaults(config) | stored
-    new = {entry.path: entry.value for entry in entries(config, "") if not entry.is_automatic}
-    return {path: (old[path], value) for path, value in new.items() if old[path] != value}
+    return {
+        entry.path: (old[entry.path], entry.value)
+        for entry in entries(config, "")
+        if old[entry.path] != entry.value and not (entry.is_automatic or entry.succeeds(old[entry.path]))
+    }
 
 
 def describe_changes(changed: Mapping[str, tuple[Any, Any]]) -> str:
@@ -84,6 +87,10 @@ class Entry(NamedTuple):
     def is_default(self) -> bool:
         former = self.field.former_default
         return self.value == _plain(self.field.default) or (former is not None and self.value == former)
+
+    def succeeds(self, stored: Any) -> bool:
+        """Whether this is today's default, and `stored` the former one."""
+        return stored is not None and (stored, self.value) == (self.field.former_default, self.field.default)
 
     @property
     def is_automatic(self) -> bool:

@@ -31,7 +31,7 @@ KINDS = {
     "model": ("models.Family", "models.transformers models.lstm models.speech models.vision"),
     "norm": ("layers.norms.Norm", ""),
     "objective": ("objectives.Objective", "objectives.*"),
-    "optimizer": ("training.optimizers.Optimizer", ""),
+    "optimizer": ("training.optimizers.Optimizer", "training.matrix_optimizers"),
     "position": ("layers.positions.Position", ""),
     "sampler": ("inference.samplers.Sampler", ""),
     "schedule": ("training.schedules.Schedule", ""),
@@ -39,6 +39,15 @@ KINDS = {
     "task": ("evaluation.EvalTask", "evaluation.tasks.* rag.task"),
     "tokenizer": ("tokenization.TokenizerKind", "tokenization.*"),
 }
+
+# Built-in names that a user's file may have taken first. The user's option wins, so that an upgrade breaks no file.
+NEWER_NAMES = frozenset(
+    {
+        *("gated_deltanet", "mamba2", "transformer_xl", "generated", "soap", "normuon", "inverse_sqrt"),
+        *("qwen3", "qwen3_moe", "qwen3_next", "gemma2", "gemma3", "gemma3_text", "olmo2", "gpt_neox", "phi3"),
+        *("smollm3", "modernbert", "bart", "dinov2", "longrope", "geglu_exact", "zero_centered_rmsnorm"),
+    }
+)
 
 
 class Option:
@@ -116,7 +125,7 @@ def _check_user_option(kind: str, name: str, cls: Any) -> None:
         if field.default is dataclasses.MISSING:
             raise UserError(f"The setting {field.name} of the {kind} {name!r} needs a default value.")
     previous = _options[kind].get(name)
-    if previous and is_builtin(previous):
+    if previous and is_builtin(previous) and name not in NEWER_NAMES:
         raise UserError(f"jaxformer already has a {kind} called {name!r}. Register yours under another name.")
     if previous and previous.__module__ != cls.__module__:
         logger.warning("The %s %r of %s replaces that of %s.", kind, name, cls.__module__, previous.__module__)

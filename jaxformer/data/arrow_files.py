@@ -11,6 +11,7 @@ from jaxformer.core.errors import UserError, from_extra
 from jaxformer.data.label_names import names_in
 from jaxformer.data.records import LabelNames, Reading, find
 from jaxformer.data.textfile import Placed, head_of, open_bytes
+from jaxformer.data.whole_rows import WholeRows
 
 
 def read_parquet(path: Path, reading: Reading) -> Placed:
@@ -32,15 +33,18 @@ def read_arrow(path: Path, reading: Reading) -> Placed:
         yield from _rows(batch.select(columns) for batch in batches)
 
 
-def with_schema_names(beside: LabelNames, path: Path, format_: str) -> LabelNames:
-    """Adds the label names that `datasets` keeps in a file's schema."""
+def schema_of(path: Path, format_: str) -> Any:
     parquet, ipc = from_extra("pyarrow.parquet", "parquet"), from_extra("pyarrow.ipc", "parquet")
     if format_ == "parquet":
         with _explained(path, "Parquet"), storage.reading(path) as file:
-            schema = parquet.read_schema(file)
-    else:
-        with _explained(path, "Arrow"), open_bytes(path) as file:
-            schema = (ipc.open_file if head_of(path).startswith(b"ARROW1") else ipc.open_stream)(file).schema
+            return parquet.read_schema(file)
+    with _explained(path, "Arrow"), open_bytes(path) as file:
+        return (ipc.open_file if head_of(path).startswith(b"ARROW1") else ipc.open_stream)(file).schema
+
+
+def with_schema_names(beside: LabelNames, path: Path, format_: str) -> LabelNames:
+    """Adds the label names that `datasets` keeps in a file's schema."""
+    schema = schema_of(path, format_)
     try:
         own = dict(
             names_in(json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features"))
@@ -56,13 +60,14 @@ def with_schema_names(beside: LabelNames, path: Path, format_: str) -> LabelName
 
 
 def _columns(schema: Any, reading: Reading, path: Path) -> list[str]:
-    """Those that fill a role."""
+    """Those that fill a role, or all of them if whole rows are read."""
     is_struct = from_extra("pyarrow.types", "parquet").is_struct
     names = {each.name: dict.fromkeys(x.name for x in each.type) if is_struct(each.type) else None for each in schema}
     try:
-        return list(dict.fromkeys(filter(None, (find(role, names, "column") for role in reading.roles))))
+        used = list(dict.fromkeys(filter(None, (find(role, names, "column") for role in reading.roles))))
     except UserError as error:
         raise UserError(f"{path} {error}") from None
+    return list(names) if isinstance(reading, WholeRows) else used
 
 
 def _rows(batches: Iterable[Any]) -> Placed:

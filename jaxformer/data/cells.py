@@ -10,10 +10,17 @@ _ITEM_END = re.compile(
     r"|array\(|(?<=\])(?:,\s+dtype=[^)]{1,20})?\)",
     re.DOTALL,
 )
+_SIGNED = re.compile(r" *[+-][\d.,]*([eE][+-]?\d+)?%? *")
 
 
 class TableCell(str):
     """Text from a table, which has no other way to hold a list than to spell it."""
+
+
+def without_formula(text: str) -> str:
+    """With an apostrophe in front, if a spreadsheet would run it as a formula. A signed number is none."""
+    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not _SIGNED.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def spelt(value: Any) -> Any:

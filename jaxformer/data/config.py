@@ -8,8 +8,10 @@ from typing import Literal, Protocol
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import MAX_SEED, choice, setting
 from jaxformer.data.generator import DataGenerator, NoGenerator
+from jaxformer.data.label_lists import SEPARATORS
 from jaxformer.data.modalities import AugmentConfig
 from jaxformer.tokenization.config import TokenizerConfig
+from jaxformer.tokenization.templates import DATE, check_date
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class RecordFields:
     response: str | None = setting(None, "The reply to learn.")
     system: str | None = setting(None, "A system message.")
     messages: str | None = setting(None, "A whole conversation, in place of those three.")
+    tools: str | None = setting(None, "The JSON schemas of the functions that the assistant may call.")
+    documents: str | None = setting(None, "Documents for the chat template, each with `title` and `text`.")
+    chat_template_kwargs: str | None = setting(None, "Other variables of the chat template, such as enable_thinking.")
     chosen: str | None = setting(None, "The better of two replies.")
     rejected: str | None = setting(None, "The worse.")
     image: str | None = setting(None, "An image: its file's name, or its bytes.")
@@ -67,6 +72,7 @@ class DataConfig:
     holdout_copies: Literal["drop", "keep"] = setting(
         "drop", "Whether to score what data.holdout takes if it is a near copy or a passage of the training text."
     )
+    stratify: bool = setting(True, "Of a classifier's records, data.holdout takes the same share of each class.")
     split_seed: int = setting(
         0, "Decides what is held out and what a tokenizer learns from.", minimum=0, maximum=MAX_SEED
     )
@@ -84,6 +90,13 @@ class DataConfig:
     )
     label_names: bool = setting(
         True, "A class or a tag that is a number means the name that a Hugging Face or TFDS data set gives it."
+    )
+    chat_date: str = setting(DATE, "The day that a chat template takes for today in sft and dpo, as YYYY-MM-DD.")
+    chat_rules: Literal["transformers", "legacy"] = setting(
+        "transformers", "legacy: as runs of format 1 and 2 read conversations, without tools or a reply's thinking."
+    )
+    label_separators: str = setting(
+        SEPARATORS, "Each of these characters stands between a cell's labels. Several labels need model.multi_label."
     )
     text_unit: Literal["file", "paragraph", "line"] = setting("file", "What counts as one document in a text file.")
     format: Literal["auto", "text", "json", "csv", "tsv", "conll", "parquet", "arrow", "spreadsheet"] = setting(
@@ -116,10 +129,21 @@ class DataConfig:
 
     def for_other_files(self) -> "DataConfig":
         """For files of another kind than the training data: without the fields that describe that data's form."""
-        kept = ("dir", "tfds_dir", "layout", "unlabelled", "label_names", "seq_len", "packing", "mask_documents")
-        return DataConfig(**{name: getattr(self, name) for name in kept})
+        kept: tuple[str, ...] = (
+            "dir",
+            "tfds_dir",
+            "layout",
+            "unlabelled",
+            "label_names",
+            "seq_len",
+            "packing",
+            "mask_documents",
+        )
+        kept += ("chat_date", "chat_rules")
+        return DataConfig(**{name: getattr(self, name) for name in (*kept, "label_separators")})
 
     def check(self) -> None:
+        check_date(self.chat_date, "data.chat_date")
         if self.min_len and self.min_len > self.seq_len:
             raise UserError(f"data.min_len={self.min_len} is more than data.seq_len={self.seq_len}, the longest row.")
         if not self.is_generated and (self.min_len or self.train_rows or self.eval_rows):

@@ -18,6 +18,7 @@ from jaxformer import storage
 from jaxformer.data import cache
 from jaxformer.data.alignment import SeedIndex
 from jaxformer.data.config import EncodingSections
+from jaxformer.data.messages import text_of
 from jaxformer.data.records import Reading, texts_of
 from jaxformer.data.split import Split
 from jaxformer.data.text import TextShard
@@ -113,7 +114,7 @@ def excerpts_of(record: Record, document: int, reading: Reading) -> list[Excerpt
     outputs = texts_of(record, [role for role in reading.roles if role.name not in (*reading.keys, "messages")])
     if opening := record.get("opening"):
         inputs.append(opening)
-        said = (each["content"] for each in record["messages"] if each["role"] != "system")
+        said = (text_of(each) for each in record["messages"] if each["role"] != "system")
         outputs += [text for text in said if text != opening]
     pair_start = len(inputs[0]) if inputs[1:] else 0
     return [

@@ -1,15 +1,20 @@
 """A conversation as data sets spell it, in the one form that chat templates take."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.values import literal
 from jaxformer.data.cells import spelt
+from jaxformer.tokenization.templates import REASONING
 
 Message = dict[str, Any]
 UNLEARNT = {"weight": 0}  # OpenAI's mark of a reply that is only context.
-ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
+ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool", "ipython")}
+ROLES |= {"human": "user", "gpt": "assistant"}
+FOR_TEMPLATE = ("tools", "documents", "chat_template_kwargs")  # A record's fields that the chat template is given.
+_READ_HERE = ("role", "from", "content", "value", "weight")
 
 
 def messages_of(value: Any) -> list[Message]:
@@ -24,11 +29,62 @@ def messages_of(value: Any) -> list[Message]:
             content = "".join(str(part["text"]) for part in content)
         if str(role).strip().casefold() not in ROLES:
             raise ValueError(f"has the role {role!r} in message {number}. The roles are: {', '.join(ROLES)}.")
-        if not isinstance(content, str) or fields.get("tool_calls"):
+        message: Message = {"role": ROLES[str(role).strip().casefold()]}
+        # Any other key is the template's to read. A table fills in those that a message lacks with nulls.
+        rest = {name: x for name, x in each.items() if name.casefold() not in _READ_HERE and x not in (None, "", [])}
+        if "tool_calls" in rest:
+            rest["tool_calls"] = _objects(rest["tool_calls"], f"has tool_calls in message {number} that")
+        only_calls = content is None and "tool_calls" in rest
+        is_result = message["role"] in ("tool", "ipython") and content is not None
+        if not (isinstance(content, str) or only_calls or is_result):
             raise ValueError(f"has something other than text in message {number}. Write it out as its content.")
-        message = {"role": ROLES[str(role).strip().casefold()], "content": content}
+        message |= ({} if only_calls else {"content": content}) | rest
         messages.append(message | (UNLEARNT if literal(str(fields.get("weight"))) == 0 else {}))
     return messages
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """All that a message says: its thinking, its content and its calls."""
+    thinking = next((message[key] for key in REASONING if message.get(key)), None)
+    parts = filter(None, (thinking, message.get("content"), message.get("tool_calls")))
+    return "\n".join(x if isinstance(x, str) else json.dumps(x, ensure_ascii=False, default=str) for x in parts)
+
+
+def template_variables(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What a record gives the chat template beside its messages. Each field may be JSON text."""
+    variables = _parsed(record.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, Mapping) or variables.keys() & {"messages", "add_generation_prompt"}:
+        raise UserError(f'chat_template_kwargs must be like {{"enable_thinking": false}}, not {str(variables)[:40]!r}.')
+    variables = {name: value for name, value in variables.items() if value is not None}
+    for name in ("tools", "documents"):
+        # Some templates announce tools even for an empty list.
+        if value := _parsed(variables.pop(name, None) or record.get(name)):
+            if name == "documents" and isinstance(value, list):
+                value = [{"text": each} if isinstance(each, str) else each for each in value]
+            try:
+                variables[name] = _objects(value, name)
+            except ValueError as error:
+                raise UserError(f"{error} To leave a file's out, set --config.data.fields.{name}=-.") from None
+    return variables
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return spelt(value.strip())
+
+
+def _objects(value: Any, subject: str) -> list[Any]:
+    value = _parsed(value)
+    objects = [_parsed(each) for each in (value if isinstance(value, list | tuple) else [value])]
+    if not all(isinstance(each, Mapping) for each in objects):
+        raise ValueError(f"{subject} must be a list of JSON objects, not {str(value)[:40]!r}.")
+    return objects
+
+
+def _bare(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key in _READ_HERE}
 
 
 def turns_of(value: Any) -> str | list[Message]:
@@ -46,8 +102,17 @@ def turns_of(value: Any) -> str | list[Message]:
     return "" if value is None else str(value)
 
 
-def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
-    """Any form as "messages", with their "opening", and with "chosen" and "rejected" as texts that may follow them."""
+def as_conversation(record: dict[str, Any], legacy: bool = False) -> dict[str, Any]:
+    """Any form as "messages", with their "opening", and with "chosen" and "rejected" as texts that may follow them.
+
+    "replies" has those two as messages, if they are more than content. "variables" are for the chat template.
+    """
+    if legacy:
+        record = {
+            name: list(map(_bare, value)) if isinstance(value, list) and name != "history" else value
+            for name, value in record.items()
+            if name not in FOR_TEMPLATE
+        }
     whole, prompt = record.get("messages"), record.get("prompt", "")
     if not (whole or "response" in record or "chosen" in record):
         return record
@@ -57,17 +122,19 @@ def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
         *([each | UNLEARNT for each in prompt] if isinstance(prompt, list) else []),
         *([{"role": "user", "content": asked}] if asked else []),
     ]
-    replies = {}
+    replies: dict[str, Any] = {}
     if "chosen" in record:
         before = messages[:-1] if whole and whole[-1]["role"] == "assistant" else messages
         (*messages, chosen), (*other, rejected) = (_with(before, record[side]) for side in ("chosen", "rejected"))
         if not messages:
             raise UserError("the record has no prompt. Name one with --config.data.fields.prompt=NAME.")
-        if messages != other or {chosen["role"], rejected["role"]} != {"assistant"}:
+        if list(map(_bare, messages)) != list(map(_bare, other)) or {chosen["role"], rejected["role"]} != {"assistant"}:
             raise UserError("chosen and rejected must each end with the assistant's reply, after the same messages.")
-        replies = {"chosen": chosen["content"], "rejected": rejected["content"]}
+        replies = {"chosen": text_of(chosen), "rejected": text_of(rejected)}
+        if chosen != _bare(chosen) or rejected != _bare(rejected):
+            replies["replies"] = {"chosen": chosen, "rejected": rejected}
     elif whole and whole[-1]["role"] == "assistant":
-        if record.get("response") not in (None, "", whole[-1]["content"], whole[-1:]):
+        if record.get("response") not in (None, "", whole[-1].get("content"), whole[-1:], [_bare(whole[-1])]):
             raise UserError(
                 "its messages end with one reply, and its response is another. Leave one out with"
                 " --config.data.fields.messages=- or --config.data.fields.response=-."
@@ -76,15 +143,16 @@ def as_conversation(record: dict[str, Any]) -> dict[str, Any]:
         messages = _with(messages, record["response"])
     if record.get("system", "").strip() and [each["role"] for each in messages[:1]] != ["system"]:
         messages = [{"role": "system", "content": record["system"]}, *messages]
-    opening = next((each["content"] for each in messages if each["role"] == "user"), "")
-    return {"opening": opening, "messages": messages} | replies
+    opening = next((each.get("content", "") for each in messages if each["role"] == "user"), "")
+    variables = template_variables(record)
+    return {"opening": opening, "messages": messages} | replies | ({"variables": variables} if variables else {})
 
 
 def _with(before: list[Message], reply: str | list[Message]) -> list[Message]:
     """A reply that is itself a conversation either continues the prompt or includes it."""
     if isinstance(reply, str):
         return [*before, {"role": "assistant", "content": reply}]
-    said, replied = ([each["content"] for each in turns if each["role"] != "system"] for turns in (before, reply))
+    said, replied = ([text_of(each) for each in turns if each["role"] != "system"] for turns in (before, reply))
     repeats = reply[0]["role"] != "assistant" and (len(said) < 2 or replied[: len(said)] == said)
     return reply if repeats else before + reply
 

@@ -31,7 +31,7 @@ def read_documents(path: Path, reading: Reading) -> Iterator[Document]:
         reading = dataclasses.replace(reading, label_names=with_schema_names(reading.label_names, path, format_))
     beside = dataclasses.replace(reading, folder=reading.folder or str(path.parent))
     try:
-        yield from documents_of(_RECORDS[format_](path, reading), beside, f"{path}, ")
+        yield from documents_of(RECORD_READERS[format_](path, reading), beside, f"{path}, ")
     except UserError as error:
         if format_ == "json" and reading.format == "auto" and format_of(path) not in FORMATS and not reading.keys:
             raise UserError(
@@ -132,7 +132,7 @@ def _conll(path: Path, reading: Reading) -> Placed:
                 yield f"line {first}", {"text": record.get("tokens")} | record
 
 
-_RECORDS: dict[str, Callable[[Path, Reading], Placed]] = {
+RECORD_READERS: dict[str, Callable[[Path, Reading], Placed]] = {
     "json": read_json,
     "csv": partial(read_table, is_csv=True),
     "tsv": partial(read_table, is_csv=False),

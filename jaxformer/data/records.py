@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxformer.core.errors import UserError
 from jaxformer.data.cells import spelt
 from jaxformer.data.config import DataConfig, RecordFields
-from jaxformer.data.messages import as_conversation
+from jaxformer.data.messages import as_conversation, text_of
 from jaxformer.data.values import Holds, Record, value_of
 
 
@@ -25,6 +25,14 @@ class Role(NamedTuple):
 
     def is_needed(self, names: Iterable[str]) -> bool:
         return self.required and not any(plain_name(name) in self.unless for name in names)
+
+
+def with_several_labels(roles: Iterable[Role]) -> tuple[Role, ...]:
+    """The roles under model.multi_label, where a list of classes takes the place of one."""
+    return tuple(
+        role._replace(usual=("labels", *role.usual), holds="classes") if role.holds == "class" else role
+        for role in roles
+    )
 
 
 class Keyed(NamedTuple):
@@ -45,7 +53,7 @@ class Keyed(NamedTuple):
 
 ABSENT = "-"  # In data.fields: do not read this optional field.
 TEXT = Role("text", ("text", "sentence"))
-_LABELS = ("class", "tags")
+_LABELS = ("class", "classes", "tags")
 _TEXTS = ("text", "references", "words", "turns", "chat", "captions")
 LabelNames = dict[str, list[str]]  # For each field's dotted path, as `plain_name` spells it, what 0, 1, ... mean.
 NUMBERED = "numbered"  # In a record that is scored: its label or tags as they were before they got names.
@@ -70,6 +78,8 @@ class Reading:
     name_pattern: str | None = None
     class_caption: str = "{}"
     label_names: LabelNames | None = None  # Those that are known so far. None: numbers stay numbers.
+    separators: str = ""  # Between the labels of a cell that may hold several.
+    legacy_chats: bool = False
 
     @property
     def medium(self) -> Role | None:
@@ -105,8 +115,12 @@ class Reading:
             if named.get(role.name) != ABSENT
         )
         reading = cls(roles, data.text_unit, data.encoding, data.quoting, False, data.format, data.columns, keys)
+        if any(role.holds == "classes" for role in roles):
+            reading = replace(reading, separators=data.label_separators)
         if data.label_names and any(role.holds in _LABELS for role in roles):
             reading = replace(reading, label_names={})
+        if data.chat_rules == "legacy" and any(role.holds == "turns" for role in roles):
+            reading = replace(reading, legacy_chats=True)
         return replace(reading, folder=data.media_dir, name_pattern=data.name_pattern, class_caption=data.class_caption)
 
 
@@ -179,7 +193,8 @@ def document_of(raw: Any, reading: Reading) -> str | Keyed:
         if name is None:
             continue
         try:
-            record[role.name] = value_of(role.holds, _inside(raw[name], path), record, reading.ids, reading.folder)
+            value = _inside(raw[name], path)
+            record[role.name] = value_of(role.holds, value, record, reading.ids, reading.folder, reading.separators)
             if role.holds in _LABELS and (names := _names_of(f"{name}.{path}", reading)):
                 record |= {NUMBERED: {role.name: record[role.name]}} if reading.scored else {}
                 record[role.name] = _named(record[role.name], names)
@@ -193,7 +208,7 @@ def document_of(raw: Any, reading: Reading) -> str | Keyed:
                 )
             return ""
     if any(role.holds == "turns" for role in reading.roles):
-        record = as_conversation(record)
+        record = as_conversation(record, reading.legacy_chats)
     document = Keyed.of(record, reading.keys) if reading.keys or reading.scored else record["text"]
     try:
         (document.json if isinstance(document, Keyed) else document).encode()
@@ -224,4 +239,4 @@ def texts_of(record: Record, roles: Iterable[Role]) -> list[str]:
     """What a tokenizer learns from, and what filters look at."""
     held = [(role.holds, record[role.name]) for role in roles if role.name in record]
     parts = ([value] if isinstance(value, str) else value for kind, value in held if kind in _TEXTS)
-    return [" ".join(each if isinstance(each, str) else each["content"] for each in part) for part in parts]
+    return [" ".join(each if isinstance(each, str) else text_of(each) for each in part) for part in parts]

@@ -1,5 +1,6 @@
 """Holding documents out by their content, so that no document, and no copy of one, is on both sides."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -11,7 +12,9 @@ from jaxformer.core.errors import UserError
 from jaxformer.data import cache
 from jaxformer.data.config import DataConfig, DataSections
 from jaxformer.data.records import Reading
+from jaxformer.data.strata import Stratum, strata_of, stratified_buckets
 from jaxformer.data.text import TextShard, TextWindow
+from jaxformer.data.unlabelled import has_classes
 
 BUCKETS = 2**16
 
@@ -121,7 +124,7 @@ def choose_split(config: DataSections, sources: Sequence[Sequence[TextShard]], r
     """Holds out about data.holdout of the text, and leaves every source something to train on."""
     data, content = config.data, [[shard.digest for shard in shards] for shards in sources]
     settings = data.holdout, data.holdout_max_bytes, data.split_seed, reading.ids, reading.keys
-    folder = cache.entry_path(config.cache, "splits", content, settings)
+    folder = cache.entry_path(config.cache, "splits", content, settings, data.stratify and has_classes(reading))
     chosen = cache.ensure(folder, lambda _: asdict(_choose(data, sources, reading)))
     # Its repr is part of cache keys, so it has one form, whether it was just made or read from JSON.
     return Split(chosen["seed"], chosen["buckets"], [tuple(cut) for cut in chosen["cuts"]])
@@ -137,6 +140,13 @@ def _choose(data: DataConfig, sources: Sequence[Sequence[TextShard]], reading: R
                 what = reading.medium.name if reading.medium else "record"
                 raise UserError(f"{name} has one distinct {what}, too few to hold any out. Add data, or set data.eval.")
             cuts[only[0]] = _tail_cut(shards[0], only[1], share, name, not reading.ids)
+
+    if (
+        data.stratify
+        and has_classes(reading)
+        and (held := stratified_buckets(_strata(sources, data.split_seed), share))
+    ):
+        return Split(data.split_seed, held, [])
 
     sizes = np.zeros((len(sources), BUCKETS), np.int64)
     for row, shards in zip(sizes, sources, strict=True):
@@ -160,6 +170,17 @@ def _choose(data: DataConfig, sources: Sequence[Sequence[TextShard]], reading: R
         if spare or not (buckets or cuts):
             buckets.append(int(smallest))
     return Split(data.split_seed, buckets, sorted(cuts.items()))
+
+
+def _strata(sources: Sequence[Sequence[TextShard]], seed: int) -> dict[int, Counter[Stratum]]:
+    """For each bucket, its records of each class and of each source."""
+    contents = defaultdict[int, Counter[Stratum]](Counter)
+    for number, shards in enumerate(sources):
+        for shard in shards:
+            buckets = (bucket for _, _, hashes in shard.table() for bucket in bucket_of(hashes, seed).tolist())
+            for bucket, (document, _) in zip(buckets, shard.whole_documents(), strict=True):
+                contents[bucket].update([number, *strata_of(document)])
+    return contents
 
 
 def _only_document(shards: Sequence[TextShard]) -> tuple[int, int] | None:

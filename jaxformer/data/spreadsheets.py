@@ -13,6 +13,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data.records import Reading
 from jaxformer.data.tables import NoHeader, table_records
 from jaxformer.data.textfile import Placed, head_of, open_bytes
+from jaxformer.data.whole_rows import WholeRows
 
 
 def read_spreadsheet(path: Path, reading: Reading) -> Placed:
@@ -20,7 +21,8 @@ def read_spreadsheet(path: Path, reading: Reading) -> Placed:
     found: dict[str, Placed] = {}
     refusals = []
     for name, rows in _sheets(path).items():
-        records = table_records(_lines(rows), path, replace(reading, quoting=True), is_csv=True)
+        lines = _lines(rows, isinstance(reading, WholeRows))
+        records = table_records(lines, path, replace(reading, quoting=True), is_csv=True)
         try:
             with contextlib.suppress(StopIteration):
                 found[name] = itertools.chain([next(records)], records)
@@ -48,9 +50,9 @@ def _sheets(path: Path) -> dict[str, list[list[Any]]]:
         ) from None
 
 
-def _lines(rows: Iterable[list[Any]]) -> Iterator[str]:
+def _lines(rows: Iterable[list[Any]], keeps_empty: bool) -> Iterator[str]:
     for row in rows:
         # A workbook stores every number as a float.
         cells = [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
         quoted = "\t".join('"' + cell.replace('"', '""') + '"' for cell in cells)
-        yield (quoted if any(cells) else "") + "\n"
+        yield (quoted if any(cells) or keeps_empty else "") + "\n"

@@ -10,6 +10,7 @@ from jaxformer.core.errors import UserError
 from jaxformer.data.cells import TableCell
 from jaxformer.data.records import Reading, Role, find, missing, outer_names, plain_name
 from jaxformer.data.textfile import MAX_RECORD, Placed, lines_of, open_text
+from jaxformer.data.whole_rows import WholeRows, distinct_names
 
 SEPARATORS = ",;\t|"
 HEADER_LINES = 50  # How far down the header may be.
@@ -44,6 +45,10 @@ def table_records(lines: Iterator[str], path: Path, reading: Reading, is_csv: bo
         places = {name: header.index(name) for role in reading.roles if (name := find(role, header, "column"))}
     except UserError as error:
         raise UserError(f"{path} {error}") from None
+    is_whole = isinstance(reading, WholeRows)
+    kept = {name: place for place, name in enumerate(distinct_names(header))} if is_whole else places
+    # In a table of one column, a blank line is an empty cell, and the header's word may well be a text.
+    keeps_all = is_whole and len(header) == 1
     named = max(place for place, name in enumerate(header) if name.strip()) + 1
 
     # Data sets write TSV with quotes as plain text, and spreadsheets with quotes around cells.
@@ -58,13 +63,15 @@ def table_records(lines: Iterator[str], path: Path, reading: Reading, is_csv: bo
     line = skipped + 1
     try:
         for row in rows:
-            if "".join(row).strip() and not _is_header(row, header, bool(reading.columns)):
+            if not "".join(row).strip():
+                if keeps_all or (is_whole and len(row) > 1):
+                    yield f"line {line}", dict(zip(kept, itertools.chain(row, itertools.repeat("")), strict=False))
+            elif keeps_all or not _is_header(row, header, bool(reading.columns)):
                 if len(row) < named or "".join(row[len(header) :]).strip():
                     raise csv.Error(f"it has {len(row)} cells, and the header has {len(header)}")
-                cells = {
-                    name: TableCell(row[place]) if reading.scored else row[place] for name, place in places.items()
-                }
-                for cell in cells.values() if guessed else ():
+                row += [""] * (len(header) - len(row))
+                cells = {name: TableCell(row[place]) if reading.scored else row[place] for name, place in kept.items()}
+                for cell in (row[place] for place in places.values()) if guessed else ():
                     if cell.startswith('"') and (_QUOTED.fullmatch(cell) or len(header) == 1):
                         raise csv.Error("a cell is in quotes, which may or may not be part of its text")
                 yield f"line {line}", cells

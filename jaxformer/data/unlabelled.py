@@ -16,12 +16,20 @@ _NULLS = ("null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "?", "inf")  # Bes
 
 
 def label_role(roles: Iterable[Role]) -> Role | None:
-    return next((role for role in roles if role.name == "label" and role.holds in ("class", "label", "number")), None)
+    kinds = ("class", "classes", "label", "number")
+    return next((role for role in roles if role.name == "label" and role.holds in kinds), None)
+
+
+def has_classes(reading: Reading) -> bool:
+    role = label_role(reading.roles)
+    return bool(reading.keys and role and role.holds in ("class", "classes"))
 
 
 def label_of(record: Record) -> str | None:
-    """As text, also if it is a score."""
+    """As text, also if it is a score. Of a list only a lone label counts, since only that can be a mark."""
     label = record.get("label")
+    if isinstance(label, list):
+        return label[0] if len(label) == 1 else None
     return f"{label:g}" if isinstance(label, float) else label
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from jaxformer.data.cells import TableCell, spelt
+from jaxformer.data.label_lists import SEPARATORS, SEVERAL, split_labels
 from jaxformer.data.messages import messages_of, turns_of
 
 Record = dict[str, Any]
@@ -17,6 +18,7 @@ Holds = Literal[
     "tags",
     "label",
     "class",
+    "classes",
     "number",
     "place",
     "answers",
@@ -32,7 +34,9 @@ Holds = Literal[
 EMBEDDED = "data:;base64,"  # Before a file's content, in the place of its name.
 
 
-def value_of(holds: Holds, value: Any, earlier: Record, ids: bool, folder: str | None) -> Any:
+def value_of(
+    holds: Holds, value: Any, earlier: Record, ids: bool, folder: str | None, separators: str = SEPARATORS
+) -> Any:
     """`earlier` are the record's fields so far. With `ids`, a text may be token ids. Files' names start at `folder`."""
     match holds:
         case "text":
@@ -43,6 +47,8 @@ def value_of(holds: Holds, value: Any, earlier: Record, ids: bool, folder: str |
             return _tags(value, earlier["tokens"])
         case "answers":
             return _answers(value, earlier["context"], earlier.get("answer_start"))
+        case "classes":
+            return _classes(value, separators)
         case "file":
             return _file(value, folder)
     return _ALONE[holds](value)
@@ -146,7 +152,23 @@ def _label(value: Any) -> str:
 
 def _class(value: Any) -> str:
     """A label, or nothing if the record has none."""
+    if isinstance(value, list):
+        raise ValueError(f"{_wrong(value, 'one label')} {SEVERAL}")
     return "" if _is_blank(value) or str(value).strip().casefold() == "nan" else _label(value)
+
+
+def _classes(value: Any, separators: str) -> list[str] | str:
+    """Any number of labels, so a blank cell says that none applies. A null gives "", the mark of no annotation."""
+    if value is None or str(value).strip().casefold() == "nan":
+        return ""
+    if not isinstance(listed := spelt(value), list):
+        listed = split_labels(value, separators) if isinstance(value, str) else [value]
+    labels = [_label(int(each) if isinstance(each, bool) else each) for each in listed]
+    if set(labels) <= {"0", "1"} and len(labels) > 2:  # A flag for each label, as transformers takes them.
+        return [str(place) for place, flag in enumerate(labels) if flag == "1"]
+    if labels in (["0", "0"], ["1", "1"]):
+        raise ValueError("holds two flags, which cannot be told from two labels. List the labels that apply.")
+    return sorted(set(labels))
 
 
 def _number(value: Any) -> float:

@@ -12,10 +12,12 @@ from jaxformer.evaluation.records import parts_with
 from jaxformer.evaluation.settings import EvalSettings
 
 
-def with_trained_columns(config: EvalSettings, source: str, trained: Mapping[str, str]) -> EvalSettings:
+def with_trained_columns(
+    config: EvalSettings, source: str, trained: Mapping[str, str], roles: Iterable[Role] = ()
+) -> EvalSettings:
     """`trained` are the run's data.fields. Each is set if the user has not set it, and if that changes what is read."""
     changes = {}
-    for role in config.eval.task.roles(config):
+    for role in roles or config.eval.task.roles(config):
         if (column := trained.get(role.name)) and not getattr(config.data.fields, role.name):
             present = _present(config, source, (column, *role.usual))
             usual = next((name for name in role.usual if name in present), "")

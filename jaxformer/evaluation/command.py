@@ -21,11 +21,12 @@ from jaxformer.evaluation.folder import EvalFolder, fresh_name, identity, name_f
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation, Scored
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.stored_intervals import with_current_intervals
+from jaxformer.evaluation.tasks.classification import ClassifyTask
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
 from jaxformer.inference.samplers import AutoSampler
-from jaxformer.models.family import Family
+from jaxformer.models.config import ModelConfig
 from jaxformer.parallel import hosts
 from jaxformer.parallel.precision import precision_on
 from jaxformer.parallel.target import target
@@ -37,6 +38,7 @@ FIELDS = (
     "data.layout",
     "data.unlabelled",
     "data.label_names",
+    "data.label_separators",
     "data.dir",
     "data.tfds_dir",
 )
@@ -47,9 +49,9 @@ def prepare(
     task: str,
     data: PathLike | Sequence[PathLike],
     overrides: Mapping[str, Any],
-    family: Family | None = None,
+    architecture: ModelConfig | None = None,
 ) -> tuple[Request[EvalSettings], Evaluation]:
-    """Checks the settings, and reads the data. The model's `family` decides whether a record is a text or an image."""
+    """Checks the settings, and reads the data. The `architecture` decides what a record is, such as an image."""
     fields = flatten(overrides)
     if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task") or path.startswith("eval.sets")]:
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
@@ -71,11 +73,15 @@ def prepare(
     config = request.config
     if not config.eval.generates and "decode.sampler" not in fields:  # The model's own sampler has no bearing on it.
         config = dataclasses.replace(config, decode=dataclasses.replace(config.decode, sampler=AutoSampler()))
+    if model and config.eval.generates:
+        config = dataclasses.replace(config, decode=config.decode.filled_from(dict(request.usage().decoding), fields))
     if model and config.eval.task.modality == ("audio",) and "decode.translate" not in fields:
         decode = dataclasses.replace(config.decode, translate=request.usage().translates)
         config = dataclasses.replace(config, decode=decode)
-    if len(config.eval.task.modality) > 1 and (family := family or request.family()):
-        config = dataclasses.replace(config, model=dataclasses.replace(config.model, family=family))
+    if len(config.eval.task.modality) > 1 or isinstance(config.eval.task, ClassifyTask):
+        scored = architecture or request.architecture()
+        of_records = dataclasses.replace(config.model, family=scored.family, multi_label=scored.multi_label)
+        config = dataclasses.replace(config, model=of_records)
     if trained := dict(request.usage().columns) if model and request.is_local else {}:
         config = with_trained_columns(config, os.fspath(sources[0]), trained)
     return request, Evaluation.of(config, list(map(os.fspath, sources)))

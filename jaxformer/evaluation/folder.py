@@ -26,7 +26,9 @@ REMEDY = "Choose another --workdir."
 def identity(evaluation: Evaluation, model: Any) -> dict[str, Any]:
     """Everything that decides a result. As for runs, an edit in a checkout of jaxformer counts, and an upgrade not."""
     code = code_version()["sha256"] if code_version()["checkout"] else None
-    settings = evaluation.settings() | record.changed_fields(evaluation.config, ("data.unlabelled",))
+    settings = evaluation.settings() | record.changed_fields(
+        evaluation.config, ("data.unlabelled", "data.label_separators")
+    )
     facts = {"model": model, "settings": settings, "code": code} | evaluation.hashes()
     return json.loads(storage.to_json(facts))
 

@@ -17,6 +17,7 @@ from jaxformer.evaluation.records import Item
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.prompts import as_chat, continues, conversation, pair_ids, prompt_ids
+from jaxformer.objectives.conversations import TEMPLATE_ROLES
 from jaxformer.objectives.seq2seq import Pair
 
 BETWEEN = "\n\n"
@@ -44,6 +45,24 @@ class Prompted(EvalTask):
         raise UserError(f"The task {self.option_name} has no solved examples. Set prompt.shots to 0.")
 
     def roles(self, config: EvalSettings) -> tuple[Role, ...]:
+        config.prompt.require_chat(config.prompt.chat)
+        roles = self._question_roles(config)
+        return *roles, *(_for_chat_template(roles) if config.prompt.chat else ())
+
+    def _prompt(self, job: EvalJob, shots: list[tuple[str, str]], item: Item, question: str) -> str:
+        settings = job.config.prompt
+        opening = settings.instruction.replace("\\n", "\n") + BETWEEN if settings.instruction else ""
+        if not settings.chat:
+            return opening + BETWEEN.join([*(asked + _spaced(asked, answer) for asked, answer in shots), question])
+        first, *rest = *(text for shot in shots for text in shot), question
+        given = {role.name: item.fields.get(role.name) for role in _for_chat_template(self._question_roles(job.config))}
+        try:
+            options = settings.chat_options(given)
+        except UserError as error:
+            raise item.wrong(str(error)) from None
+        return as_chat(job.model, conversation(settings.system, opening + first, *rest), options=options)
+
+    def _question_roles(self, config: EvalSettings) -> tuple[Role, ...]:
         if config.prompt.template is None:
             return *self.asks, *self.answer_roles()
         names, answers = _compiled(config.prompt.template)[1], self.answer_roles()
@@ -85,13 +104,13 @@ class Prompted(EvalTask):
                 shots = [each[1:] for each in solved if each[0] != item.place and each[1] != text][: settings.shots]
                 if len(shots) < settings.shots:
                     raise item.wrong(f"too few other records for prompt.shots={settings.shots}. Add prompt.examples.")
-                while shots and len(prompt_ids(job.model, _prompt(job, shots, text))) > room(item):
+                while shots and len(prompt_ids(job.model, self._prompt(job, shots, item, text))) > room(item):
                     shots.pop(0)
                 fewer += len(shots) < settings.shots
                 row = {"record": index} | ({"draw": draw} if settings.draws > 1 else {})
                 row |= {"shots": len(shots)} if settings.shots else {}
                 shortens = not shots and self.keeps_template(job)
-                prompt = self._shortened(job, item, room(item)) if shortens else _prompt(job, shots, text)
+                prompt = self._shortened(job, item, room(item)) if shortens else self._prompt(job, shots, item, text)
                 questions.append(Question(item, prompt, row))
         if fewer:
             job.warnings.append(
@@ -105,7 +124,10 @@ class Prompted(EvalTask):
 
     def _shortened(self, job: EvalJob, item: Item, room: int) -> str:
         """Cuts the record's longest field until the prompt fits, so that the template's own words all stay."""
-        while (excess := len(prompt_ids(job.model, prompt := _prompt(job, [], self.render(job, item)))) - room) > 0:
+        while True:
+            prompt = self._prompt(job, [], item, self.render(job, item))
+            if (excess := len(prompt_ids(job.model, prompt)) - room) <= 0:
+                return prompt
             names = _compiled(job.config.prompt.template or self.own_template(job))[1]
             texts = _texts_by_path({name: item.fields.get(name) for name in names})
             path, text = max(texts, key=lambda pair: len(pair[1]))
@@ -116,7 +138,6 @@ class Prompted(EvalTask):
             goes_on = _runs_on(job) and prompt.endswith(text)  # Then its end is what matters most.
             item = Item(item.place, _replaced(item.fields, path, text[-kept:] if goes_on else text[:kept]))
             job.cut.add(item.place)
-        return prompt
 
 
 def _texts_by_path(value: Any, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], str]]:
@@ -160,13 +181,9 @@ def _spaced(question: str, answer: str) -> str:
     return answer if question[-1:].isspace() or answer[:1].isspace() else f" {answer}"
 
 
-def _prompt(job: EvalJob, shots: list[tuple[str, str]], question: str) -> str:
-    settings = job.config.prompt
-    opening = settings.instruction.replace("\\n", "\n") + BETWEEN if settings.instruction else ""
-    if not settings.chat:
-        return opening + BETWEEN.join([*(asked + _spaced(asked, answer) for asked, answer in shots), question])
-    first, *rest = *(text for shot in shots for text in shot), question
-    return as_chat(job.model, conversation(settings.system, opening + first, *rest))
+def _for_chat_template(roles: Sequence[Role]) -> list[Role]:
+    """Tools and the like, but for those that the question shows by itself."""
+    return [role for role in TEMPLATE_ROLES if role.name not in {each.name for each in roles}]
 
 
 def _as_text(value: Any) -> str:

@@ -11,7 +11,7 @@ SETS = "eval.sets."
 # These fields of `data` and `eval` describe training or the whole run, so no set has its own.
 _OF_RUN = {
     *("train", "weights", "eval", "test", "test_data", "dir", "tfds_dir", "augment", "train_rows"),
-    *("holdout", "holdout_max_bytes", "holdout_copies", "split_seed"),
+    *("holdout", "holdout_max_bytes", "holdout_copies", "split_seed", "stratify"),
     *("min_chars", "max_chars", "drop_pattern", "deduplicate"),
     *("every", "metric", "choose", "patience", "sets"),
 }

@@ -63,9 +63,11 @@ class EvalJob:
         self.cut |= {items[index].place if items else index for index, result in enumerate(results) if result.cut}
         return results
 
-    def outputs(self, texts: Sequence[tuple[str, str | None]], items: Sequence[Item] = ()) -> np.ndarray:
+    def outputs(
+        self, texts: Sequence[tuple[str, str | None]], items: Sequence[Item] = (), prompt: str | None = None
+    ) -> np.ndarray:
         """A classifier's logits, or an embedding, for each (text, second text or None). `items` are their records."""
-        outputs, cut = pooled_outputs(self.model, self.model.framing(self.max_tokens), texts, self.batch_size)
+        outputs, cut = pooled_outputs(self.model, self.model.framing(self.max_tokens), texts, self.batch_size, prompt)
         self.cut |= {items[index].place if items else texts[index] for index in cut}
         return outputs
 

@@ -1,14 +1,21 @@
 """The fields under `decode` and `prompt`: how a model generates, and what it is asked."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxformer.core import registry
 from jaxformer.core.errors import UserError
-from jaxformer.core.settings import choice, setting
+from jaxformer.core.settings import all_fields, choice, setting
+from jaxformer.core.values import checked
+from jaxformer.data.messages import template_variables
+from jaxformer.tokenization.templates import DATE, ChatOptions, check_date
 
 if TYPE_CHECKING:
     from jaxformer.inference.samplers import Sampler
+
+_OF_BEAMS = ("beams", "length_penalty", "early_stopping")
+_RULES = ("min_new_tokens", "no_repeat_ngram_size", "force_end")  # They rule tokens out, as a schema does.
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,24 @@ class DecodeConfig:
         None, "The code of what is spoken, or auto to detect it. None: the one that a run was trained on, or else auto."
     )
     translate: bool = setting(False, "Transcribe into English. It is on for a model that has learnt to.")
+    early_stopping: bool = setting(False, "Beam search ends as soon as decode.beams hypotheses have ended.")
+    min_new_tokens: int = setting(0, "Tokens that come before an output may end.", minimum=0, maximum=2**20)
+    no_repeat_ngram_size: int = setting(
+        0, "No run of so many tokens comes twice in the decoder's row. 0: any may.", minimum=0, maximum=64
+    )
+    force_end: bool = setting(False, "The last token that an output has room for is the end token.")
+
+    def filled_from(self, of_model: Mapping[str, Any], given: Collection[str]) -> "DecodeConfig":
+        """With a model's own settings, but for the paths that were `given` and for what those exclude."""
+        excluded: tuple[str, ...] = (*_OF_BEAMS, *_RULES) if self.schema or self.regex else ()
+        if self.temperature is not None or self._asks_to_sample or self.sampler.option_name not in ("auto", "beam"):
+            excluded += _OF_BEAMS
+        taken = {
+            field.name: checked(of_model[field.name], field, f"The model's own {path}")
+            for path, field in all_fields(DecodeConfig, "decode.")
+            if path.removeprefix("decode.") in of_model and field.name not in excluded and path not in given
+        }
+        return replace(self, **taken)
 
     @property
     def _asks_to_sample(self) -> bool:
@@ -58,12 +83,17 @@ class DecodeConfig:
             raise UserError(f"decode.temperature=0 is greedy decoding, so {name} would have no effect. Leave one out.")
         if sampler.replaces_loop and (self.schema or self.regex or self.repetition_penalty != 1):
             raise UserError(f"{name} has its own loop, which takes no schema, regex or repetition_penalty.")
+        if sampler.replaces_loop and any(getattr(self, rule) for rule in _RULES):
+            raise UserError(f"{name} has its own loop, which takes none of {', '.join(_RULES)}.")
 
     def check(self) -> None:
         if self.beams > 1 and (self._asks_to_sample or self.schema or self.regex):
             raise UserError("Beam search neither samples nor follows a schema or a regex. Set beams to 1.")
         if self.sampler.option_name != "auto":
             self._check_sampler()
+        for name in _RULES:
+            if getattr(self, name) and (self.schema or self.regex):
+                raise UserError(f"decode.{name} could leave no token that the schema or regex allows. Leave one out.")
         if self.schema and self.regex:
             raise UserError("An output follows a schema or a regex, not both.")
         if "" in self.stop or (self.schema or "").isspace():
@@ -78,6 +108,10 @@ class PromptConfig:
     instruction: str | None = setting(None, "A text that comes once, before any examples.")
     chat: bool = setting(False, "Use the model's chat template. In `generate`, it is on for a run trained to chat.")
     system: str | None = setting(None, "The system message, under prompt.chat.")
+    chat_template_kwargs: str | None = setting(
+        None, 'Variables of the chat template as JSON, such as {"enable_thinking": false}. A record\'s own come first.'
+    )
+    date: str = setting(DATE, "The day that the chat template takes for today, as YYYY-MM-DD.")
     shots: int = setting(0, "Solved examples before each question.", minimum=0)
     examples: tuple[str, ...] = setting((), "The sources that they come from. Empty: the other evaluated records.")
     draws: int = setting(1, "Times that each question is asked, with other examples in another order.", minimum=1)
@@ -85,5 +119,16 @@ class PromptConfig:
     def check(self) -> None:
         if self.system and not self.chat:
             raise UserError("A system message is part of a chat. Add --chat, or set prompt.chat.")
+        check_date(self.date, "prompt.date")
+        self.chat_options({})
         if not self.shots and (self.examples or self.draws > 1):
             raise UserError("prompt.examples and prompt.draws are for solved examples. Set prompt.shots.")
+
+    def chat_options(self, record: Mapping[str, Any]) -> ChatOptions:
+        """With the record's tools, documents and chat_template_kwargs."""
+        for_all = template_variables({"chat_template_kwargs": self.chat_template_kwargs})
+        return ChatOptions(for_all | template_variables(record), self.date)
+
+    def require_chat(self, chats: bool) -> None:
+        if not chats and (self.chat_template_kwargs or self.date != DATE):
+            raise UserError("Tools, documents, a date and chat_template_kwargs are for a chat of text. Add --chat.")

@@ -12,28 +12,37 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.validate import flatten
 from jaxformer.data import media
 from jaxformer.data.files import File
+from jaxformer.data.messages import FOR_TEMPLATE, template_variables
 from jaxformer.inference.generation import TextCallback, generate_from_ids, settings_for
 from jaxformer.inference.images import describe
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, source_ids
 from jaxformer.inference.request import Request
-from jaxformer.inference.settings import InferenceSettings
+from jaxformer.inference.settings import InferenceSettings, Settings
 from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.parallel import hosts
 
 logger = logging.getLogger(__name__)
 
 MAX_OUTPUTS = 1_000_000
-FIELDS = ("seed", "decode.", "prompt.chat", "prompt.system", "eval.batch_size", "eval.max_tokens")
+FIELDS: tuple[str, ...] = (
+    "seed",
+    "decode.",
+    "prompt.chat",
+    "prompt.system",
+    "prompt.date",
+    "prompt.chat_template_kwargs",
+)
+FIELDS += ("eval.batch_size", "eval.max_tokens")
 _PATHS = {"seed": "seed", "chat": "prompt.chat", "system": "prompt.system", "batch_size": "eval.batch_size"}
-_PATHS |= {"max_tokens": "eval.max_tokens"}
+_PATHS |= {"max_tokens": "eval.max_tokens", "date": "prompt.date"}
 
 
 @hosts.on_all("generate")
 def generate(
     model: PathLike | LoadedModel,
-    prompts: str | Sequence[str | Messages] = (),
+    prompts: str | Mapping[str, Any] | Sequence[str | Messages | Mapping[str, Any]] = (),
     *,
     images: PathLike | Sequence[PathLike] | None = None,
     audio: PathLike | Sequence[PathLike] | None = None,
@@ -42,22 +51,27 @@ def generate(
     overrides: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Generates `samples` outputs for each prompt, which is a text or a list of messages.
+    """Generates `samples` outputs for each prompt, which is a text, a list of messages, or a record with `messages`.
 
     With `images`, a prompt is a question about one, and a lone image or question goes with all the others. With
     `audio` there are no prompts, and each clip is transcribed.
     `settings` are the fields under `decode`, such as sampler, and seed, chat, system, batch_size and max_tokens.
+    A chat template is given `tools`, `documents`, `chat_template_kwargs` and `date`. A record may have its own of the
+    first three.
     A schema may be a dict. `stream` is called with an output's index and each new piece of its text.
     """
-    listed: Any = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
-    listed = [listed] if listed and isinstance(listed[0], Mapping) else listed
+    listed: Any = (
+        list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping) else [prompts]
+    )
+    listed = [listed] if listed and isinstance(listed[0], Mapping) and "messages" not in listed[0] else listed
     if not (stream is None or callable(stream)):
         raise UserError("stream must be a function of an output's index and its new text.")
     files = _files(images, audio, listed, stream)
     if not 0 < samples * (count := max(len(listed), len(files))) <= MAX_OUTPUTS:
         raise UserError(f"{count:,} prompts x {samples:,} samples must make 1 to {MAX_OUTPUTS:,} outputs.")
     for number, prompt in enumerate(listed, 1):
-        if not isinstance(prompt, Sequence) or not len(prompt):
+        asked = prompt.get("messages") if isinstance(prompt, Mapping) else prompt
+        if not isinstance(asked, Sequence) or not len(asked):
             raise UserError(f"Prompt {number} is empty, or no text. Give the model something to go on from.")
         if re.search(
             "[\ud800-\udfff]",
@@ -65,6 +79,7 @@ def generate(
         ):
             raise UserError(f"Prompt {number} holds bytes that are not UTF-8.")
     loaded, config = prepared(model, overrides, settings)
+    config.prompt.require_chat(not files and (config.prompt.chat or not any(isinstance(x, str) for x in listed)))
     sampler = settings_for(loaded, config.decode).sampler
     if samples > 1 and not sampler.stochastic:
         raise UserError("Without a temperature every sample would be the same. Set one, such as 0.8.")
@@ -117,21 +132,31 @@ def prepared(
 ) -> tuple[LoadedModel, InferenceSettings]:
     """The model, and a config with `generate`'s settings. Those that are not given follow its training."""
     fields = dict(overrides or {})
+    if variables := template_variables(settings):
+        fields["prompt.chat_template_kwargs"] = json.dumps(variables, default=str)
     for name, value in settings.items():
         if name == "schema" and value is not None:
             value = json.dumps(value) if isinstance(value, Mapping) else os.fspath(value)
-        if value is not None:
+        if value is not None and name not in FOR_TEMPLATE:
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
     request = Request.of(model, InferenceSettings, fields, FIELDS)
-    loaded, config, given = request.load().metered(), request.config, flatten(fields)
+    loaded = request.load().metered()
+    return loaded, as_trained(loaded, request.config, flatten(fields))
+
+
+def as_trained(loaded: LoadedModel, config: Settings, given: Mapping[str, Any]) -> Settings:
+    """The config with the model's own way to generate, in the fields that the user has not `given`."""
+    config = replace(config, decode=config.decode.filled_from(dict(loaded.usage.decoding), given))
     if loaded.usage.translates and "decode.translate" not in given:
         config = replace(config, decode=replace(config.decode, translate=True))
     if loaded.usage.chats and "prompt.chat" not in given:
         config = replace(config, prompt=replace(config.prompt, chat=True))
-    return loaded, config
+    return config
 
 
-def _text_of(model: LoadedModel, prompt: str | Messages, config: InferenceSettings) -> str:
-    if not isinstance(prompt, str):
-        return as_chat(model, [*conversation(config.prompt.system), *prompt])
-    return as_chat(model, conversation(config.prompt.system, prompt)) if config.prompt.chat else prompt
+def _text_of(model: LoadedModel, prompt: str | Messages | Mapping[str, Any], config: InferenceSettings) -> str:
+    if isinstance(prompt, str) and not config.prompt.chat:
+        return prompt
+    record = prompt if isinstance(prompt, Mapping) else {"messages": prompt}
+    messages = conversation(None, prompt) if isinstance(prompt, str) else record["messages"]
+    return as_chat(model, [*conversation(config.prompt.system), *messages], options=config.prompt.chat_options(record))

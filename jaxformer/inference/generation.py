@@ -67,7 +67,7 @@ def generate_from_ids(
     """An output for each prompt. Copies of a prompt get different samples. `replies` do not continue their prompts."""
     settings = settings_for(model, settings)
     if stream and settings.beams > 1:
-        raise UserError("Beam search knows its output only at the end, so it cannot stream.")
+        raise UserError("Beam search knows its output only at the end, so it cannot stream. Set beams to 1.")
     if (is_speech := model.config.family.modality == "audio") != bool(prompt_media and prompt_media.name == "frames"):
         raise UserError(f"{model.name} transcribes speech. Give it a clip, with --audio or the task transcribe.")
     if not is_speech and (settings.language or settings.translate):
@@ -75,15 +75,18 @@ def generate_from_ids(
     tokenizer, vocab_size = model.text, model.config.vocab_size or 0
     ends = frozenset((*present(tokenizer.eos), *model.usage.stop_tokens))
     shared = _search_params(model, settings, ends)._replace(step_masks=prompt_media and prompt_media.step_masks)
+    if (first := model.config.first_token) is not None:
+        masks = np.ones((3, vocab_size), bool)
+        masks[0] = np.arange(vocab_size) == first
+        shared = shared._replace(step_masks=masks, counted_prefix=np.int32(1))
     constraint = constraint_of(settings, tokenizer, vocab_size, ends)
     show = tokenizer.show_after if constraint or (continues(model) and not replies) else tokenizer.show
     most, outputs = settings.max_new_tokens or USUAL_NEW_TOKENS, []
     for index, ids in enumerate(prompts):
         room = _room(model, ids, f"Prompt {index + 1}" if prompts[1:] else "The prompt") - shared.forced_tokens
         limit, sink = "length" if most <= room else "context", partial(stream, index) if stream else None
-        outputs.append(
-            Output(show, ends, settings.stop, min(most, room), limit, constraint and constraint.copy(), sink)
-        )
+        its_constraint, forces_end = constraint and constraint.copy(), shared.forced_end is not None
+        outputs.append(Output(show, ends, settings.stop, min(most, room), limit, its_constraint, sink, forces_end))
     keys = _keys(prompts, prompt_media.identities if prompt_media else [""] * len(prompts), seed)
     for chosen, rows in batches(model, list(map(len, prompts)), batch_size):
         batch, spare = [(prompts[index], outputs[index]) for index in chosen], (0, rows - len(chosen))
@@ -148,6 +151,9 @@ def _search_params(model: LoadedModel, settings: DecodeConfig, end_tokens: froze
     if settings.beams > 1 and settings.stop:  # A beam that has stopped must not be judged by what would follow.
         ends[_holding(model.text, settings.stop)] = True
     values: dict[str, Any] = {"length_penalty": settings.length_penalty}
+    values |= {name: x for name in ("early_stopping", "min_new_tokens") if (x := getattr(settings, name))}
+    if settings.force_end and end_tokens:
+        values["forced_end"] = min(present(model.text.eos) or end_tokens)
     if settings.repetition_penalty != 1:
         values["repetition_penalty"] = settings.repetition_penalty
     if sampler.stochastic:
@@ -155,7 +161,10 @@ def _search_params(model: LoadedModel, settings: DecodeConfig, end_tokens: froze
         if settings.temperature is None and not sampler.replaces_loop:
             values["temperature"] = 1.0
     traced = jax.tree.map(lambda x: np.float32(x) if isinstance(x, float) else np.int32(x), split_traced(sampler)[1])
-    return SearchParams(None, ends, None, **jax.tree.map(np.float32, values), sampler_settings=traced)  # type: ignore[arg-type]
+    values = jax.tree.map(np.float32, values)
+    if settings.no_repeat_ngram_size:
+        values["ngram_offsets"] = np.arange(settings.no_repeat_ngram_size, dtype=np.int32)
+    return SearchParams(None, ends, None, **values, sampler_settings=traced)  # type: ignore[arg-type]
 
 
 @lru_cache(4)
@@ -217,7 +226,9 @@ def _decode(
     update_outputs()
     for ids, output in batch:
         new = len(output.tokens)
-        row = Lengths(new, len(ids)) if family.has_source else Lengths(max(len(ids), 1) + new - 1, predicted=new)
+        row = (
+            Lengths(new + forced, len(ids)) if family.has_source else Lengths(max(len(ids), 1) + new - 1, predicted=new)
+        )
         if "pixels" in extra:
             row = row._replace(images=list(ids).count(IMAGE) // family.tile_tokens)
         model.meter.rows[family.lengths(new + forced) if "frames" in extra else row] += 1

@@ -65,6 +65,8 @@ def _features(config: ModelConfig, rows: list[list[HeadInput]], length: int, sha
     segments = joined(lambda place, each: place + 1)
     features = {"inputs": joined(lambda _, each: each["inputs"]), "padding_mask": segments != 0}
     features["types"] = joined(lambda _, each: each.get("types", 0))
+    if any("pooling_mask" in each for row in rows for each in row):
+        features["pooling_mask"] = joined(lambda _, each: each.get("pooling_mask", True)) != 0
     if not shared:
         return features
     texts = np.tile(np.arange(1, bucket(max(map(len, rows)), steps=1) + 1, dtype=np.int32), (len(rows), 1))

@@ -24,6 +24,7 @@ from jaxformer.data.config import DataConfig
 from jaxformer.data.examples import Example, padded
 from jaxformer.data.files import File
 from jaxformer.data.images import pixels_of, read_image
+from jaxformer.inference import similarity
 from jaxformer.inference.meter import Meter
 from jaxformer.inference.windows import span_windows, tag_windows
 from jaxformer.models.checks import with_verified_bias
@@ -32,10 +33,10 @@ from jaxformer.models.family import Lengths
 from jaxformer.models.network import Network
 from jaxformer.models.precision import resolved
 from jaxformer.models.weights import Tree
-from jaxformer.objectives.framing import framed
+from jaxformer.objectives.framing import prompted
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.seq2seq import framed_source, laid_out, start_token
+from jaxformer.objectives.seq2seq import framed_source, laid_out, start_token, with_first_token
 from jaxformer.objectives.task import Task
 from jaxformer.parallel import spanning
 from jaxformer.parallel.mesh import BATCH_AXES, one_device, sharding
@@ -110,7 +111,7 @@ class LoadedModel:
     @property
     def usual_tokens(self) -> int:
         """The length of the rows that the model was made for."""
-        return min(self.usage.max_tokens or self.config.max_positions or 512, self.context)
+        return self.usage.usual_tokens(self.config)
 
     @property
     def source_tokens(self) -> int | None:
@@ -120,6 +121,25 @@ class LoadedModel:
     def framing(self, max_tokens: int | None = None) -> Task:
         """What an objective needs to make its rows, of the usual length unless `max_tokens` says otherwise."""
         return Task(_Framing(DataConfig(seq_len=max_tokens or self.usual_tokens), self.config), self.text, self.labels)
+
+    def prompt_named(self, name: str | None) -> str:
+        """What an embedding model puts before a "query", a "document" or another kind of text that it names."""
+        config = self.config
+        if config.head != "embedding" or name is None:
+            if name is not None:
+                raise UserError(f"{self.name} gives no embeddings, so it has no prompt named {name!r}.")
+            return config.default_prompt if config.head == "embedding" else ""
+        prompts = dict(dict(self.usage.sentence_settings).get("prompts", ()))
+        prompts |= {"query": config.query_prompt, "document": config.document_prompt}
+        if name not in prompts:
+            raise UserError(f"{self.name} has no prompt named {name!r}. It has: {', '.join(sorted(prompts))}.")
+        return prompts[name]
+
+    def similarity(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Of each embedding in `first` with each in `second`, by `model.similarity`. Higher is nearer."""
+        how = self.config.similarity
+        rows, columns = (similarity.scaled(np.atleast_2d(each), how) for each in (first, second))
+        return similarity.of_all(rows, columns, how)
 
     def warn_of_cut(self, count: int, max_tokens: int | None) -> int:
         if count:
@@ -146,11 +166,14 @@ class LoadedModel:
         *,
         images: Any = None,
         max_tokens: int | None = None,
+        prompt_name: str | None = None,
     ) -> np.ndarray:
         """Logits, or embeddings: of texts, or of the images at some paths. `second` has each text's pair or target.
 
         A long text is cut, or read in windows, as in training and in `eval`. `max_tokens` gives another length.
+        `prompt_name`, such as "query" or "document", chooses an embedding model's prompt in place of its default one.
         """
+        self.prompt_named(prompt_name)  # Refuses a name that this model lacks, whichever way the texts then go.
         if (texts is None) == (images is None) or (texts is None and second is not None):
             raise UserError("Give texts or images. `generate` asks a question about an image.")
         if max_tokens is not None and not 2 <= max_tokens <= self.context:
@@ -159,7 +182,7 @@ class LoadedModel:
             return self.run(self.image_features(files := media.named(images), len(files)))
         if self.config.head == ("token" if second is None else "span"):
             return self._in_windows(self._pairs(texts, second), self.framing(max_tokens))
-        return self.run(self.features(texts, second, max_tokens))
+        return self.run(self.features(texts, second, max_tokens, prompt_name))
 
     def _in_windows(self, pairs: list[tuple[str, str | None]], framing: Task) -> np.ndarray:
         each = [tag_windows(framing, a) if b is None else span_windows(framing, a, b) for a, b in pairs]
@@ -207,12 +230,14 @@ class LoadedModel:
             self.meter.compiling += time.perf_counter() - started
         return jax.block_until_ready(self.compiled[key](*arrays))  # Reading what could not be allocated may hang.
 
-    def features(self, texts: Texts, second: Texts | None = None, max_tokens: int | None = None) -> Features:
+    def features(
+        self, texts: Texts, second: Texts | None = None, max_tokens: int | None = None, prompt_name: str | None = None
+    ) -> Features:
         """Rows padded on the right. A source, or a text that gets one output, is cut as in training."""
         pairs, tokenizer, config = self._pairs(texts, second), self.text, self.config
         if config.head in ("sequence", "embedding"):
             framing = self.framing(max_tokens)
-            examples = [framed(framing, *pair) for pair in pairs]
+            examples = [prompted(framing, self.prompt_named(prompt_name), *pair) for pair in pairs]
             self.warn_of_cut(sum(example.cut > 0 for example in examples), framing.seq_len)
             return _batch_of(examples)
         encoded = [(tokenizer.encode(a), None if b is None else tokenizer.encode(b)) for a, b in pairs]
@@ -245,15 +270,19 @@ class LoadedModel:
         whole = [framed_source(ids, tokenizer) for ids, _ in encoded]
         self.warn_of_cut(sum(map(operator.ne, sources, whole)), most)
         targets = [[*(() if ids is None else ids), *present(tokenizer.eos)] for _, ids in encoded]
-        source, target = max(map(len, sources)), max(map(len, targets))
+        pairs = with_first_token(list(zip(sources, targets, strict=True)), self.config)
+        source, target = (max(map(len, side)) for side in zip(*pairs, strict=True))
         lengths = Lengths(target, source) if family.has_source else Lengths(source + target - 1, predicted=target)
-        return laid_out(list(zip(sources, targets, strict=True)), family, start_token(self.config, tokenizer), lengths)
+        return laid_out(pairs, family, start_token(self.config, tokenizer), lengths)
 
 
 def _batch_of(examples: Sequence[Example]) -> Features:
     rows, types = ([example.arrays[name] for example in examples] for name in ("inputs", "types"))
     inputs, mask = padded(rows, length := max(map(len, rows)) or 1)
-    return {"inputs": inputs, "padding_mask": mask, "types": padded(types, length)[0]}
+    features = {"inputs": inputs, "padding_mask": mask, "types": padded(types, length)[0]}
+    if "pooling_mask" in examples[0].arrays:
+        features["pooling_mask"] = padded([example.arrays["pooling_mask"] for example in examples], length)[0] != 0
+    return features
 
 
 def _forward(config: ModelConfig, params: Tree, features: Features) -> jax.Array:

@@ -17,6 +17,7 @@ class Output:
     limit: str  # The stop reason once it has that many: "length" or "context".
     constraint: Constraint | None = None
     stream: Callable[[str], None] | None = None
+    forces_end: bool = False  # So an end token at the limit says only that the limit was reached.
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     stop_reason: str | None = None
@@ -33,7 +34,7 @@ class Output:
         self.tokens, self.text, self.score = tokens, self.show(tokens[: len(tokens) - ended]), score
         if places := [place for stop in self.stops if (place := self.text.find(stop)) >= 0]:
             self.text, self.stop_reason = self.text[: min(places)], "stop"
-        elif ended or complete:
+        elif complete or (ended and not (self.forces_end and len(tokens) >= self.budget)):
             self.stop_reason = "eos"
         elif len(tokens) >= self.budget:
             self.stop_reason = self.limit

@@ -8,7 +8,8 @@ from jaxformer.data.tokens import checked_ids
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import Pair, framed_source
-from jaxformer.tokenization.chat import Messages, rendered
+from jaxformer.tokenization.chat import generation_prompt
+from jaxformer.tokenization.templates import USUAL_OPTIONS, ChatOptions, Messages, rendered
 from jaxformer.tokenization.tokenizer import Ids
 
 
@@ -68,11 +69,15 @@ def source_ids(model: LoadedModel, text: str, room: int | None) -> tuple[Ids, bo
     return ids[-room:] if isinstance(text, Marked) else cut_prompt(model, ids, room), True
 
 
-def as_chat(model: LoadedModel, messages: Messages, open_reply: bool = True) -> Marked:
+def as_chat(
+    model: LoadedModel, messages: Messages, open_reply: bool = True, options: ChatOptions = USUAL_OPTIONS
+) -> Marked:
     """The conversation as the model's chat template renders it, up to the start of its reply."""
     if not model.text.chat_template:
         raise UserError(f"{model.name} has no chat template. Give it a plain prompt, without --chat or prompt.chat.")
-    return Marked(rendered(model.text, messages, open_reply))
+    if open_reply and model.usage.chats:  # It has not learnt to write a header that the template leaves out.
+        return Marked(generation_prompt(model.text, messages, options))
+    return Marked(rendered(model.text, messages, open_reply, options))
 
 
 def conversation(system: str | None, *turns: str) -> list[dict[str, str]]:

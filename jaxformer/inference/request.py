@@ -19,7 +19,7 @@ from jaxformer.inference.loading import PathLike, load
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.settings import Settings, command_settings
 from jaxformer.models import weights
-from jaxformer.models.family import Family
+from jaxformer.models.config import ModelConfig
 from jaxformer.models.fields import model_fields
 from jaxformer.parallel import runtime
 from jaxformer.pretrained.configured import configured_model, run_saved_imports
@@ -66,12 +66,11 @@ class Request(Generic[Settings]):
         """Whether its `usage` can be read without asking the hub."""
         return isinstance(self.model, LoadedModel) or storage.path(split_at(self.name)[0]).is_dir()
 
-    def family(self) -> Family:
+    def architecture(self) -> ModelConfig:
         if isinstance(self.model, LoadedModel):
-            return self.model.config.family
-        return configured_model(self.model, {path: x for path, x in self.changes.items() if path.startswith("model.")})[
-            1
-        ].family
+            return self.model.config
+        changes = {path: x for path, x in self.changes.items() if path.startswith("model.")}
+        return configured_model(self.model, changes)[1]
 
     def usage(self) -> Usage:
         if isinstance(self.model, LoadedModel):
@@ -139,5 +138,9 @@ def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, An
 
 
 def _as_first_hashed(fields: Flat) -> Flat:
-    """Stored evaluations predate the matmul precision. It follows from the model's weights, or is an override."""
-    return {path: value for path, value in as_hashed(fields).items() if path != "model.matmul_precision"}
+    """Stored evaluations predate the matmul precision. It follows from the model's weights, or is an override.
+
+    Whether the tokenizer is rebuilt shows in the tokenizer, which is hashed too.
+    """
+    newer = ("model.matmul_precision", "tokenizer.file.rebuild")
+    return {path: value for path, value in as_hashed(fields).items() if path not in newer}

@@ -18,7 +18,7 @@ from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import Lengths
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features, Model
-from jaxformer.objectives.seq2seq import NOTHING, Pair, laid_out, start_token
+from jaxformer.objectives.seq2seq import NOTHING, Pair, laid_out, start_token, with_first_token
 from jaxformer.parallel.spanning import whole
 
 TOKENS_AT_A_TIME = 512  # Whose logits exist at once.
@@ -50,6 +50,8 @@ def likelihoods(
     """Scores each pair of ids, (context, continuation). A row has at most `context` tokens, by default the model's."""
     require_autoregressive(model, "Scoring a continuation")
     has_source, most = model.config.family.has_source, context or model.context
+    # Generation forces a first token, so it is read and not scored.
+    pairs, forced = with_first_token(pairs, model.config), int(model.config.first_token is not None)
     # Continuations that differ only in their last token, such as labels, share a row.
     shared: dict[tuple[Any, Any], list[int]] = defaultdict(list)
     for index, (source, target) in enumerate(pairs):
@@ -87,9 +89,9 @@ def likelihoods(
             model.meter.rows[exact[chosen[row]]] += 1
             for place, index in enumerate(same):
                 size, (full, target) = len(start) + 1, pairs[index]
-                greedy = best[row, :size].tolist() == list(target)
+                greedy = best[row, forced:size].tolist() == list(target[forced:])
                 results[index] = Likelihood(
-                    refuse_nans(model, scores[row, :size, place].astype(np.float64)),
+                    refuse_nans(model, scores[row, forced:size, place].astype(np.float64)),
                     greedy,
                     len(full) - len(source_ids),
                 )

@@ -27,10 +27,20 @@ class SearchParams(NamedTuple):
     # last two are a forced prefix, which is chosen greedily, and counts for neither the score nor the length.
     step_masks: Any = None  # [steps, vocab]
     sampler_settings: dict[str, Any] = {}  # The traced ones.
+    counted_prefix: Any = None  # Tokens of the forced prefix that do count for the length, as BART's one does.
+    early_stopping: Any = None
+    min_new_tokens: Any = None
+    forced_end: Any = None  # The token that an output takes at the last step of its budget.
+    ngram_offsets: Any = None  # arange(n), if no n-gram may come twice. A shape is static, as n must be.
 
     @property
     def forced_tokens(self) -> int:
         return 0 if self.step_masks is None else len(self.step_masks) - 2
+
+    def divisor(self, length: Array) -> Array:
+        """What the log-probability of so many tokens is divided by."""
+        uncounted = self.forced_tokens - (0 if self.counted_prefix is None else self.counted_prefix)
+        return (length - uncounted).clip(1) ** self.length_penalty
 
     def keys_at(self, step: int | Array) -> PRNGKeyArray:
         return jax.vmap(jax.random.fold_in, (0, None))(jax.random.wrap_key_data(self.keys), step)
@@ -47,6 +57,7 @@ class SearchState(NamedTuple):
     output: Int[Array, "prompts max_cache_len"]  # The best output so far,
     lengths: Int[Array, "prompts"]  # its number of tokens,
     scores: Float[Array, "prompts beams"]  # and its score, before those of the next best.
+    prompts: Int[Array, "rows length"] | None = None  # Padded on the left with -1, for the ban on n-grams.
 
 
 def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int, max_cache_len: int) -> SearchState:
@@ -57,7 +68,11 @@ def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int,
     empty = jnp.zeros((count, max_cache_len), jnp.int32)
     totals = jnp.tile(jnp.where(jnp.arange(beams) == 0, 0.0, -jnp.inf), count)  # The beams start as one.
     scores, done = jnp.full((count, beams), -jnp.inf, jnp.float32), params.budgets == 0
-    return SearchState(jnp.int32(0), empty.repeat(beams, 0), totals, seen, done, empty, empty[:, 0], scores)
+    state = SearchState(jnp.int32(0), empty.repeat(beams, 0), totals, seen, done, empty, empty[:, 0], scores)
+    if params.ngram_offsets is None:
+        return state
+    to_the_right = jax.vmap(jnp.roll)(jnp.where(padding_mask, prompts, -1), (~padding_mask).sum(1))
+    return state._replace(prompts=to_the_right.repeat(beams, 0))
 
 
 def masked(logits: Logits, step: Array, params: SearchParams, allowed: Array | None) -> tuple[Logits, Array | None]:
@@ -74,7 +89,7 @@ def pick_step(
     pick: Callable[..., Array], state: SearchState, logits: Logits, params: SearchParams, allowed: Array | None
 ) -> SearchState:
     """Adds the token that `Sampler.pick` chooses to each row. Scores are under the model's own distribution."""
-    candidates = _penalised(logits, state, params)
+    candidates = _ruled(_penalised(logits, state, params), state, params)
     candidates = candidates if allowed is None else jnp.where(allowed, candidates, -jnp.inf)
     previous = jnp.where(jnp.arange(state.tokens.shape[1]) < state.step, state.tokens, -1)
     token = jax.vmap(pick)(warped(candidates, params), params.keys_at(state.step), previous)
@@ -85,7 +100,7 @@ def pick_step(
     after = _extended(state, token, state.totals + jnp.where(live, gained, 0))
     lengths = state.lengths + live
     done = state.done | params.ends[token] | (lengths >= params.budgets)
-    scores = after.totals / (lengths - params.forced_tokens).clip(1) ** params.length_penalty
+    scores = after.totals / params.divisor(lengths)
     return after._replace(done=done, output=after.tokens, lengths=lengths, scores=scores[:, None])
 
 
@@ -121,11 +136,9 @@ def _heaviest(logits: Logits, weights: Array, needed: Any) -> Logits:
 def beam_step(state: SearchState, logits: Logits, params: SearchParams) -> tuple[SearchState, Array]:
     """One step of beam search, as transformers does it. It also returns the row that each row now continues."""
     (prompts, beams), vocab, length = state.scores.shape, logits.shape[1], state.step + 1
-    totals = (state.totals[:, None] + _penalised(jax.nn.log_softmax(logits), state, params)).reshape(prompts, -1)
-    first_rows, divisor = (
-        beams * jnp.arange(prompts)[:, None],
-        (length - params.forced_tokens).clip(1) ** params.length_penalty,
-    )
+    gains = _ruled(_penalised(jax.nn.log_softmax(logits), state, params), state, params)
+    totals = (state.totals[:, None] + gains).reshape(prompts, -1)
+    first_rows, divisor = beams * jnp.arange(prompts)[:, None], params.divisor(length)
     spent = length >= params.budgets
 
     # Only a continuation that is among the best of all may finish.
@@ -138,10 +151,13 @@ def beam_step(state: SearchState, logits: Logits, params: SearchParams) -> tuple
     scores = jax.lax.top_k(jnp.concatenate([state.scores, scores], axis=1), beams)[0]
 
     best, picks = jax.lax.top_k(jnp.where(jnp.tile(params.ends, beams), -jnp.inf, totals), beams)
+    settled = best[:, 0] / divisor <= scores[:, -1]
+    if params.early_stopping is not None:
+        settled |= scores[:, -1] > -jnp.inf
     parents = (first_rows + picks // vocab).ravel()
     moved = state._replace(tokens=state.tokens[parents], seen=None if state.seen is None else state.seen[parents])
     return _extended(moved, (picks % vocab).ravel(), best.ravel())._replace(
-        done=state.done | spent | (best[:, 0] / divisor <= scores[:, -1]),
+        done=state.done | spent | settled,
         output=jnp.where(leads[:, None], finished, state.output),
         lengths=jnp.where(leads, length, state.lengths),
         scores=scores,
@@ -153,6 +169,24 @@ def _penalised(logits: Logits, state: SearchState, params: SearchParams) -> Logi
         return logits
     penalty = params.repetition_penalty
     return jnp.where(state.seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def _ruled(logits: Logits, state: SearchState, params: SearchParams) -> Logits:
+    """Bans repeated n-grams and an early end, and forces a late one. As in transformers, nothing is renormalised."""
+    if state.prompts is not None:
+        row, offsets = jnp.concatenate([state.prompts, state.tokens], axis=1), params.ngram_offsets
+        row = jnp.pad(row, ((0, 0), (len(offsets), 0)), constant_values=-1)
+        places, length = jnp.arange(row.shape[1]), row.shape[1] - state.tokens.shape[1] + state.step
+        # A token is banned if the n - 1 tokens before it are the row's last ones.
+        follows = (row[:, places[:, None] - offsets[1:]] == row[:, None, length - offsets[1:]]).all(-1)
+        banned = jnp.where(follows & (places < length) & (row >= 0), row, logits.shape[1])
+        logits = logits.at[jnp.arange(len(row))[:, None], banned].set(-jnp.inf, mode="drop")
+    if params.min_new_tokens is not None:
+        logits = jnp.where(params.ends & (state.step - params.forced_tokens < params.min_new_tokens), -jnp.inf, logits)
+    if params.forced_end is not None:
+        is_last = (state.step + 1 == params.budgets).repeat(state.scores.shape[1])[:, None]
+        logits = jnp.where(is_last, jnp.where(jnp.arange(logits.shape[1]) == params.forced_end, 0, -jnp.inf), logits)
+    return logits
 
 
 def _extended(state: SearchState, token: Array, totals: Array) -> SearchState:

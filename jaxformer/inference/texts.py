@@ -8,7 +8,7 @@ import numpy as np
 from jaxformer.data.records import Record
 from jaxformer.inference.heads import head_outputs
 from jaxformer.inference.model import LoadedModel
-from jaxformer.objectives.framing import framed
+from jaxformer.objectives.framing import prompted
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import Task
 
@@ -16,10 +16,17 @@ ScoredWindow = tuple[dict[str, Any], np.ndarray]  # A row's arrays, and its logi
 
 
 def pooled_outputs(
-    model: LoadedModel, framing: Task, texts: Sequence[tuple[str, str | None]], batch_size: int
+    model: LoadedModel,
+    framing: Task,
+    texts: Sequence[tuple[str, str | None]],
+    batch_size: int,
+    prompt: str | None = None,
 ) -> tuple[np.ndarray, list[int]]:
-    """The head's output for each text or pair, and the places of those that were cut."""
-    examples = [framed(framing, *each) for each in texts]
+    """The head's output for each text or pair, and the places of those that were cut.
+
+    `prompt` is the text to put before each. None: an embedding model's default one.
+    """
+    examples = [prompted(framing, model.prompt_named(None) if prompt is None else prompt, *each) for each in texts]
     outputs = np.array(head_outputs(model, [example.arrays for example in examples], batch_size), np.float64)
     return outputs, [place for place, example in enumerate(examples) if example.cut]
 

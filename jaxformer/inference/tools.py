@@ -53,7 +53,7 @@ def use_tools(
         schema = json.dumps({"anyOf": allowed, "$defs": definitions})
         decode = dataclasses.replace(with_defaults(config.decode, USUAL_NEW_TOKENS), schema=schema)
         text = (
-            as_chat(loaded, conversation(config.prompt.system, *turns))
+            as_chat(loaded, conversation(config.prompt.system, *turns), options=config.prompt.chat_options({}))
             if config.prompt.chat
             else "\n".join(turns) + "\n"
         )

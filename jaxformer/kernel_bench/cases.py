@@ -9,7 +9,7 @@ import numpy as np
 from jaxformer.kernels.call import AttentionCall, Mask
 from jaxformer.kernels.choice import kind_of
 
-FEATURES = ("full", "causal", "window", "packed", "prefix", "cross", "alibi", "softcap")
+FEATURES = ("full", "causal", "window", "packed", "prefix", "cross", "alibi", "softcap", "sinks")
 MIN_LENGTH, MAX_LENGTH, MOST_TOKENS = 32, 8192, 16384  # The last two bound the time and memory of a run's own case.
 
 
@@ -54,7 +54,8 @@ class Case(NamedTuple):
         k, v = (self._noise(seed, self.length, self.kv_heads) for seed in (1, 2))
         softcap = 2.0 if self.has("softcap") else None  # Low enough to matter to these logits.
         slopes = np.geomspace(0.5, 2**-8, self.heads, dtype=np.float32) if self.has("alibi") else None
-        return AttentionCall(q, k, v, self._mask(), softcap=softcap, scale=self.dim**-0.5, slopes=slopes)  # type: ignore[arg-type]
+        sinks = np.linspace(4, 0, self.heads, dtype=np.float32) if self.has("sinks") else None
+        return AttentionCall(q, k, v, self._mask(), softcap=softcap, scale=self.dim**-0.5, slopes=slopes, sinks=sinks)  # type: ignore[arg-type]
 
     def d_out(self) -> np.ndarray:
         return self._noise(3, self.queries, self.heads)

@@ -41,9 +41,10 @@ def expected(call: AttentionCall, d_out: Any, query_mask: np.ndarray | None = No
         if call.slopes is not None:
             logits -= float(np.asarray(call.slopes)[head]) * abs(_distances(call, chosen))
         logits = np.where(visible(call, row, chosen), logits, -np.inf)
-        peak = logits.max(-1, keepdims=True, initial=MASKED)
+        sink = -np.inf if call.sinks is None else float(np.asarray(call.sinks)[head])
+        peak = logits.max(-1, keepdims=True, initial=max(sink, MASKED))
         odds = np.exp(logits - peak)
-        total = np.maximum(odds.sum(-1, keepdims=True), 1)  # At least 1 already, if there is a key.
+        total = np.maximum(odds.sum(-1, keepdims=True) + np.exp(sink - peak), 1)  # It is 0 with no key.
         weights = odds / total
         d_weights = d_out[of_queries] @ v[of_keys].T
         d_products = slope * weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))

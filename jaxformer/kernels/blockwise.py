@@ -68,8 +68,13 @@ def _attend(call: AttentionCall, queries: Span, keys: Span) -> AttnOutput:
     # The softmax's division waits until after the values are mixed. Forward and backward, that is work on
     # [queries, dim] instead of on [queries, keys].
     peak = jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+    if call.sinks is not None:
+        peak = jnp.maximum(peak, jax.lax.stop_gradient(call.sinks)[:, None, None])
     weights = jnp.exp(logits - peak)
-    share = visible.any(-1, keepdims=True) / weights.sum(-1, keepdims=True)
+    total = weights.sum(-1, keepdims=True)
+    if call.sinks is not None:
+        total += jnp.exp(call.sinks[:, None, None] - peak)
+    share = visible.any(-1, keepdims=True) / total
     if call.drops:
         keep = 1 - call.dropout_rate
 

@@ -121,6 +121,7 @@ class AttentionCall:
     slopes: Float[Array, "heads"] | None = None  # ALiBi's. They get no gradient, and spare the shared keys.
     first_query: int | None = struct.field(pytree_node=False, default=None)  # See `shift`.
     blocks: tuple[int, int] | None = struct.field(pytree_node=False, default=None)  # Tuned sizes: queries, keys.
+    sinks: Float[Array, "heads"] | None = None  # One more logit in each softmax, whose value is zero. In float32.
 
     @property
     def shift(self) -> int:
@@ -138,6 +139,9 @@ class AttentionCall:
             return self
         mask = dataclasses.replace(self.mask, window=None, global_queries=None, global_keys=None)
         return dataclasses.replace(self, mask=mask)
+
+    def without_sinks(self) -> "AttentionCall":
+        return dataclasses.replace(self, sinks=None)
 
     def with_keys_by_head(self) -> "AttentionCall":
         """With a dropout key for each row and head, so that masks do not depend on how devices share the heads."""

@@ -41,6 +41,7 @@ def kind_of(call: AttentionCall) -> str:
         "alibi": call.slopes is not None,
         "bias": call.bias is not None,
         "softcap": call.softcap is not None,
+        "sinks": call.sinks is not None,
         "dropout": call.drops,
     }
     return " ".join([str(call.q.dtype), f"dim={call.q.shape[3]}", *(name for name, has in features.items() if has)])

@@ -26,6 +26,7 @@ def cudnn_objection(call: AttentionCall, device: Target) -> str | None:
         "it needs one type for queries, keys and values": not call.q.dtype == call.k.dtype == call.v.dtype,
         "it needs as many queries as keys, and an even number": call.shift or queries != keys or queries % 2,
         "it has no soft-capping": call.softcap is not None,
+        "it has no attention sinks": call.sinks is not None,
         "it has no attention dropout": call.drops,
         "it takes no position bias": call.bias is not None or call.slopes is not None,
         "it has no prefix and no global tokens": call.mask.prefix is not None or call.mask.global_keys is not None,

@@ -46,6 +46,7 @@ def attention(
     bias: Float[Array, "#batch #heads #queries #keys"] | DistanceBias | None = None,
     prefix_length: Int[Array, "batch"] | int | None = None,
     alibi_slopes: Float[Array, "heads"] | None = None,
+    sinks: Float[Array, "heads"] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     backend: str = "auto",
@@ -56,6 +57,7 @@ def attention(
     pair of ids when queries and keys are different sequences. A query that sees no key gives zeros. With fewer
     queries than keys, the queries are the last positions. Under a causal mask, every query sees its row's first
     `prefix_length` keys. `alibi_slopes` takes slope x distance off each head's logits, with no array of biases.
+    `sinks` adds one logit to each head's softmax, which takes its share of the weight and has no value.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
     if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]):
@@ -83,11 +85,12 @@ def attention(
         mask = dataclasses.replace(mask, prefix=prefix)
     if bias is not None and not isinstance(bias, DistanceBias):
         bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, queries, keys)))
-    slopes = None if alibi_slopes is None else jnp.asarray(alibi_slopes, jnp.float32)
-    if slopes is not None and slopes.shape != (heads,):
-        raise UserError(f"alibi_slopes needs one slope for each of {heads} heads, but has the shape {slopes.shape}.")
+    slopes, sinks = (None if x is None else jnp.asarray(x, jnp.float32) for x in (alibi_slopes, sinks))
+    for name, each, x in (("alibi_slopes", "slope", slopes), ("sinks", "logit", sinks)):
+        if x is not None and x.shape != (heads,):
+            raise UserError(f"{name} needs one {each} for each of {heads} heads, but has the shape {x.shape}.")
     scale = dim**-0.5 if scale is None else scale
-    return run(AttentionCall(q, k, v, mask, bias, softcap=softcap, scale=scale, slopes=slopes), backend)
+    return run(AttentionCall(q, k, v, mask, bias, softcap=softcap, scale=scale, slopes=slopes, sinks=sinks), backend)
 
 
 def run(call: AttentionCall, backend: str) -> Float[Array, "batch queries heads dim"]:

@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxformer.kernels.chunks import from_chunks, to_chunks
 from jaxformer.kernels.flops import is_counting
-from jaxformer.parallel.mesh import constrain
-
-CHUNK = 64
 
 
 def linear_attention(
@@ -32,17 +30,10 @@ def linear_attention(
 def _over_earlier(q: Array, k: Array, v: Array, segments: Array, diagonal: int) -> Array:
     """Within a chunk by a masked product, and across chunks by a running sum of k v^T for the open document."""
     batch, length, heads, features = q.shape
-    size = min(CHUNK, length)
-
-    def chunked(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))
-        chunks = x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
-        # Gathered once. A scan over a split row would gather it again for every chunk.
-        return constrain(chunks, *(None, "batch", None, "heads")[: chunks.ndim])
 
     def step(carried: tuple[Array, Array], chunk: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (state, document), (q, k, v, ids) = carried, chunk
-        visible = (ids[:, :, None] == ids[:, None]) & jnp.tri(size, k=diagonal, dtype=bool)
+        visible = (ids[:, :, None] == ids[:, None]) & jnp.tri(ids.shape[1], k=diagonal, dtype=bool)
         out = jnp.einsum("bhqk,bkhd->bqhd", jnp.einsum("bqhf,bkhf->bhqk", q, k) * visible[:, None], v)
         out += jnp.einsum("bqhf,bhfd->bqhd", q, state) * (ids == document)[..., None, None]
         last = ids[:, -1:]
@@ -50,6 +41,4 @@ def _over_earlier(q: Array, k: Array, v: Array, segments: Array, diagonal: int) 
         return (state * (last == document)[..., None, None] + added, last), out * (ids != 0)[..., None, None]
 
     start = jnp.zeros((batch, heads, features, v.shape[-1])), jnp.zeros((batch, 1), jnp.int32)
-    out = jax.lax.scan(step, start, tuple(map(chunked, (q, k, v, segments))))[1]
-    out = constrain(out, None, "batch", None, "heads")
-    return out.swapaxes(0, 1).reshape(batch, -1, heads, v.shape[-1])[:, :length]
+    return from_chunks(jax.lax.scan(step, start, tuple(map(to_chunks, (q, k, v, segments))))[1], length)

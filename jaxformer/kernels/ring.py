@@ -21,7 +21,8 @@ def ring_attention(flash: Flash, size: int, call: AttentionCall) -> AttnOutput:
     whole = Flash(partial(_forward, flash, size), partial(_backward, flash, size))
     if not _folds(call):
         return flash_attention(whole, call)
-    return _unfold(flash_attention(whole, jax.tree.map(partial(_fold, size=size), call)), size)
+    folded = jax.tree.map(partial(_fold, size=size), call.without_sinks())
+    return _unfold(flash_attention(whole, dataclasses.replace(folded, sinks=call.sinks)), size)
 
 
 def _folds(call: AttentionCall) -> bool:

@@ -46,6 +46,7 @@ def run(backend: Backend, call: AttentionCall) -> AttnOutput:
         bias=_bias_spec(call.bias, rows, split),
         dropout_keys=jax.tree.map(lambda _: spec(rows, split), call.dropout_keys),
         slopes=jax.tree.map(lambda _: spec(split), call.slopes),
+        sinks=jax.tree.map(lambda _: spec(split), call.sinks),
     )
     return jax.shard_map(attend, in_specs=(specs,), out_specs=by_head, check_vma=False)(call)
 

@@ -1,5 +1,6 @@
 """JAX's own TPU kernel. On a CPU it runs interpreted."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -57,7 +58,7 @@ def splash_attention(call: AttentionCall) -> AttnOutput:
         attn_logits_soft_cap=call.softcap,
         interpret=target().platform == "cpu",
     )
-    out: Any = jax.vmap(attend)(q, k, v, segments)
+    out: Any = jax.vmap(partial(attend, sinks=call.sinks))(q, k, v, segments)
     out = out.swapaxes(1, 2)[:, :queries]
     if mask.query_segments is None:
         return out

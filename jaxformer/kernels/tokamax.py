@@ -43,6 +43,7 @@ def objection(call: AttentionCall, device: Target) -> str | None:
         f"it needs a head size of 64 or 128, not {dim}": dim not in (64, 128),
         "it needs values of the same size as keys": call.v.shape[3] != dim,
         "it takes no position bias": call.bias is not None or call.slopes is not None,
+        "it has no attention sinks": call.sinks is not None,
         "it has no attention dropout": call.drops,
         "it has no prefix and no global tokens": call.mask.prefix is not None or call.mask.global_keys is not None,
     }

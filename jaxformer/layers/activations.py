@@ -70,3 +70,10 @@ class GeGlu(Gelu):
     """A gate of tanh GELU, as in Gemma."""
 
     gated = True
+
+
+@register("activation", "geglu_exact")
+class ExactGeGlu(ExactGelu):
+    """A gate of GELU by the error function, as in ModernBERT."""
+
+    gated = True

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, cast
 
+import flax.linen as nn
 import jax.numpy as jnp
+from flax.errors import NameInUseError
 from jaxtyping import Array, Float
 
 from jaxformer.core.errors import UserError
@@ -22,6 +24,7 @@ from jaxformer.layers.norms import Normalize
 from jaxformer.layers.options import Mixer
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores, report
+from jaxformer.layers.value_residuals import with_first_values
 from jaxformer.parallel.mesh import constrain
 
 PREFIX_STD = 0.02
@@ -54,6 +57,8 @@ class AttentionKind(Mixer):
 
     def __call__(self, module: Any, x: States, context: Context, state: Any) -> tuple[States, Any]:
         inputs = self.inputs(module.config, x, x, context, dict(state or {}))
+        if module.config.value_residuals:
+            inputs = inputs._replace(keys_values=with_first_values(module.config, inputs.keys_values, context.carry))
         result = self.mix(module, inputs)
         if not isinstance(result, tuple) or result[0].shape[:2] != x.shape[:2]:
             raise UserError(
@@ -61,15 +66,20 @@ class AttentionKind(Mixer):
                 f" length, heads, dim] and so starts with {x.shape[:2]}. The scores may be Scores()."
             )
         report(result[1])
-        return _project_out(module.config, result[0]), inputs.state
+        return _gated_output(module, x, result[0]), inputs.state
+
+    def check_stack(self, model: Any, layer: StackConfig) -> None:
+        if not layer.value_residuals or model.user_parts:  # A part of the user's may run a layer twice.
+            return
+        count = sum(each.value_residuals and isinstance(each.attention, AttentionKind) for each in model.layers)
+        if max(count, model.encoder_layers or 0) < 2:
+            raise UserError("model.value_residuals does nothing unless two attention layers have it. Turn it off.")
 
     def inputs(
         self, config: StackConfig, x: States, source: Array, context: Context, state: dict[str, Array]
     ) -> Inputs:
         query, project = self.projections(config, source.shape[-1])
-        query_norm, key_norm = (
-            Normalize(config, name=name) if config.qk_norm else jnp.asarray for name in ("query_norm", "key_norm")
-        )
+        query_norm, key_norm = _qk_norm(config, "query_norm"), _qk_norm(config, "key_norm")
 
         def keys_values(states: Array) -> tuple[Heads, Heads]:
             k, v = project(states)
@@ -151,7 +161,7 @@ def cross_attention(module: Any, x: States, context: Context) -> States:
         mask = Mask(False, None, segments, source_segments)
         mixed, scores = attend(module, inputs.q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask, context, cross=True)
     report(scores)
-    return _project_out(module.config, mixed)
+    return _gated_output(module, x, mixed)
 
 
 def attend(
@@ -165,6 +175,7 @@ def attend(
         *(q, k, v, mask, bias, context.dropout.keys, config.attention_dropout, config.attention_softcap),
         scale=config.logit_scale(q.shape[-1]),
         slopes=None if cross else config.position.slopes(config.num_heads),
+        sinks=_sinks(module),
     )
     peaks = {f"max_{module.name}_logit": largest_logit(call)} if context.watch_logits else {}
     if module.is_mutable_collection(ATTENTION_WEIGHTS) and not module.is_initializing():
@@ -188,10 +199,36 @@ def attend_to_cache(
         k, v, bias = _with_trained_prefix(module, k.swapaxes(1, 2), v.swapaxes(1, 2), bias)
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
         visible = jnp.pad(visible, ((0, 0), (config.prefix_tokens, 0)), constant_values=True)
-    return step_attention(q, k, v, visible, bias, scale, softcap), Scores()
+    return step_attention(q, k, v, visible, bias, scale, softcap, _sinks(module)), Scores()
 
 
-def _project_out(config: StackConfig, mixed: Heads) -> States:
+def _qk_norm(config: StackConfig, name: str) -> Callable[[Heads], Heads]:
+    norm: Callable[[Array], Array] = Normalize(config, name=name) if config.qk_norm else jnp.asarray
+    return (lambda x: norm(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)) if config.qk_norm_across_heads else norm
+
+
+def _sinks(module: Any) -> Float[Array, "heads"] | None:
+    if not module.config.attention_sinks:
+        return None
+    if not module.has_variable("params", "sinks"):  # A kind may attend twice, and Flax lets it make a weight once.
+        weight(module, "sinks", (module.config.num_heads,), (None,), role="vector")
+    return nn.unbox(module.get_variable("params", "sinks")).astype(jnp.float32)
+
+
+def _gated_output(module: Any, x: States, mixed: Heads) -> States:
+    config = module.config
+    if config.attention_gate:
+        try:
+            mixed = mixed * nn.sigmoid(to_heads(config, "gate", config.width, *mixed.shape[2:])(x))
+        except NameInUseError:
+            raise UserError(
+                f"model.attention={config.attention.option_name} makes a weight called gate, and so does"
+                " model.attention_gate. Rename yours, or set model.attention_gate=False."
+            ) from None
+    return project_out(config, mixed)
+
+
+def project_out(config: StackConfig, mixed: Array) -> States:
     joined = constrain(mixed.reshape(*mixed.shape[:2], -1), "batch", "length", "heads")
     return Linear(config, joined.shape[-1], config.width, ("heads", "width"), "output", name="out")(joined)
 

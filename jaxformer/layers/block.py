@@ -1,6 +1,7 @@
 """Blocks: how a layer wires its mixer, its MLP and its norms into the residual stream."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jaxformer.core.registry import Option, register
@@ -11,21 +12,28 @@ class Block(Option):
     """`module` is the `Layer`, whose methods make the parts that the config chooses."""
 
     def __call__(self, module: Any, x: States, context: Context) -> States:
-        if module.config.attention.option_name != "none":
-            x = self.residual(module, "attention", x, lambda h: module.mixer(h, context), context)
-        if context.memory is not None:
-            x = self.residual(module, "cross_attention", x, lambda h: module.cross_attention(h, context), context)
-        if module.config.mlp.option_name != "none":
-            x = self.residual(module, "feed_forward", x, lambda h: module.mlp(h, context), context)
+        config, first = module.config, x
+        for name, is_present, part in (
+            ("attention", config.attention.option_name != "none", module.mixer),
+            ("cross_attention", context.memory is not None, module.cross_attention),
+            ("feed_forward", config.mlp.option_name != "none", module.mlp),
+        ):
+            if is_present:
+                read = first if config.parallel_residual else x
+                joined = self.residual(module, name, read, partial(part, context=context), context)
+                # Side by side, each branch adds what it would have added to the layer's input.
+                x = joined if read is x else x + (joined - read)
         return x
 
     def residual(
         self, module: Any, name: str, x: States, branch: Callable[[States], States], context: Context
     ) -> States:
         """Adds one branch to the stream."""
-        if module.config.norm_placement == "post":
+        placement = module.config.norm_placement
+        if placement == "post":
             return module.norm(x + branch(x), f"{name}_norm")
-        return x + branch(module.norm(x, f"{name}_norm"))
+        y = branch(x if placement == "reordered" else module.norm(x, f"{name}_norm"))
+        return x + (y if placement == "pre" else module.norm(y, f"{name}_output_norm"))
 
     def ends_in_norm(self, config: Any) -> bool:
         """Whether its output is normalised already, so that the stack needs no final norm."""
@@ -35,4 +43,4 @@ class Block(Option):
 
 @register("block", "standard")
 class StandardBlock(Block):
-    """The mixer, cross-attention if there is an encoder, then the MLP, each a residual branch with one norm."""
+    """The mixer, cross-attention if there is an encoder, then the MLP, each a residual branch with its norms."""

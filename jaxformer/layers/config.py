@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
-from jaxformer.core.registry import Option, is_builtin
+from jaxformer.core.registry import Option, is_builtin, lookup
 from jaxformer.core.settings import choice, chosen_options, derived, setting
 from jaxformer.layers.options import Mixer, Mlp, Norm, Position
 
@@ -40,11 +40,15 @@ class StackConfig:
         per_layer=True,
     )
     position: Position = choice("position", "rotary", "How order reaches the model.", per_layer=True)
+    no_position_every: int | None = setting(None, "Each such layer has no positions (NoPE): 4 in SmolLM3.", minimum=1)
     window: int | None = setting(
         None, "Keys that a query sees on a side, itself included. None: all.", minimum=1, per_layer=True
     )
     global_tokens: int = setting(0, "Each document's first tokens, which no window hides.", minimum=0, per_layer=True)
     full_attention_every: int | None = setting(None, "Each such layer has no window: 2 alternates.", minimum=1)
+    local_rotary_base: float | None = setting(
+        None, "Layers with a window rotate by this base, with no scaling. None: as the others.", above=1, per_layer=True
+    )
     block: "Block" = choice("block", "standard", "How a layer wires its mixer, MLP and norms.", per_layer=True)
     attention: Mixer = choice(
         "attention", "softmax", "The mixer, which moves information between tokens.", per_layer=True
@@ -61,19 +65,44 @@ class StackConfig:
     )
     experts_per_token: int = setting(2, "Experts that each token goes to.", minimum=1, per_layer=True)
     shared_experts: int = setting(0, "More experts, which every token goes to.", minimum=0, per_layer=True)
+    shared_expert_dim: int | None = setting(
+        None, "Feed-forward size of each shared expert. None: mlp_dim.", minimum=1, per_layer=True
+    )
+    shared_expert_gate: bool = setting(
+        False, "Multiply the shared experts' output by a sigmoid gate, one for each token.", per_layer=True
+    )
     capacity_factor: float | None = setting(
         None,
         "An expert takes at most this many times its even share of a row, and drops the rest. None: it drops nothing.",
         above=0,
     )
     normalize_gates: bool = setting(True, "The gates of a token's experts sum to 1, unless it has just one.")
-    balance_loss: float = setting(0.01, "Weight of the loss that evens out the experts' load.", minimum=0)
+    routed_scale: float = setting(1.0, "Multiplies those gates. DeepSeek-V3 has 2.5.", above=0)
+    router: Literal["softmax", "sigmoid"] = setting("softmax", "What turns the router's logits into gates.")
+    expert_balancing: Literal["loss", "bias", "both"] = setting(
+        "loss", "What evens out the experts' load: a loss, a bias on the choice of experts with no loss, or both."
+    )
+    expert_bias_rate: float = setting(
+        1e-3, "Each step moves an expert's bias by this much.", minimum=0, needs="expert_balancing"
+    )
+    balance_loss: float = setting(0.01, "Weight of the balance loss, unless expert_balancing is bias.", minimum=0)
     router_z_loss: float = setting(1e-3, "Weight of the router's log^2 Z.", minimum=0)
     activation: "Activation" = choice("activation", "gelu", "The feed-forward non-linearity.", per_layer=True)
     norm: Norm = choice("norm", "rmsnorm", "The normalisation layer.", per_layer=True)
     norm_eps: float = setting(1e-5, "Added to the variance in every norm.", above=0)
-    norm_placement: Literal["pre", "post"] = setting("pre", "Before each branch, or after each residual sum.")
+    norm_placement: Literal["pre", "post", "sandwich", "reordered"] = setting(
+        "pre", "Norms go on each branch's input, on each residual sum, on its input and output, or on its output alone."
+    )
+    parallel_residual: bool = setting(False, "The mixer and the MLP read the same input.", per_layer=True)
+    attention_gate: bool = setting(False, "A sigmoid gate on each feature of attention's heads.", per_layer=True)
+    attention_sinks: bool = setting(False, "Each head's softmax has a trained logit with no value.", per_layer=True)
+    value_residuals: bool = setting(False, "Attention mixes in the values of the first layer with it.", per_layer=True)
+    attention_norm: bool = setting(True, "The mixer has its norm. ModernBERT's first has none.", per_layer=True)
+    layer_scale: float | None = setting(
+        None, "Trained factors, which start at this, scale each feature of a branch's output.", per_layer=True
+    )
     qk_norm: bool = setting(False, "Normalise each head's queries and keys.", per_layer=True)
+    qk_norm_across_heads: bool = setting(False, "qk_norm takes all heads as one vector, as in OLMo 2.", per_layer=True)
     bias: bool = setting(False, "Biases in the blocks' projections and in LayerNorm.", per_layer=True)
     qkv_bias: bool = setting(False, "Biases for queries, keys and values even without model.bias.", per_layer=True)
     key_bias: bool = setting(True, "Keys have a bias if queries do. Whisper's have none.", per_layer=True)
@@ -166,14 +195,24 @@ class StackConfig:
     def layers(self) -> tuple[Self, ...]:
         """This config as each layer sees it."""
         changes = self.layer_changes or ((),) * self.num_layers
-        every = self.full_attention_every
-        full: dict[str, Any] = {"window": None, "global_tokens": 0}
         return tuple(
-            dataclasses.replace(
-                self, layer_changes=(), **(full if every and number % every == 0 else {}) | dict(change)
-            )
+            dataclasses.replace(self, layer_changes=(), **self._periodic(number) | dict(change))._with_local_position()
             for number, change in enumerate(changes, 1)
         )
+
+    def _periodic(self, number: int) -> dict[str, Any]:
+        """What the fields that end in _every change in a layer, counted from 1."""
+        changes: dict[str, Any] = {}
+        if self.full_attention_every and number % self.full_attention_every == 0:
+            changes |= {"window": None, "global_tokens": 0}
+        if self.no_position_every and number % self.no_position_every == 0:
+            changes["position"] = lookup("position", "none", "model.no_position_every")()
+        return changes
+
+    def _with_local_position(self) -> Self:
+        if not (self.window and self.local_rotary_base):
+            return self
+        return dataclasses.replace(self, position=self.position.with_base(self.local_rotary_base))
 
     def as_recorded(self) -> dict[str, Any]:
         """config.json lists layer_overrides by index, whichever slices the user wrote."""
@@ -193,6 +232,28 @@ class StackConfig:
         if self.experts_per_token > self.num_experts > 1:
             raise UserError(
                 f"model.experts_per_token={self.experts_per_token} is more than model.num_experts={self.num_experts}."
+            )
+        if self.parallel_residual and self.norm_placement == "post":
+            raise UserError(
+                "model.parallel_residual adds all branches at once, and model.norm_placement=post has a norm after each"
+                " one. Choose pre, sandwich or reordered."
+            )
+        if self.expert_balancing == "bias" and self.balance_loss not in (0, StackConfig.balance_loss):
+            raise UserError(
+                f"model.expert_balancing=bias has no loss, but model.balance_loss is {self.balance_loss}. Set that to"
+                " 0, or set model.expert_balancing=both."
+            )
+        for name in ("shared_expert_dim", "shared_expert_gate"):
+            if getattr(self, name) and self.num_experts > 1 and not self.shared_experts:
+                raise UserError(f"model.{name} is set, but there is no shared expert. Set model.shared_experts=1.")
+        if self.norm_placement == "reordered" and not self.attention_norm:
+            raise UserError("model.norm_placement=reordered has no norm for model.attention_norm=False to take away.")
+        if self.qk_norm_across_heads and not self.qk_norm:
+            raise UserError("model.qk_norm_across_heads does nothing without model.qk_norm=True.")
+        if self.no_position_every and self.position.acts_on_embeddings:
+            raise UserError(
+                f"{self.position.option_name} positions are added to the embeddings, so model.no_position_every cannot"
+                " take them from a layer."
             )
         self.position.check_model(self)
         self.attention.check_model(self)

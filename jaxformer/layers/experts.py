@@ -1,6 +1,7 @@
 """A mixture of experts. Losses and any capacity are each row's own, so neither depends on devices or micro-batches."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxformer.layers.context import Context, States
 from jaxformer.layers.feed_forward import FeedForward
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.routing import Routing
+from jaxformer.layers.running_state import RunningState
 from jaxformer.layers.scores import Scores, Term, report
 from jaxformer.parallel.mesh import constrain, shards
 
@@ -23,14 +25,10 @@ def mixture_of_experts(config: StackConfig, x: States, context: Context) -> Stat
     batch, length, _ = x.shape
     experts, top_k = config.num_experts, config.experts_per_token
     real = jnp.ones((batch, length), bool) if context.padding_mask is None else context.padding_mask
-    # In float32, because bfloat16 would tie experts that are merely close.
-    logits = Linear(config, config.width, experts, ("width", None), "router", name="router")(x.astype(jnp.float32))
-    gates, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
-    if config.normalize_gates and top_k > 1:
-        gates /= gates.sum(-1, keepdims=True)
+    logits = _router_logits(config, x, experts, "router")
+    gates, chosen, counts = _choose(config, logits, real)
 
     network = FeedForward(config, config.mlp_size, experts, name="experts")
-    counts = ((chosen[..., None] == jnp.arange(experts)).any(2) & real[..., None]).sum(1)
     if (capacity := capacity_of(config, batch, length)) is None:
         routing, dropped = Routing.of(chosen, real, experts), jnp.zeros(())
         with counted_as(routing.filled):  # The other slots are padding.
@@ -42,9 +40,44 @@ def mixture_of_experts(config: StackConfig, x: States, context: Context) -> Stat
             results = _from_experts(network(_to_experts(x, slots, experts, capacity)), slots)
     out = (gates[..., None] * results).sum(2).astype(x.dtype)
     if config.shared_experts:
-        out += FeedForward(config, config.shared_experts * config.mlp_size, name="shared")(x)
+        out += _shared_experts(config, x)
     report(_scores(config, logits, counts, real, dropped, context.watch_load))
     return out
+
+
+def _router_logits(config: StackConfig, x: States, count: int, name: str) -> Float[Array, "batch length count"]:
+    """In float32, because bfloat16 would tie experts that are merely close."""
+    return Linear(config, config.width, count, ("width", None), "router", name=name)(x.astype(jnp.float32))
+
+
+def _choose(config: StackConfig, logits: Array, real: Bool[Array, "batch length"]) -> tuple[Array, Array, Array]:
+    """Each token's gates and its experts, both of [batch, length, top_k], and each row's count for each expert."""
+    experts, top_k, has_bias = config.num_experts, config.experts_per_token, config.expert_balancing != "loss"
+    affinities = jax.nn.sigmoid(logits) if config.router == "sigmoid" else jax.nn.softmax(logits)
+    if has_bias:  # It decides which experts are chosen, and has no part in their gates.
+        bias = RunningState((experts,), partial(_rebalanced, config.expert_bias_rate), name="expert_bias")
+        chosen = jax.lax.top_k(affinities + bias(), top_k)[1]
+        gates = jnp.take_along_axis(affinities, chosen, axis=-1)
+    else:
+        gates, chosen = jax.lax.top_k(affinities, top_k)
+    counts = ((chosen[..., None] == jnp.arange(experts)).any(2) & real[..., None]).sum(1)
+    if has_bias:
+        bias.observe(counts.sum(0))  # Integers, so the total does not depend on the order of adding.
+    if config.normalize_gates and top_k > 1:
+        total = gates.sum(-1, keepdims=True)
+        gates /= total + 1e-12 if has_bias or config.router == "sigmoid" else total  # Such gates may all underflow.
+    return config.routed_scale * gates, chosen, counts
+
+
+def _rebalanced(rate: float, bias: Float[Array, "experts"], counts: Int[Array, "experts"]) -> Float[Array, "experts"]:
+    return bias + rate * jnp.sign(counts.sum() / len(counts) - counts)
+
+
+def _shared_experts(config: StackConfig, x: States) -> States:
+    y = FeedForward(config, config.shared_experts * (config.shared_expert_dim or config.mlp_size), name="shared")(x)
+    if config.shared_expert_gate:
+        y *= jax.nn.sigmoid(_router_logits(config, x, 1, "shared_gate")).astype(y.dtype)
+    return y
 
 
 def capacity_of(config: StackConfig, batch: int, length: int) -> int | None:
@@ -91,14 +124,17 @@ def _scores(config: StackConfig, logits: Array, counts: Array, real: Array, drop
     tokens = real.sum(1).astype(jnp.float32)
     total, choices = tokens.sum(), tokens.sum() * config.experts_per_token
     load = config.num_experts * counts / jnp.maximum(tokens[:, None] * config.experts_per_token, 1)  # 1 if even.
-    probabilities = jax.nn.softmax(logits)
+    log_affinities = jax.nn.log_sigmoid(logits) if config.router == "sigmoid" else logits
+    probabilities = jax.nn.softmax(log_affinities)
     balance = (load[:, None] * probabilities * real[..., None]).sum()
     z = (jax.nn.logsumexp(logits, -1) ** 2 * real).sum()
-    entropy = -(probabilities * jax.nn.log_softmax(logits) * real[..., None]).sum()
+    entropy = -(probabilities * jax.nn.log_softmax(log_affinities) * real[..., None]).sum()
     losses = {
         "balance_loss": Term(config.balance_loss * balance, total),
         "router_z_loss": Term(config.router_z_loss * z, total),
     }
+    if config.expert_balancing == "bias":
+        del losses["balance_loss"]
     metrics = {
         "router_balance": Term(balance, total),
         "router_busiest": Term((load.max(1) * tokens).sum(), total),

@@ -8,8 +8,8 @@ from jaxformer.core.settings import setting
 
 # What a parameter does. An "embedding" is a table that is looked up, an "output" projection writes into the residual
 # stream, a "readout" makes logits, a "router" picks experts, and any other matrix is "hidden". A "vector" is a bias or
-# a gain, and "lora" a factor of a low-rank update.
-ParamRole = Literal["embedding", "hidden", "output", "readout", "router", "vector", "lora"]
+# a gain, and "lora" a factor of a low-rank update. A "state" is no weight: see `RunningState`.
+ParamRole = Literal["embedding", "hidden", "output", "readout", "router", "vector", "lora", "state"]
 
 
 class Init(Option):

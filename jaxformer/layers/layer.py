@@ -14,6 +14,7 @@ from jaxformer.layers.attention import cross_attention
 from jaxformer.layers.cache import with_state
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context, States
+from jaxformer.layers.linear import weight
 from jaxformer.layers.mlp import Bottleneck
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.scores import Scores, collecting, pooled
@@ -52,7 +53,8 @@ class Layer(nn.Module):
 
     @nn.nowrap
     def norm(self, x: States, name: str) -> States:
-        return Normalize(self.config, name=name)(constrain(x, "batch", "length", "features"))
+        x = constrain(x, "batch", "length", "features")
+        return Normalize(self.config, name=name)(x) if name != "attention_norm" or self.config.attention_norm else x
 
     @nn.nowrap
     def mixer(self, x: States, context: Context, name: str = "attention") -> States:
@@ -93,6 +95,8 @@ class Layer(nn.Module):
         y = _like(x, part(function, x, dataclasses.replace(context, dropout=within)), "/".join((*self.path, name)))
         if self.config.adapter_size:
             y = Bottleneck(self.config, name=f"{name}_adapter")(y)
+        if self.config.layer_scale is not None:
+            y = (y * weight(self, f"{name}_scale", y.shape[-1:], mean=self.config.layer_scale)).astype(y.dtype)
         return after(y)
 
 

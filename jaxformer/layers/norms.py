@@ -29,13 +29,30 @@ class NoNorm(Norm):
         return x
 
 
+def unit_rms(x: Float[Array, "... size"], eps: float) -> Float[Array, "... size"]:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
 @register("norm", "rmsnorm")
 class RmsNorm(Norm):
     """scale x / rms(x)."""
 
     def __call__(self, module: Normalize, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        inverse_rms = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + module.config.norm_eps)
-        return x * inverse_rms * weight(module, "scale", x.shape[-1:], mean=1.0)
+        return unit_rms(x, module.config.norm_eps) * self.scale(module, x.shape[-1])
+
+    def scale(self, module: Normalize, size: int) -> Float[Array, "size"]:
+        return weight(module, self.weight_name, (size,), mean=1.0)
+
+
+@register("norm", "zero_centered_rmsnorm")
+class ZeroCenteredRmsNorm(RmsNorm):
+    """(1 + w) x / rms(x), where w starts at zero, as in Gemma."""
+
+    # Adding the 1 on import would round w. Under a name of its own, no other norm can take w for its scale.
+    weight_name = "scale_minus_one"
+
+    def scale(self, module: Normalize, size: int) -> Float[Array, "size"]:
+        return 1 + weight(module, self.weight_name, (size,))
 
 
 @register("norm", "layernorm")

@@ -6,6 +6,7 @@ An option holds settings and no weights. Its methods get `module`, the Flax modu
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option
 
 if TYPE_CHECKING:
@@ -30,6 +31,13 @@ class Mixer(Option):
     def check_model(self, config: Any) -> None:
         """Raises UserError if the mixer does not fit a layer's other fields."""
 
+    def check_stack(self, model: Any, layer: Any) -> None:
+        """Raises UserError if the mixer, in this layer, does not fit the model's family or its other layers."""
+
+    def explicit(self, config: Any) -> Any:
+        """The layer's config, spelt in one way among those that compute the same. Export compares these."""
+        return config
+
     @property
     def goes_by_mask(self) -> bool:
         """Whether the mask alone decides what a token sees, wherever in a row its text starts."""
@@ -50,6 +58,8 @@ class Mlp(Option):
 
 class Norm(Option):
     """Normalises the last axis, in float32. `model.norm` picks one."""
+
+    weight_name: ClassVar[str] = "scale"  # Of the parameter that transformers calls a norm's weight.
 
     def __call__(self, module: Any, x: 'Float[Array, "... size"]') -> 'Float[Array, "... size"]':
         raise NotImplementedError
@@ -73,6 +83,12 @@ class Position(Option):
     def rotate(self, x: 'Float[Array, "batch length heads dim"]', positions: 'Int[Array, "batch length"]') -> "Array":
         """Runs in every layer, on the queries and on the keys."""
         return x
+
+    def with_base(self, base: float) -> "Position":
+        """The scheme for a layer that has a window, under model.local_rotary_base."""
+        raise UserError(
+            f"model.local_rotary_base does nothing under model.position={self.option_name}. Set it to None."
+        )
 
     def check_model(self, config: Any) -> None:
         """Raises UserError if the scheme does not fit the model's shapes."""

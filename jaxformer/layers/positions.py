@@ -1,7 +1,7 @@
 """Position schemes. Each acts on the embeddings, on the attention logits, or on queries and keys."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import flax.linen as nn
@@ -141,6 +141,10 @@ class Rotary(Position):
                 f" model.rotary.fraction={self.fraction} have {rotated}. Set an even model.head_dim."
             )
 
+    def with_base(self, base: float) -> "Rotary":
+        # A longer context brings no new distances into a window, so there is nothing to stretch.
+        return replace(self, base=base, scaling="none", factor=1.0)
+
     def frequencies(self, rotated: int) -> np.ndarray:
         plain = self.base ** -(np.arange(0, rotated, 2) / rotated)
         kept = np.zeros_like(plain)  # 1 keeps a frequency, 0 divides it by the factor.
@@ -161,9 +165,50 @@ class Rotary(Position):
         rotated = int(x.shape[-1] * self.fraction)
         # YaRN sharpens attention, to make up for the longer context's flatter softmax.
         size = 1 + 0.1 * math.log(self.factor) if self.scaling == "yarn" else 1.0
-        cos, sin = (size * wave[:, :, None] for wave in _waves(positions, self.frequencies(rotated)))
-        first, second, rest = jnp.split(x.astype(jnp.float32), [rotated // 2, rotated], axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+        return _rotated(x, positions, self.frequencies(rotated), size)
+
+
+@register("position", "longrope")
+@dataclass(frozen=True)
+class LongRope(Position):
+    """Rotary positions with a divisor for each frequency, as in Phi-3: one set for short rows, or one for any."""
+
+    base: float = setting(10_000.0, "The longest wavelength over 2 pi.", above=1)
+    short_factors: tuple[float, ...] = setting((), "The divisors, one for each pair of features that is rotated.")
+    long_factors: tuple[float, ...] = setting((), "Those of the extended context.")
+    original_length: int = setting(4096, "The longest row that short_factors serve.", minimum=2)
+    factor: float = setting(1.0, "How many times longer the extended context is. It sharpens attention.", minimum=1)
+    # transformers switches by the longest row of a batch, so there a later token or another row changes a logit.
+    extended: bool = setting(False, "Use long_factors, for rows of any length.")
+
+    def check_model(self, config: StackConfig) -> None:
+        pairs, factors = len(self.short_factors), (*self.short_factors, *self.long_factors)
+        if not 0 < pairs == len(self.long_factors) <= config.head_size // 2 or min(factors) <= 0:
+            raise UserError(
+                "model.longrope.short_factors and long_factors need equally many positive numbers: one for each rotated"
+                f" pair of a head's {config.head_size} features."
+            )
+        self._check_length(getattr(config, "max_positions", None) or 0)
+
+    def _check_length(self, length: int) -> None:
+        if length > self.original_length and not self.extended:
+            raise UserError(
+                f"LongRoPE's short factors serve {self.original_length:,} tokens, not {length:,}. Set"
+                " model.longrope.extended=True, which gives every row the long factors."
+            )
+
+    def rotate(self, x: Array, positions: Array) -> Array:
+        self._check_length(x.shape[1])
+        factors = np.array(self.long_factors if self.extended else self.short_factors)
+        frequencies = self.base ** -(np.arange(len(factors)) / len(factors)) / factors
+        return _rotated(x, positions, frequencies, math.sqrt(1 + math.log(self.factor, self.original_length)))
+
+
+def _rotated(x: Array, positions: Array, frequencies: np.ndarray, size: float) -> Array:
+    """Each head's first pairs of features, one for each frequency, turned and multiplied by `size`."""
+    cos, sin = (size * wave[:, :, None] for wave in _waves(positions, frequencies))
+    first, second, rest = jnp.split(x.astype(jnp.float32), [len(frequencies), 2 * len(frequencies)], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
 def _waves(positions: Int[Array, "..."], frequencies: np.ndarray) -> tuple[Array, Array]:

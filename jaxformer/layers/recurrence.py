@@ -38,21 +38,30 @@ def recent_tokens(module: Any, x: Array, context: Context, count: int, fill: flo
 
     What would lie before a document's start is `fill`.
     """
+    return jnp.stack(shifted_tokens(module, x, context, count, fill), axis=2)
+
+
+def shifted_tokens(module: Any, x: Array, context: Context, count: int, fill: float = 0) -> list[Array]:
+    """`recent_tokens` as a list: x, then x shifted by one token, and so on."""
 
     def earlier(values: Array, by: int, fill: float) -> Array:
         padding = [(0, 0), (by, 0)] + [(0, 0)] * (values.ndim - 2)
         return jnp.pad(values, padding, constant_values=fill)[:, : values.shape[1]]
 
-    def stacked(kept: Array | None) -> tuple[Array, Array | None]:
-        if kept is not None:
-            recent = jnp.concatenate([x, kept], axis=1)[:, None]
-        else:
-            segments = jnp.ones(x.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
-            segments = jnp.expand_dims(segments.astype(jnp.int32), tuple(range(2, x.ndim)))
-            shifted = [
-                jnp.where(earlier(segments, by, -1) == segments, earlier(x, by, fill), fill) for by in range(count)
-            ]
-            recent = jnp.stack(shifted, axis=2)
-        return recent, recent[jnp.arange(len(x)), context.last_positions(), :-1] if context.cache else None
+    def in_document(by: int) -> Array:
+        if context.segment_ids is None:
+            return earlier(x, by, fill)
+        segments = jnp.expand_dims(context.segment_ids.astype(jnp.int32), tuple(range(2, x.ndim)))
+        return jnp.where(earlier(segments, by, -1) == segments, earlier(x, by, fill), fill)
 
-    return with_state(module, context, stacked)
+    def shifted(kept: Array | None) -> tuple[list[Array], Array | None]:
+        copies = [
+            jnp.asarray(x),
+            *(in_document(by) if kept is None else kept[:, by - 1 : by] for by in range(1, count)),
+        ]
+        if not context.cache:
+            return copies, None
+        last = jnp.arange(len(x)), context.last_positions()
+        return copies, jnp.stack([copy[last] for copy in copies], axis=1)[:, :-1]
+
+    return with_state(module, context, shifted)

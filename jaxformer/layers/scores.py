@@ -28,23 +28,28 @@ class Scores(NamedTuple):
     losses: dict[str, Term] = {}  # The sum of their means is minimised. "loss" is the task's own.
     metrics: dict[str, Term] = {}  # Only reported.
     peaks: Peaks = {}  # Diagnostics that are combined by their maximum.
+    statistics: dict[str, Any] = {}  # Sums that each `RunningState` has observed, by its path.
 
     def of_layer(self, index: int) -> "Scores":
         """Peaks, and metrics with a / in their name, are kept apart for each layer. The rest are pooled."""
         metrics = {name.replace("/", f"/layer_{index}/", 1): term for name, term in self.metrics.items()}
-        return Scores(self.losses, metrics, {f"{name}/layer_{index}": peak for name, peak in self.peaks.items()})
+        return self._replace(metrics=metrics, peaks={f"{name}/layer_{index}": x for name, x in self.peaks.items()})
 
     def of_stack(self, stack: str) -> "Scores":
         """Keeps this stack's layers apart from another's."""
-        metrics, peaks = ({k.replace("/layer_", f"/{stack}_layer_"): v for k, v in of.items()} for of in self[1:])
-        return Scores(self.losses, metrics, peaks)  # type: ignore[arg-type]
+        metrics, peaks = ({k.replace("/layer_", f"/{stack}_layer_"): v for k, v in of.items()} for of in self[1:3])
+        return self._replace(metrics=metrics, peaks=peaks)  # type: ignore[arg-type]
+
+    def within(self, *path: str) -> "Scores":
+        """For a module that was applied on its own, and so does not know that its parameters lie under `path`."""
+        return self._replace(statistics={"/".join((*path, name)): x for name, x in self.statistics.items()})
 
 
 def pooled(parts: Iterable[Scores]) -> Scores:
     """Terms of one name become one mean."""
-    together: tuple[dict[str, Any], ...] = ({}, {}, {})
+    together: tuple[dict[str, Any], ...] = ({}, {}, {}, {})
     for part in parts:
-        for so_far, more, join in zip(together, part, (jnp.add, jnp.add, jnp.maximum), strict=True):
+        for so_far, more, join in zip(together, part, (jnp.add, jnp.add, jnp.maximum, jnp.add), strict=True):
             so_far |= {name: jax.tree.map(join, so_far[name], x) if name in so_far else x for name, x in more.items()}  # type: ignore[attr-defined]
     return Scores(*together)
 

@@ -17,6 +17,7 @@ from jaxformer.core.registry import is_builtin
 from jaxformer.kernels.call import Bias, DistanceBias
 from jaxformer.kernels.flash import ATTENTION_RESULT
 from jaxformer.kernels.flops import is_counting
+from jaxformer.layers.attention import AttentionKind
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context, NeedsUnrolling, States
 from jaxformer.layers.dropout import Dropout
@@ -24,6 +25,7 @@ from jaxformer.layers.layer import Layer
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.positions import Positions
 from jaxformer.layers.scores import Scores, pooled
+from jaxformer.layers.value_residuals import FIRST_VALUES
 from jaxformer.parallel.mesh import constrain
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,13 @@ def repeating_period(layers: Sequence[Any]) -> int:
     """The size of the smallest group of layers that the stack repeats: all of them if nothing repeats."""
     sizes = (size for size in range(1, len(layers) + 1) if len(layers) % size == 0)
     return next(size for size in sizes if layers[size:] == layers[:-size])
+
+
+def _scan_start(layers: Sequence[StackConfig]) -> int:
+    """The first place of a loop. The group that makes the first values of `value_residuals` runs before it."""
+    with_values = (layer.value_residuals and isinstance(layer.attention, AttentionKind) for layer in layers)
+    first, period = next(itertools.compress(itertools.count(), with_values), None), repeating_period(layers)
+    return 0 if first is None else first - first % period + period
 
 
 def _bias(scheme: Positions, length: int, context: Context, by_distance: bool) -> Bias | None:
@@ -83,17 +92,18 @@ class Stack(nn.Module):
         x = constrain(dropout.fork(len(order))(x).astype(config.dtype), "batch", "length", "features")
         biases = self._biases(x.shape[1], context)
 
-        if scanned := self._scanned(order, x, context, biases):
-            x, scores = scanned
-        else:
-            layer_class = Layer if config.remat == "none" or context.cache else self._rematerialised(scanned=False)
-            modules = {index: layer_class(layers[index], name=f"layer_{index}") for index in set(order)}
-            carry, scores = context.carry, []
-            for place, index in enumerate(order):
-                last = output_positions if place == len(order) - 1 else None
-                here = replace(context, place=place, bias=biases[index], dropout=dropout.fork(place), carry=carry)
-                x, carry, of_layer = modules[index](x, replace(here, output_positions=last))
-                scores.append(of_layer)
+        layer_class = Layer if config.remat == "none" or context.cache else self._rematerialised(scanned=False)
+        modules = {index: layer_class(layers[index], name=f"layer_{index}") for index in set(order)}
+        scan_start = _scan_start([layers[index] for index in order])
+        scores: list[Scores] = []
+        for place, index in enumerate(order):
+            if place == scan_start and (scanned := self._scanned(order[place:], place, x, context, biases)):
+                x, scores = scanned[0], scores + scanned[1]
+                break
+            last = output_positions if place == len(order) - 1 else None
+            here = replace(context, place=place, bias=biases[index], dropout=dropout.fork(place), output_positions=last)
+            x, carry, of_layer = modules[index](x, here)
+            context, scores = replace(context, carry=carry), [*scores, of_layer]
 
         if not layers[order[-1]].block.ends_in_norm(config):
             x = Normalize(config, name="final_norm")(x)
@@ -121,9 +131,9 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _scanned(
-        self, order: Sequence[int], x: States, context: Context, biases: list[Bias | None]
+        self, order: Sequence[int], start: int, x: States, context: Context, biases: list[Bias | None]
     ) -> tuple[States, list[Scores]] | None:
-        """The repeating group of layers in a loop, if there is one and the config asks for that.
+        """The layers from place `start` on, `order`, in a loop, if they repeat and the config asks for that.
 
         Weights are stacked here and nowhere else, so checkpoints and optimizers see them layer by layer.
         """
@@ -143,7 +153,7 @@ class Stack(nn.Module):
                 layer = self._rematerialised(scanned=True)(layers[index], parent=None)
                 here = replace(context, place=None, bias=biases[index], dropout=context.dropout.fork(first + offset))
                 x, carry, of_layer = layer.apply(of_group[offset], x, here)
-                if carry:
+                if carry.keys() - (context.carry.keys() & {FIRST_VALUES}):
                     raise NeedsUnrolling
                 scores.append(of_layer)
             return x, scores
@@ -151,8 +161,9 @@ class Stack(nn.Module):
         starts = range(0, len(order), period)
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(variables[i : i + period] for i in starts))
         try:
-            x, scores = jax.lax.scan(run_group, x, (jnp.asarray(starts), stacked))
+            x, scores = jax.lax.scan(run_group, x, (jnp.asarray([start + place for place in starts]), stacked))
         except NeedsUnrolling:
             warn_once(logger, "A layer uses its index or the carry, so model.scan_layers has no effect.")
             return None
-        return x, [jax.tree.map(itemgetter(i // period), scores[i % period]) for i in range(len(order))]
+        by_place = (jax.tree.map(itemgetter(i // period), scores[i % period]) for i in range(len(order)))
+        return x, [of_layer.within(*self.path, name) for of_layer, name in zip(by_place, names, strict=True)]

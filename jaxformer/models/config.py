@@ -1,7 +1,8 @@
 """The fields under `model`: a stack's, and those of the embeddings and the head."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.settings import choice, derived, setting
@@ -12,6 +13,19 @@ from jaxformer.models.family import Family, OutputHead, Pooling
 # What a model's last states become: logits for each token over the vocabulary, logits over the labels for the whole
 # sequence or for each token, logits for an answer's start and end, or one vector.
 Head = Literal["vocabulary", "sequence", "token", "span", "embedding"]
+# first_and_mean joins the first state and the mean of the others, as DINOv2 does.
+ClassifierPooling = Literal[Pooling, "first_and_mean"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
+# The fields that say how an embedding model is used, as opposed to what its weights compute.
+EMBEDDING_DEFAULTS: dict[str, Any] = {
+    "query_prompt": "",
+    "document_prompt": "",
+    "default_prompt": "",
+    "pool_prompt": True,
+    "embedding_dim": None,
+    "similarity": "cosine",
+}
+_OF_EXPERTS = re.compile(r"(?!num_experts).*(expert|capacity_factor|_gates|balance_loss|route)")
 
 
 @dataclass(frozen=True)
@@ -38,15 +52,29 @@ class ModelConfig(StackConfig):
     start_token: int | None = setting(
         None, "What an encoder-decoder's decoder starts from. None: the tokenizer's separator.", minimum=0
     )
+    first_token: int | None = setting(
+        None, "What its targets then open with, and its outputs are forced to, as BART's <s>.", minimum=0
+    )
     scale_readout: bool = setting(False, "Divide the last states by sqrt(width) before the output projection.")
     readout_transform: bool = setting(False, "A layer and a norm before the output projection, and a bias after it.")
+    readout_bias: bool | None = setting(None, "A bias after the output projection. None: with readout_transform.")
+    classifier_transform: bool = setting(False, "That layer and norm come before a classifier too, as in ModernBERT.")
     labels: tuple[str, ...] = setting((), "A classifier's or tagger's labels. Empty: those of the training data.")
-    pooling: Pooling | None = setting(
+    multi_label: bool = setting(False, "A record has any number of the labels, and each label gets its own sigmoid.")
+    pooling: ClassifierPooling | None = setting(
         None, "The state that a classifier reads. None: first for an encoder, mean for an encoder-decoder, else last."
     )
     pooler: Literal["none", "tanh", "relu"] = setting("none", "A hidden layer between that state and the classifier.")
     embedding_pooling: Pooling = setting("mean", "How a text's states become its embedding.")
     unit_embeddings: bool = setting(False, "Scale a text's embedding to length 1.")
+    embedding_dim: int | None = setting(
+        None, "Keep only so many of an embedding's first features, after any scaling. None: all.", minimum=1
+    )
+    similarity: Similarity = setting("cosine", "How embeddings are compared when a model is scored or searches.")
+    query_prompt: str = setting("", "Put before each query that is embedded.")
+    document_prompt: str = setting("", "Put before each document that is embedded.")
+    default_prompt: str = setting("", "Put before an embedded text that is neither a query nor a document.")
+    pool_prompt: bool = setting(True, "Pool the states of those prompts too, and of the special tokens before them.")
     logit_softcap: float | None = setting(None, "Squash output logits to cap x tanh(logit / cap).", above=0)
     prompt_tokens: int = setting(0, "Trained vectors before the input. adapt.method=prompt sets it.", minimum=0)
     quantization: Quantization = setting("none", "How the blocks' matrices are stored. Only frozen ones can be.")
@@ -57,16 +85,35 @@ class ModelConfig(StackConfig):
         """Whether it predicts the next token."""
         return self.head == "vocabulary" and self.family.causal
 
+    @property
+    def has_readout_bias(self) -> bool:
+        return self.readout_transform if self.readout_bias is None else self.readout_bias
+
+    def why_unused(self, name: str) -> str | None:
+        """Such a field is not refused, since a sweep's dense arm shares it with the others."""
+        if _OF_EXPERTS.match(name) and not self.user_parts and all(x.num_experts == 1 for x in (self, *self.layers)):
+            return "the model is dense. Set model.num_experts above 1"
+        return None
+
     def check_stack(self) -> None:
         self.family.check_model(self)
+        for layer in dict.fromkeys(self.layers):
+            layer.attention.check_stack(self, layer)
+        if self.first_token is not None and (self.family.modality or not self.family.has_source):
+            raise UserError("model.first_token is for model.family=encoder_decoder. Leave it out.")
+        if self.first_token is not None and self.vocab_size and self.first_token >= self.vocab_size:
+            raise UserError(f"model.first_token={self.first_token} is none of the {self.vocab_size} tokens.")
         if self.output_head.gives not in (None, self.head):
             raise UserError(
                 f"model.output_head={self.output_head.option_name} is a {self.output_head.gives} head, and the"
                 f" objective needs a {self.head} head. Set model.output_head=auto."
             )
+        for name, default in EMBEDDING_DEFAULTS.items() if self.family.modality else ():
+            if getattr(self, name) != default:
+                raise UserError(f"model.{name} is for models that embed text alone. Leave it out.")
         if len(set(self.labels)) < len(self.labels):
             raise UserError(f"model.labels names a label twice: {', '.join(self.labels)}.")
         if not any(layer.window for layer in (self, *self.layers)):
-            for name in ("global_tokens", "full_attention_every"):
+            for name in ("global_tokens", "full_attention_every", "local_rotary_base"):
                 if any(getattr(layer, name) for layer in (self, *self.layers)):
-                    raise UserError(f"model.{name} makes exceptions to a window, so it needs model.window.")
+                    raise UserError(f"model.{name} has no effect without a window, so it needs model.window.")

@@ -1,6 +1,7 @@
 """Between the fields under `model`, by dotted path, and a checked ModelConfig."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,10 +30,22 @@ def model_fields(model: ModelConfig) -> Flat:
     return record.deciding(dataclasses.replace(model, layer_changes=()), "model.")
 
 
-def _with_layers(model: ModelConfig, overrides: Mapping[Any, Any], flat: Flat) -> ModelConfig:
-    """Applies model.layer_overrides, and checks the shapes of every layer."""
+def merged_overrides(pretrained: Flat, given: Flat) -> Flat:
+    """model.layer_overrides if a pretrained model has some: those of the layers that are kept, under the user's."""
+    if not pretrained.get(OVERRIDES):
+        return {}
+    depth = given.get("model.num_layers") or pretrained.get("model.num_layers", ModelConfig.num_layers)
+    kept = {at: x for at, x in pretrained[OVERRIDES].items() if not str(at).isdigit() or int(at) < depth}
+    if not given.get(OVERRIDES):
+        return {OVERRIDES: kept or None}
+    layers = map(operator.or_, _by_layer(kept, depth), _by_layer(given[OVERRIDES], depth))
+    changes = ({path.removeprefix("model."): value for path, value in layer.items()} for layer in layers)
+    return {OVERRIDES: {str(index): change for index, change in enumerate(changes)}}
+
+
+def _by_layer(overrides: Mapping[Any, Any], num_layers: int) -> list[Flat]:
     known = dict(all_fields(ModelConfig, "model."))
-    per_layer: list[Flat] = [{} for _ in range(model.num_layers)]
+    per_layer: list[Flat] = [{} for _ in range(num_layers)]
     for selector, change in overrides.items():
         if not isinstance(change, Mapping):
             raise UserError(f"model.layer_overrides[{selector!r}] must be a dict of fields, but it is {change!r}.")
@@ -40,12 +53,16 @@ def _with_layers(model: ModelConfig, overrides: Mapping[Any, Any], flat: Flat) -
             if not field_at(path, known).per_layer:
                 raise UserError(f"{path} belongs to the whole model, so model.layer_overrides cannot change it.")
             value = checked(value, known[path], path)
-            for index in _selected_layers(str(selector), model.num_layers):
+            for index in _selected_layers(str(selector), num_layers):
                 if per_layer[index].setdefault(path, value) != value:
                     raise UserError(f"model.layer_overrides gives layer {index} two values of {path}.")
+    return per_layer
 
+
+def _with_layers(model: ModelConfig, overrides: Mapping[Any, Any], flat: Flat) -> ModelConfig:
+    """Applies model.layer_overrides, and checks the shapes of every layer."""
     changes, usual = [], model.layers
-    for index, change in enumerate(per_layer):
+    for index, change in enumerate(_by_layer(overrides, model.num_layers)):
         layer = build(ModelConfig, flat | change, "model.") if change else model
         if layer.position != model.position and layer.position.acts_on_embeddings:
             raise UserError(

@@ -14,8 +14,8 @@ from jaxformer.layers.linear import Linear, weight
 from jaxformer.layers.norms import Normalize
 from jaxformer.layers.precast import precast
 from jaxformer.layers.scores import Scores
-from jaxformer.models.config import ModelConfig
-from jaxformer.models.family import OutputHead, Pooling
+from jaxformer.models.config import ClassifierPooling, ModelConfig
+from jaxformer.models.family import OutputHead
 
 # The names at the top of each head's paths. A head of the user's has its weights under "head".
 PARTS = {
@@ -61,11 +61,9 @@ class VocabularyHead(OutputHead):
     """Logits over the vocabulary for each token."""
 
     def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
-        config, bias = module.config, None
-        if config.readout_transform:
-            hidden = Linear(config, config.width, config.width, ("width", None), name="readout_transform")(hidden)
-            hidden = Normalize(config, name="readout_norm")(config.activation(hidden))
-            bias = weight(module, "readout_bias", (len(table),), ("vocab",))
+        config = module.config
+        hidden = _transformed(config, hidden) if config.readout_transform else hidden
+        bias = weight(module, "readout_bias", (len(table),), ("vocab",)) if config.has_readout_bias else None
         if config.scale_readout:
             hidden *= (config.base_width or config.width) ** -0.5
         if config.tie_embeddings and config.base_width:  # The table cannot start smaller, as an untied readout does.
@@ -104,7 +102,7 @@ class SequenceHead(OutputHead):
             hidden.dtype
         )
         if config.pooler != "none":
-            hidden = Linear(config, config.width, config.width, ("width", None), biased=True, name="pooler")(hidden)
+            hidden = Linear(config, hidden.shape[-1], config.width, ("width", None), biased=True, name="pooler")(hidden)
             hidden = jnp.tanh(hidden) if config.pooler == "tanh" else nn.relu(hidden)
         # As in transformers, whose decoders classify a sequence with no bias.
         return _classifier(config, hidden, context, biased=config.family.pooling != "last")
@@ -117,29 +115,46 @@ class EmbeddingHead(OutputHead):
     gives = "embedding"
 
     def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
-        vector = pool(hidden, tokens_of_texts(hidden, context), module.config.embedding_pooling)
-        return unit(vector) if module.config.unit_embeddings else vector, Readout(table)
+        config = module.config
+        vector = pool(hidden, tokens_of_texts(hidden, context), config.embedding_pooling)
+        return (unit(vector) if config.unit_embeddings else vector)[..., : config.embedding_dim], Readout(table)
+
+
+def _transformed(config: ModelConfig, hidden: Array) -> Array:
+    """It has the same paths under every head, so a classifier starts from what a masked language model learnt."""
+    hidden = Linear(config, hidden.shape[-1], config.width, ("width", None), name="readout_transform")(hidden)
+    return Normalize(config, name="readout_norm")(config.activation(hidden))
 
 
 def _classifier(config: ModelConfig, hidden: Array, context: Context, biased: bool) -> tuple[Array, Readout]:
-    last = Linear(config, config.width, outputs_of(config), ("width", None), "readout", None, biased, name="classifier")
+    hidden = _transformed(config, hidden) if config.classifier_transform else hidden
+    sizes = hidden.shape[-1], outputs_of(config)
+    last = Linear(config, *sizes, ("width", None), "readout", None, biased, name="classifier")
     return context.dropout(hidden), Readout(last.rows(), bias=last.bias)
 
 
 def tokens_of_texts(hidden: States, context: Context) -> Bool[Array, "batch *texts length"]:
-    """What to pool. Where several texts share a row, the feature "texts" lists their segments."""
+    """What to pool. Where several texts share a row, the feature "texts" lists their segments.
+
+    The feature "pooling_mask" leaves out tokens that are read all the same, such as a prompt's.
+    """
+    pooled = context.features.get("pooling_mask")
     if "texts" in context.features and context.segment_ids is not None:
-        return context.segment_ids[:, None] == context.features["texts"][..., None]
-    return jnp.ones(hidden.shape[:2], bool) if context.padding_mask is None else context.padding_mask
+        members = context.segment_ids[:, None] == context.features["texts"][..., None]
+        return members if pooled is None else members & pooled[:, None]
+    real = jnp.ones(hidden.shape[:2], bool) if context.padding_mask is None else context.padding_mask
+    return real if pooled is None else real & pooled
 
 
 def pool(
-    hidden: Float[Array, "batch length width"], mask: Bool[Array, "batch *texts length"], how: Pooling
+    hidden: Float[Array, "batch length width"], mask: Bool[Array, "batch *texts length"], how: ClassifierPooling
 ) -> Float[Array, "batch *texts width"]:
     """One float32 vector for each text. A text with none gives zeros."""
     if mask.ndim == 3:
         return jax.vmap(lambda of_text: pool(hidden, of_text, how), 1, 1)(mask)
     hidden, seen = hidden.astype(jnp.float32), jnp.cumsum(mask, axis=1)
+    if how == "first_and_mean":
+        return jnp.concatenate([pool(hidden, mask, "first"), pool(hidden, mask & (seen > 1), "mean")], axis=-1)
     if how == "max":
         return jnp.where(seen[:, -1:] > 0, hidden.max(1, where=mask[..., None], initial=-1e30), 0)
     chosen = mask if how == "mean" else mask & (seen == (1 if how == "first" else seen[:, -1:]))

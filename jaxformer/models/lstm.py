@@ -21,17 +21,9 @@ from jaxformer.parallel.mesh import constrain
 
 # Off by default, so whoever sets one expects it to do something.
 _OF_BLOCKS = (
-    "block",
-    "mlp",
-    "window",
-    "attention",
-    "attention_scale",
-    "attention_dropout",
-    "attention_softcap",
-    "qk_norm",
-    "qkv_bias",
-    "num_experts",
-    "embedding_norm",
+    *("block", "mlp", "num_experts", "embedding_norm", "parallel_residual", "layer_scale", "no_position_every"),
+    *("attention", "window", "qk_norm", "qkv_bias", "attention_scale", "attention_dropout", "attention_softcap"),
+    *("attention_gate", "attention_sinks", "attention_norm", "value_residuals"),
 )
 
 

@@ -1,7 +1,7 @@
 """The whole model, as a function of a batch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -16,7 +16,7 @@ from jaxformer.layers.context import Context, States
 from jaxformer.layers.dropout import Dropout
 from jaxformer.layers.layer import OptionModule
 from jaxformer.layers.linear import weight
-from jaxformer.layers.scores import collecting, pooled
+from jaxformer.layers.scores import Scores, collecting, pooled
 from jaxformer.layers.soft_prompt import behind_prompt
 from jaxformer.layers.stack import Stack
 from jaxformer.models.config import ModelConfig
@@ -47,8 +47,12 @@ class Network(nn.Module):
         cache: DecodeCache | None = None,
         watch_logits: bool = False,
         watch_load: bool = False,
+        body: Callable[[States, Context], tuple[States, Scores]] | None = None,
     ) -> ModelOutput:
-        """`batch` has tokens under "inputs", or else "pixels". `Context.of` lists the other features that it knows."""
+        """`batch` has tokens under "inputs", or else "pixels". `Context.of` lists the other features that it knows.
+
+        `body` runs in place of the family's, for an objective's own layers that share the embedder and the head.
+        """
         config, family = self.config, self.config.family
         context = Context.of(batch, dropout=dropout, cache=cache, watch_logits=watch_logits, watch_load=watch_load)
         embedder = TextEmbedder(self, config, used="inputs" in context.features)
@@ -56,9 +60,10 @@ class Network(nn.Module):
             source = family.embed_source(self, embedder, context)
             x = family.embed(self, embedder, context)
             length = x.shape[1]
-            x, of_body, source = self._with_prompt(x, context, source) if config.prompt_tokens else (x, context, source)
-            hidden, scores = family.body(self, x, of_body, source, dropout)
-            hidden = hidden[:, -length:] if config.prompt_tokens else hidden
+            has_prompt = config.prompt_tokens and not body
+            x, of_body, source = self._with_prompt(x, context, source) if has_prompt else (x, context, source)
+            hidden, scores = body(x, context) if body else family.body(self, x, of_body, source, dropout)
+            hidden = hidden[:, -length:] if has_prompt else hidden
             of_head = dataclasses.replace(context, dropout=dropout.fork(HEAD_KEY))
             # The built-in heads' weights lie at the top of the tree, where checkpoints have them.
             holder = (

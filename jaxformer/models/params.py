@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from jaxformer.layers.init import ParamRole
 from jaxformer.layers.linear import Annotated, Axes, Linear, default_axes
 from jaxformer.layers.positions import Positions
+from jaxformer.layers.running_state import RunningState, StateUpdate
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.network import Network
 from jaxformer.models.weights import EXTRA_HEAD
@@ -42,6 +43,7 @@ class ParamInfo:
     makes_logits: bool = False  # It is a readout or a router, or the bias of one.
     dtype: Any = jnp.float32
     sides: tuple[int, int] = (1, 1)  # How many of a matrix's last axes are inputs, then outputs. Others stack matrices.
+    update: StateUpdate | None = dataclasses.field(default=None, compare=False)  # Of a `RunningState`.
 
     @property
     def is_projection(self) -> bool:
@@ -62,13 +64,26 @@ class ParamInfo:
     def is_quantizable(self) -> bool:
         return self.is_lora_target and self.in_linear
 
+    @property
+    def as_matrices(self) -> "ParamInfo":
+        """With one axis for the inputs and one for the outputs, where a kernel has several for either."""
+        middle = len(self.shape) - self.sides[1]
+        first = middle - self.sides[0]
+        sides = slice(first, middle), slice(middle, None)
+        shape = (*self.shape[:first], *(math.prod(self.shape[side]) for side in sides))
+        axes = (*self.axes[:first], *(next(filter(None, self.axes[side]), None) for side in sides))
+        return dataclasses.replace(self, shape=shape, axes=axes, sides=(1, 1))
+
     def on(self, mesh: Mesh) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=weight_sharding(mesh, self.shape, self.axes))
 
 
 def position_table(config: ModelConfig, positions: int) -> str | None:
     """The path of a weight that would have to grow for the model to take so many positions."""
-    longer = param_infos(dataclasses.replace(config, max_positions=positions))
+    stretched = dataclasses.replace(config, max_positions=positions)
+    for layer in stretched.layers:  # A scheme with no table, such as LongRoPE, may have a limit too.
+        layer.position.check_model(layer)
+    longer = param_infos(stretched)
     return next((path for path, info in param_infos(config).items() if longer[path].shape != info.shape), None)
 
 
@@ -116,6 +131,7 @@ class _Watcher:
         self.modules: dict[Names, type] = {}  # In order of first use.
         self.params: dict[Names, tuple[Any, jax.ShapeDtypeStruct]] = {}  # Box or array, and shape, in order of making.
         self.sides: dict[Names, tuple[int, int]] = {}  # Of the kernels of `nn.DenseGeneral`.
+        self.updates: dict[Names, StateUpdate] = {}
         self.made_by_body: set[str] = set()  # The network's own parameters and submodules that `Family.body` made.
 
     def watch(self, init: Callable[[jax.Array], Any]) -> None:
@@ -124,6 +140,8 @@ class _Watcher:
                 self.modules.setdefault(call.module.path, type(call.module))
                 if isinstance(call.module, nn.DenseGeneral):
                     self.sides[call.module.path] = int(np.size(call.module.axis)), int(np.size(call.module.features))
+                if isinstance(call.module, RunningState):
+                    self.updates[call.module.path] = call.module.update
             return method(*args, **kwargs)
 
         def run(key: jax.Array) -> None:
@@ -163,7 +181,7 @@ class _Watcher:
         (box, array), maker = self.params[names], self.modules.get(names[:-1], nn.Module)
         shape, axes = array.shape, getattr(box, "names", ())
         role = getattr(box, "role", None) or _default_role(names[-1], shape, maker, part, config)
-        is_small = role == "vector" or (role == "embedding" and isinstance(box, Annotated))
+        is_small = role in ("vector", "state") or (role == "embedding" and isinstance(box, Annotated))
         if not axes and not is_small:
             axes = default_axes(shape, config.width)
         in_adapter = any(getattr(self.modules.get(names[:end]), "is_adapter", False) for end in range(len(names)))
@@ -183,6 +201,7 @@ class _Watcher:
             makes_logits,
             array.dtype,
             self.sides.get(names[:-1], (1, 1)),
+            self.updates.get(names[:-1]),
         )
 
     def _layers(self) -> list[Names]:

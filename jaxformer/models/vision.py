@@ -50,7 +50,7 @@ class ImageFamily(ImageConfig, Family):
         return Patches(self.tower(module.config), self, name="patches")(pixels)
 
     def encode_image(
-        self, module: Network, x: States, context: Context, dropout: Dropout, pooling: Pooling | None = None
+        self, module: Network, x: States, context: Context, dropout: Dropout, pooling: str | None = None
     ) -> tuple[States, Scores]:
         """From embedded patches, behind any prompt. Given the `pooling`, only the states that it reads are right."""
         config, length = behind_signal(self.tower(module.config)), x.shape[1]
@@ -113,9 +113,8 @@ class BesideText(ImageFamily):
     encoder: EncoderConfig = field(default_factory=EncoderConfig)
 
     def tower(self, config: ModelConfig) -> ModelConfig:
-        return dataclasses.replace(
-            config, **vars(self.encoder), layer_changes=(), full_attention_every=None, prompt_tokens=0
-        )
+        alike = dataclasses.replace(config, layer_changes=(), full_attention_every=None, no_position_every=None)
+        return dataclasses.replace(alike, **vars(self.encoder), prompt_tokens=0)
 
     def check_model(self, config: ModelConfig) -> None:
         super().check_model(config)

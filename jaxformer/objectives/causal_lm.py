@@ -48,6 +48,10 @@ class CausalLm(StreamObjective, OverVocabulary):
     covers_text = True
     reports_accuracy = False  # Finding each token's largest logit would slow the step for a number of little use.
     z_loss: float = setting(0.0, "Weight of log^2 Z, which keeps logits from drifting.", minimum=0, traced=True)
+    mtp_depth: int = setting(
+        0, "Multi-token prediction: tokens to predict beyond the next, each with one more layer.", minimum=0, maximum=16
+    )
+    mtp_weight: float = setting(0.3, "Of those tokens' mean loss.", minimum=0, traced=True, needs="mtp_depth")
 
     def features(self, rows: Any, task: Task) -> Features:
         if not isinstance(rows, ScoredRows):
@@ -63,6 +67,11 @@ class CausalLm(StreamObjective, OverVocabulary):
         for index in np.flatnonzero(row["weights"]):
             words[row["places"][index] if "places" in row else index] += f"[[{row['targets'][index]}]]"
         return {"inputs": " ".join(words)}
+
+    def comparability_key(self, config: RunSections) -> dict[str, Any]:
+        """These are left out here, because a subclass may replace `regularisers`."""
+        key = super().comparability_key(config)
+        return {name: value for name, value in key.items() if name not in ("mtp_depth", "mtp_weight")}
 
     def check_config(self, config: RunSections) -> None:
         family = config.model.family

@@ -60,7 +60,8 @@ class SpanCorruption(Restoring):
         return lengths[fitting - 1] if fitting else 0
 
     def target_tokens(self, config: RunSections) -> int:
-        return -(-(sum(self.counts(self.row_tokens(config))) + 2) // TARGET_MULTIPLE) * TARGET_MULTIPLE
+        longest = sum(self.counts(self.row_tokens(config))) + 2 + (config.model.first_token is not None)
+        return -(-longest // TARGET_MULTIPLE) * TARGET_MULTIPLE
 
     def specials(self, config: RunSections) -> tuple[str, ...]:
         return tuple(map(_sentinel, range(self.counts(self.row_tokens(config))[1] + 1)))

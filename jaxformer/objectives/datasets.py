@@ -18,7 +18,7 @@ from jaxformer.data import cache, media, user_entries
 from jaxformer.data.batches import AnyRows, Dataset
 from jaxformer.data.encoding import NamedText, encode_examples, encode_tokens, stream_of, tokenizer_key
 from jaxformer.data.examples import Batch, Example, Examples, records_of
-from jaxformer.data.records import Reading, Record
+from jaxformer.data.records import Reading, Record, with_several_labels
 from jaxformer.data.row_source import source_of
 from jaxformer.data.rows import Packed, gather
 from jaxformer.data.split import Split
@@ -35,7 +35,8 @@ from jaxformer.tokenization.tokenizer import Tokenizer
 def reading_of(config: RunSections) -> Reading:
     """How the config's objective reads a source."""
     objective = config.objective.name
-    reading = Reading.of(config.data, objective.option_name, objective.roles, objective.keys)
+    roles = with_several_labels(objective.roles) if config.model.multi_label else objective.roles
+    reading = Reading.of(config.data, objective.option_name, roles, objective.keys)
     return dataclasses.replace(reading, ids=not config.tokenizer.kind.reads_text)
 
 
@@ -58,7 +59,7 @@ def tokenizer_of(config: RunSections, model: bytes) -> Tokenizer:
         return load_tokenizer(
             kind, model, specials_of(config), plain_template(tokenizer, config.model.family.has_source)
         )
-    end_token(tokenizer)  # It checks the template.
+    end_token(tokenizer, config.data.chat_rules == "legacy")  # It checks the template.
     return tokenizer
 
 
@@ -120,6 +121,9 @@ class Encoded:
         return Packed(config, stream, objective.row_tokens(config), objective.lookahead, in_bytes)
 
 
+_OF_PROMPTS = ("query_prompt", "document_prompt", "default_prompt", "pool_prompt")
+
+
 class _NeedsAllFields(BaseException):
     """Not an Exception, so that neither `getattr` with a default nor the user's `except` hides it."""
 
@@ -135,8 +139,12 @@ class _SomeFields:
 
 
 def _usual_fields(config: RunSections) -> _SomeFields:
-    model = _SomeFields(family=config.model.family, labels=config.model.labels)
-    return _SomeFields(data=_SomeFields(seq_len=config.data.seq_len, unlabelled=config.data.unlabelled), model=model)
+    prompts = {name: getattr(config.model, name) for name in _OF_PROMPTS}
+    model = _SomeFields(
+        **prompts, family=config.model.family, first_token=config.model.first_token, labels=config.model.labels
+    )
+    data = {name: getattr(config.data, name) for name in ("seq_len", "unlabelled", "chat_date", "chat_rules")}
+    return _SomeFields(data=_SomeFields(**data), model=model)
 
 
 @dataclass(frozen=True)
@@ -158,7 +166,8 @@ class _Maker:
         config, family, (kind, model, *additions) = self.config, self.config.model.family, self.tokenizer
         if isinstance(config, _SomeFields):
             family_code = cache.code_hash("models/*.py"), user_code.code_of(type(family))
-            fields: Any = vars(config.data), config.model.labels, repr(family), family_code
+            fields: Any = vars(config.data), config.model.labels, config.model.first_token, repr(family), family_code
+            fields += tuple(getattr(config.model, name) for name in _OF_PROMPTS)
         else:
             code = used_code(user_code.source_behind((), config), choices_of(config))
             fields = to_flat(config), code, cache.code_hash("**/*.py")

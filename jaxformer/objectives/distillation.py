@@ -1,8 +1,6 @@
 """Learning from a teacher's distributions, on top of any objective whose loss is a cross-entropy."""
 
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
@@ -12,7 +10,10 @@ from jaxformer.kernels.cross_entropy import divergence
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.categorical import Categorical
+from jaxformer.objectives.causal_lm import CausalLm
+from jaxformer.objectives.class_weights import WEIGHTED
 from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.multi_token import MultiTokenPrediction
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.task import RunSections
 
@@ -32,7 +33,7 @@ class Distillation(Objective):
         return self.task.extra_head_inputs(config)
 
     def __call__(self, model: Model, features: Features) -> Scores:
-        model = _sharing_a_pass(model, features)
+        model = model.sharing_a_pass(features)
         student, teacher = (self.task.predict(each, features) for each in (model, model.frozen_models["teacher"]))
         adds_terms = type(self.task).__call__ is not Categorical.__call__
         scores = self.task(model, features) if adds_terms else self.task.score(student, features)
@@ -47,18 +48,18 @@ class Distillation(Objective):
         loss = scores.losses["loss"]
         mixed = (1 - self.weight) * loss.sum + self.weight * self.temperature**2 * kl
         metrics = scores.metrics | {"teacher_divergence": Term(kl, loss.weight)}
-        return Scores(scores.losses | {"loss": loss.following(mixed)}, metrics)
-
-
-def _sharing_a_pass(model: Model, features: Features) -> Model:
-    """The same model, whose first two readings of these features, by `predict` and by `__call__`, are one pass."""
-    first, readings = cache(lambda: model.read(features)), count()
-    return replace(model, forward=lambda x: first() if x is features and next(readings) < 2 else model.forward(x))
+        losses = scores.losses | {"loss": loss.following(mixed)}
+        if WEIGHTED in losses:  # Then that term carries the task's gradient.
+            losses[WEIGHTED] = losses[WEIGHTED].following((1 - self.weight) * losses[WEIGHTED].sum)
+        return Scores(losses, metrics)
 
 
 def as_trained(config: RunSections) -> Objective:
-    """What the step calls: the config's objective, with its teacher if it has one."""
+    """What the step calls: the config's objective, with its teacher and its multi-token prediction if it has them."""
     settings = config.objective
-    if settings.teacher and isinstance(settings.name, Categorical):
-        return Distillation(settings.name, settings.teacher_weight, settings.teacher_temperature)
-    return settings.name
+    objective = settings.name
+    if settings.teacher and isinstance(objective, Categorical):
+        objective = Distillation(objective, settings.teacher_weight, settings.teacher_temperature)
+    if isinstance(settings.name, CausalLm) and settings.name.mtp_depth:
+        return MultiTokenPrediction(settings.name, objective)
+    return objective

@@ -17,7 +17,7 @@ from jaxformer.layers.scores import Scores
 from jaxformer.models.family import Lengths
 from jaxformer.models.heads import unit
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, Prediction
-from jaxformer.objectives.framing import FIRST, NEGATIVE, SCORE, SECOND, framed, one_target, scaled
+from jaxformer.objectives.framing import FIRST, NEGATIVE, SCORE, SECOND, one_target, prompt_length, prompted, scaled
 from jaxformer.objectives.kinds import RecordObjective
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.sequences import errors
@@ -34,21 +34,29 @@ class Embedding(RecordObjective):
     def lengths(self, config: RunSections) -> Lengths:
         return Lengths(config.data.seq_len, passes=len(self.sides))
 
+    def prompt(self, side: str, task: Task) -> str:
+        return task.config.model.default_prompt
+
     def texts(self, record: Record, task: Task, **more: object) -> Example:
-        each = {side: framed(task, record[side]) for side in self.sides}
+        each = {side: prompted(task, self.prompt(side, task), record[side]) for side in self.sides}
         arrays = {side: example.arrays["inputs"] for side, example in each.items()}
         return Example(arrays | more, sum(e.length for e in each.values()), sum(e.cut for e in each.values()))
 
     def features(self, batch: Batch, task: Task) -> Features:
         rows = {side: batch.padded(side, task.seq_len) for side in self.sides}
-        return {side: ids for side, (ids, _) in rows.items()} | {
-            f"{side}_padding_mask": real for side, (_, real) in rows.items()
-        }
+        features = {side: ids for side, (ids, _) in rows.items()}
+        for side, (_, real) in rows.items():
+            features[f"{side}_padding_mask"] = real
+            if not task.config.model.pool_prompt:
+                start = prompt_length(task, self.prompt(side, task))
+                features[f"{side}_pooling_mask"] = real & (np.arange(task.seq_len) >= start)
+        return features
 
     def embed(self, model: Model, features: Features) -> list[Float[Array, "batch width"]]:
-        return [
-            unit(model(features[side], padding_mask=features[f"{side}_padding_mask"]).hidden) for side in self.sides
-        ]
+        def masks(side: str) -> Features:
+            return {x: features[f"{side}_{x}"] for x in ("padding_mask", "pooling_mask") if f"{side}_{x}" in features}
+
+        return [unit(model(features[side], **masks(side)).hidden) for side in self.sides]
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
         return {side: task.tokenizer.show(row[side][row[f"{side}_padding_mask"]]) for side in self.sides}
@@ -92,6 +100,9 @@ class Contrastive(Embedding, Categorical):
     @property
     def roles(self) -> tuple[Role, ...]:
         return (FIRST, SECOND, NEGATIVE)[: 2 + self.hard_negatives]
+
+    def prompt(self, side: str, task: Task) -> str:
+        return task.config.model.query_prompt if side == FIRST.name else task.config.model.document_prompt
 
     def check_config(self, config: RunSections) -> None:
         if config.train.batch_size == 1 and not self.hard_negatives:

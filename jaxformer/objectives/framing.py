@@ -39,6 +39,24 @@ def framed(task: Task, text: str, pair: str | None = None, **more: object) -> Ex
     return Example({"inputs": inputs, "types": types} | more, len(inputs) + cut, cut)
 
 
+def prompted(task: Task, prompt: str, text: str, pair: str | None = None) -> Example:
+    """Frames a text behind an embedding model's prompt. They are encoded together, and count toward one limit."""
+    if not prompt:
+        return framed(task, text, pair)
+    if len(task.encode(prompt)) >= room(task, pair is not None):
+        raise UserError(f"The prompt {prompt!r} leaves no room for a text in {task.seq_len} tokens. Allow more.")
+    example = framed(task, prompt + text, pair)
+    if not task.config.model.pool_prompt:
+        example.arrays["pooling_mask"] = np.arange(len(example.arrays["inputs"])) >= prompt_length(task, prompt)
+    return example
+
+
+def prompt_length(task: Task, prompt: str) -> int:
+    """As sentence-transformers counts: the tokens of the prompt as a row of its own, less one that closes the row."""
+    closed = bool(task.tokenizer.template(False).after)
+    return len(framed(task, prompt).arrays["inputs"]) - closed if prompt else 0
+
+
 def inputs_of(batch: Batch, task: Task) -> Features:
     inputs, real = batch.padded("inputs", task.seq_len)
     return {"inputs": inputs, "padding_mask": real, "types": batch.padded("types", task.seq_len)[0]}

@@ -19,7 +19,7 @@ from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import IMPOSSIBLE, Categorical, OverVocabulary, Prediction
 from jaxformer.objectives.embeddings import hashes_of, own_places, rivals_of
-from jaxformer.objectives.framing import framed, inputs_of, one_target
+from jaxformer.objectives.framing import framed, inputs_of
 from jaxformer.objectives.kinds import MediaObjective, require_family
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.pieces import present
@@ -28,6 +28,7 @@ from jaxformer.objectives.sequences import LABEL, Classify
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import exchange
 from jaxformer.tokenization.markup import DESCRIBE, image_prompt
+from jaxformer.tokenization.templates import ChatOptions
 from jaxformer.tokenization.tokenizer import IMAGE as IMAGE_PLACE
 
 IMAGE = Role("image", ("image", "image_path", "img", "file_name", "filename", "file", "path"), "file")
@@ -78,10 +79,10 @@ class ClassifyImage(OfImages, Classify):
     roles = IMAGE, LABEL
 
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
-        yield Example({"file": self.checked(record), "target": task.label_id(record["label"])}, 0)
+        yield Example({"file": self.checked(record), "target": self.target_of(record, task)}, 0)
 
     def features(self, batch: Batch, task: Task) -> Features:
-        return self.seen(batch, task) | one_target(batch)
+        return self.seen(batch, task) | self.targets(batch, task)
 
 
 @register("objective", "align")
@@ -174,7 +175,8 @@ class Caption(OfImages, OverVocabulary):
         if not task.tokenizer.chat_template:
             return [*task.encode(answer), *present(task.tokenizer.eos)]
         turns = [{"role": "user", "content": question or DESCRIBE}, {"role": "assistant", "content": answer}]
-        return exchange(task.tokenizer, turns)[1]
+        options = ChatOptions(legacy=task.config.data.chat_rules == "legacy")
+        return exchange(task.tokenizer, turns, options, apart=True)[1]
 
     def fitted(self, image: Image.Image, example: dict[str, np.ndarray], family: Any) -> np.ndarray:
         return images.tiles_of(image, family, tuple(example["grid"].tolist()))

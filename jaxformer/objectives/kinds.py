@@ -48,9 +48,10 @@ class LabelObjective(Objective):
     """An objective that predicts labels, and finds them in `task.labels`."""
 
     labels: ClassVar[tuple[str, ...]] = ()  # Empty: those that `labels_of` finds in the training records.
+    takes_multi_label: ClassVar[bool] = False  # Under model.multi_label, a record's label is a list.
 
     def labels_of(self, record: Record) -> Iterable[str]:
-        return [record["label"]]
+        return record["label"] if isinstance(record["label"], list) else [record["label"]]
 
 
 class MediaObjective(RecordObjective):
@@ -101,6 +102,8 @@ def check_objective(config: RunSections) -> None:
         )
     if config.model.labels and not reads_labels(objective):
         raise UserError(f"{name} reads no labels, so model.labels would have no effect.")
+    if config.model.multi_label and not as_kind(objective, LabelObjective).takes_multi_label:
+        raise UserError(f"model.multi_label is for classify and classify_image, and not for {name}.")
     if config.objective.teacher and not hasattr(objective, "predict"):
         raise UserError(f"{name} predicts no distribution, so objective.teacher has none to pass on.")
     if as_kind(objective, StreamObjective).row_tokens(config) < 1:

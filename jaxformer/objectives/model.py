@@ -1,8 +1,9 @@
 """The model as an objective sees it: a function of a batch, with its weights bound."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import count
 from typing import Any
 
 from jaxformer.models.config import ModelConfig
@@ -32,3 +33,8 @@ class Model:
     def read(self, features: Features) -> ModelOutput:
         """On a whole batch. Every feature reaches the model, in `context.features`."""
         return self.forward(features)
+
+    def sharing_a_pass(self, features: Features) -> "Model":
+        """The same model, whose first two readings of these features are one pass. For an objective around another."""
+        first, readings = cache(lambda: self.read(features)), count()
+        return replace(self, forward=lambda x: first() if x is features and next(readings) < 2 else self.forward(x))

@@ -1,5 +1,6 @@
 """Learning from which of two replies is better: directly, as in DPO, or as a score for each."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,19 +12,19 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.examples import Batch, Example
+from jaxformer.data.messages import text_of
 from jaxformer.data.records import Record
 from jaxformer.kernels.cross_entropy import log_likelihoods
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
-from jaxformer.objectives.conversations import OF_PREFERENCES
+from jaxformer.objectives.conversations import OF_PREFERENCES, exchange_in
 from jaxformer.objectives.framing import framed, inputs_of
 from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features, Model
 from jaxformer.objectives.objective import Objective
-from jaxformer.objectives.seq2seq import pair_features, pairs_of
+from jaxformer.objectives.seq2seq import pair_features, pairs_of, target_room
 from jaxformer.objectives.task import RunSections, Task
-from jaxformer.tokenization.chat import exchange
 
 SIDES = ("chosen", "rejected")
 
@@ -67,12 +68,12 @@ class Pairwise(RecordObjective):
     def features(self, batch: Batch, task: Task) -> Features:
         features = {"weights": batch.real.astype(np.float32)}
         for side in SIDES:
-            of_side = self.side_features(Batch([_of(side, each) for each in batch.examples]), task)
-            features |= {f"{side}.{name}": x for name, x in of_side.items()}
+            arrays = self.side_features(Batch([of_side(side, each) for each in batch.examples]), task)
+            features |= {f"{side}.{name}": x for name, x in arrays.items()}
         return features
 
     def __call__(self, model: Model, features: Features) -> Scores:
-        chosen, rejected = (self.reward(model, _of(side, features)) for side in SIDES)
+        chosen, rejected = (self.reward(model, of_side(side, features)) for side in SIDES)
         margin, weights = chosen - rejected, features["weights"]
 
         def mean(values: Array) -> Term:
@@ -82,10 +83,10 @@ class Pairwise(RecordObjective):
         return Scores({"loss": mean(jax.nn.softplus(-margin))}, {name: mean(x) for name, x in metrics.items()})
 
     def describe(self, row: Features, task: Task) -> dict[str, str]:
-        return {side: " -> ".join(Objective.describe(self, _of(side, row), task).values()) for side in SIDES}
+        return {side: " -> ".join(Objective.describe(self, of_side(side, row), task).values()) for side in SIDES}
 
 
-def _of(side: str, arrays: Features) -> Features:
+def of_side(side: str, arrays: Features) -> Features:
     return {name.partition(".")[2]: x for name, x in arrays.items() if name.startswith(f"{side}.")}
 
 
@@ -113,10 +114,11 @@ class Dpo(Pairwise):
         return super().comparability_key(config) | self.other_models(config)
 
     def side(self, record: Record, name: str, task: Task) -> Example:
-        messages = [*record["messages"], {"role": "assistant", "content": record[name]}]
-        (prompt, reply), size = exchange(task.tokenizer, messages), task.seq_len
+        last = record["replies"][name] if "replies" in record else {"role": "assistant", "content": record[name]}
+        (prompt, reply), size = exchange_in(task, record, [*record["messages"], last]), task.seq_len
         room = size if task.config.model.family.has_source else max(size + 1 - len(prompt), 0)
-        arrays, length = {"source": prompt[-size:], "target": reply[:room]}, len(prompt) + len(reply)
+        arrays = {"source": prompt[-size:], "target": reply[: target_room(task.config, room)]}
+        length = len(prompt) + len(reply)
         return Example(arrays, length, length - sum(map(len, arrays.values())))
 
     def side_features(self, batch: Batch, task: Task) -> Features:
@@ -142,9 +144,11 @@ class Reward(Pairwise):
         return Lengths(config.data.seq_len, passes=2)
 
     def side(self, record: Record, name: str, task: Task) -> Example:
-        earlier = record["messages"]
-        turns = [f"{each['role'].capitalize()}: {each['content']}" for each in earlier]
-        return framed(task, earlier[0]["content"] if len(earlier) == 1 else "\n\n".join(turns), record[name])
+        given = {kind: x for kind, x in record.get("variables", {}).items() if kind in ("tools", "documents")}
+        earlier = [{"role": kind, "content": json.dumps(x, ensure_ascii=False)} for kind, x in given.items()]
+        earlier += record["messages"]
+        turns = [f"{each['role'].capitalize()}: {text_of(each)}" for each in earlier]
+        return framed(task, text_of(earlier[0]) if len(earlier) == 1 else "\n\n".join(turns), record[name])
 
     def side_features(self, batch: Batch, task: Task) -> Features:
         return inputs_of(batch, task)

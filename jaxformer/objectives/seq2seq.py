@@ -16,7 +16,7 @@ from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.kinds import RecordObjective, StreamObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.task import RunSections, Task
+from jaxformer.objectives.task import RunSections, Task, TaskSections
 from jaxformer.tokenization.tokenizer import Ids, Tokenizer
 
 Pair = tuple[Ids, Ids]  # A source and its target, special tokens included.
@@ -58,7 +58,20 @@ def start_token(model: Any, tokenizer: Tokenizer) -> int:
     return next(id_ for id_ in (model.start_token, tokenizer.bos, tokenizer.eos, 0) if id_ is not None)
 
 
+def with_first_token(pairs: Sequence[Pair], model: Any, most: int | None = None) -> Sequence[Pair]:
+    """Opens each target with model.first_token, if there is one. A target keeps `most` tokens."""
+    if model.first_token is None:
+        return pairs
+    return [(source, [model.first_token, *target][:most] if len(target) else target) for source, target in pairs]
+
+
+def target_room(config: TaskSections, size: int) -> int:
+    """How many of a target's own tokens fit in a row of `size`, behind any model.first_token."""
+    return max(size - (config.model.first_token is not None), min(size, 1))
+
+
 def pair_features(pairs: Sequence[Pair], task: Task, lengths: Lengths) -> Features:
+    pairs = with_first_token(pairs, task.model, lengths.inputs)
     return laid_out(pairs, task.model.family, start_token(task.model, task.tokenizer), lengths)
 
 
@@ -115,7 +128,7 @@ class Seq2Seq(Seq2SeqObjective, RecordObjective):
         target = [*task.encode(record["target"]), *present(task.tokenizer.eos)]
         arrays = {
             "source": framed_source(source, task.tokenizer, task.seq_len),
-            "target": target[: self.target_tokens(task.config)],
+            "target": target[: target_room(task.config, self.target_tokens(task.config))],
         }
         length = len(source) + spare + len(target)
         yield Example(arrays, length, length - sum(map(len, arrays.values())))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,6 +15,7 @@ from jaxformer.data.examples import Batch, Example
 from jaxformer.data.records import Record, Role
 from jaxformer.layers.scores import Scores, Term
 from jaxformer.objectives.categorical import Categorical, Prediction
+from jaxformer.objectives.class_weights import WEIGHTED, class_weights, named_weights, weighted_loss
 from jaxformer.objectives.framing import (
     FIRST,
     NEGATIVE,
@@ -47,16 +49,73 @@ class OfSequences(LabelObjective, Categorical):
 
 @register("objective", "classify")
 class Classify(RecordObjective, OfSequences):
-    """Give a text or a pair of texts its label."""
+    """Give a text or a pair of texts its label, or under model.multi_label any number of labels."""
 
     keys: ClassVar[tuple[str, ...]] = ("text", "pair")
+    takes_multi_label: ClassVar[bool] = True
+    regularisers: ClassVar[tuple[str, ...]] = (*Categorical.regularisers, "class_weights")
     label_smoothing: float = setting(
         0.0, "Share of the target spread over all labels.", minimum=0, below=1, traced=True
     )
+    class_weights: tuple[str, ...] = setting(
+        (), "What each class counts for in training: balanced, or as in spam=5,ham=0.5. Empty or none: 1 for all."
+    )
     roles: ClassVar[tuple[Role, ...]] = FIRST, OPTIONAL_SECOND, LABEL
 
+    def check(self) -> None:
+        named_weights(self.class_weights, self._weights_field)
+
+    @property
+    def _weights_field(self) -> str:
+        return f"objective.{self.option_name}.class_weights"
+
     def examples(self, record: Record, task: Task) -> Iterable[Example]:
-        yield framed(task, record["text"], record.get("pair"), target=task.label_id(record["label"]))
+        yield framed(task, record["text"], record.get("pair"), target=self.target_of(record, task))
+
+    def target_of(self, record: Record, task: Task) -> int | list[int]:
+        """The id of its label, or those of its labels, where -1 stands for none."""
+        if isinstance(label := record["label"], list):
+            return [task.label_id(each) for each in label] or [-1]
+        return task.label_id(label)
+
+    def features(self, batch: Batch, task: Task) -> Features:
+        return inputs_of(batch, task) | self.targets(batch, task)
+
+    def targets(self, batch: Batch, task: Task) -> Features:
+        """Several labels are so many questions of yes or no, and a row is "graded" by whether all are right."""
+        if task.config.model.multi_label:
+            ids = np.arange(len(task.labels))
+            flags = np.array([np.isin(ids, example.get("target", ())) for example in batch.examples], np.int32)
+            weights = np.repeat(batch.real[:, None], len(ids), 1).astype(np.float32)
+            features = {"targets": flags, "weights": weights, "graded": batch.real}
+        else:
+            features = one_target(batch)
+        if self.class_weights not in ((), ("none",)):  # A feature, so that other weights need no other executable.
+            weights = class_weights(self.class_weights, self._weights_field, task)
+            features["class_weights"] = np.repeat(weights[None], len(batch.examples), 0)
+        return features
+
+    def predict(self, model: Model, features: Features) -> Prediction:
+        if "graded" not in features:
+            return super().predict(model, features)
+        # A softmax over (0, logit) is the sigmoid, so smoothing and teachers need no code of their own.
+        return Prediction(jnp.pad(model.read(features).logits()[..., None], ((0, 0), (0, 0), (1, 0))))
+
+    def score(self, prediction: Prediction, features: Features) -> Scores:
+        scores = super().score(prediction, features)
+        if "graded" in features:  # The share of right answers to all the questions would flatter a silent model.
+            scores = scores._replace(metrics={"exact_match": scores.metrics["exact_match"]})
+        if "class_weights" not in features:
+            return scores
+        # "loss" stays unweighted, so that it compares between runs with other weights.
+        weighted = weighted_loss(prediction.logits(), features, self.label_smoothing)
+        return scores._replace(losses=jax.lax.stop_gradient(scores.losses) | {WEIGHTED: weighted})
+
+    def describe(self, row: Features, task: Task) -> dict[str, str]:
+        if "graded" not in row:
+            return super().describe(row, task)
+        labels = "; ".join(task.labels[id_] for id_ in np.flatnonzero(row["targets"]))
+        return super().describe(row | {"weights": np.zeros(1)}, task) | {"targets": labels}
 
 
 class Scoring(RecordObjective):

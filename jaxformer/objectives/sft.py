@@ -8,18 +8,18 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.data.examples import Batch, Example
+from jaxformer.data.messages import text_of
 from jaxformer.data.records import Record
 from jaxformer.data.rows import Rows
 from jaxformer.models.family import Lengths
 from jaxformer.objectives.categorical import OverVocabulary
 from jaxformer.objectives.causal_lm import next_tokens
-from jaxformer.objectives.conversations import OF_DEMONSTRATIONS
+from jaxformer.objectives.conversations import OF_DEMONSTRATIONS, exchange_in
 from jaxformer.objectives.kinds import RecordObjective, require_family
 from jaxformer.objectives.model import Features
 from jaxformer.objectives.pieces import present
-from jaxformer.objectives.seq2seq import pair_features, pairs_of
+from jaxformer.objectives.seq2seq import pair_features, pairs_of, target_room
 from jaxformer.objectives.task import RunSections, Task
-from jaxformer.tokenization.chat import exchange
 
 # What each token of a row is.
 OPENS, READ, WRITTEN = range(1, 4)
@@ -56,11 +56,11 @@ class Sft(RecordObjective, OverVocabulary):
         replies = [
             at
             for at, each in enumerate(messages)
-            if at and each["role"] == "assistant" and each["content"].strip() and each.get("weight", 1)
+            if at and each["role"] == "assistant" and text_of(each).strip() and each.get("weight", 1)
         ]
-        exchanges = [exchange(task.tokenizer, messages[: at + 1]) for at in replies]
+        exchanges = [exchange_in(task, record, messages[: at + 1]) for at in replies]
         if task.config.model.family.has_source:
-            return [_apart(prompt, reply, task.seq_len) for prompt, reply in exchanges]
+            return [_apart(prompt, reply, task) for prompt, reply in exchanges]
         rows: list[tuple[list[int], list[int]]] = []
         for prompt, reply in exchanges:
             # A template that rewrites earlier turns gives each reply a row of its own.
@@ -92,6 +92,7 @@ def _in_one_row(ids: list[int], kinds: list[int], size: int) -> Example:
     return Example({"tokens": ids[: len(kinds)], "kinds": kinds} if kinds else {}, len(ids), len(ids) - len(kinds))
 
 
-def _apart(prompt: list[int], reply: list[int], size: int) -> Example:
-    arrays, length = {"source": prompt[-size:], "target": reply[:size]}, len(prompt) + len(reply)
+def _apart(prompt: list[int], reply: list[int], task: Task) -> Example:
+    arrays = {"source": prompt[-task.seq_len :], "target": reply[: target_room(task.config, task.seq_len)]}
+    length = len(prompt) + len(reply)
     return Example(arrays, length, length - sum(map(len, arrays.values())))

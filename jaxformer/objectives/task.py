@@ -46,6 +46,7 @@ class Task(Generic[Sections]):
     config: Sections
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()
+    label_shares: tuple[float, ...] = ()  # Of the training records, those that have each label.
 
     @property
     def seq_len(self) -> int:

@@ -131,7 +131,7 @@ def _flops(instruction: Instruction, computation: Computation) -> float:
     if instruction.operation == "dot":
         found = re.search(r"lhs_contracting_dims=\{(.*?)\}", instruction.attributes)
         summed = _numbers(found[1] if found else "")
-    elif 'custom_call_target="__cublas' in instruction.attributes:
+    elif re.search(r'custom_call_target="__cublas(?!\$triangularSolve)', instruction.attributes):
         numbers = json.loads(instruction.backend_config)["gemm_backend_config"]["dot_dimension_numbers"]
         summed = [int(axis) for axis in numbers["lhs_contracting_dimensions"]]
     else:

@@ -18,6 +18,7 @@ from jaxformer.models import heads
 from jaxformer.models.config import Head
 from jaxformer.models.encoder_config import EncoderConfig
 from jaxformer.models.fields import model_config, model_fields
+from jaxformer.pretrained.inherited import OF_EMBEDDERS
 from jaxformer.pretrained.model import Pretrained
 
 FAMILIES = {"decoder": "vision_language", "encoder": "dual_encoder"}  # By the text model's.
@@ -67,7 +68,7 @@ def assembled(spec: str, image: Pretrained | None, text: Pretrained | None) -> P
     return dataclasses.replace(
         text or Pretrained(spec, {}, head, (), None, None),
         spec=spec,
-        fields=(text.fields if text else {}) | fields,
+        fields={path: x for path, x in (text.fields if text else {}).items() if path not in OF_EMBEDDERS} | fields,
         head=head,
         labels=(),
         weights=Joined(*(part.weights if part else None for part in (image, text))),
@@ -82,7 +83,7 @@ def _encoder_fields(image: Pretrained) -> Flat:
     tower = model.family.tower(model)
     if tower is None:
         raise UserError(f"{image.spec} has no image encoder. That comes first, before the + and the text model.")
-    if tower.layer_changes or tower.full_attention_every:
+    if tower.layer_changes or tower.full_attention_every or tower.no_position_every:
         raise UserError(f"The layers of {image.spec} differ, and those of an encoder beside a text model cannot.")
     family: Any = model.family.explicit(model)
     image_fields = {path: getattr(family, path) for path, _ in all_fields(ImageConfig)}

@@ -43,7 +43,8 @@ def export(
         return np.asarray(source.read({path: arrays[path]})[path])
 
     readers: dict[str, Callable[[], np.ndarray]] = {path: partial(read, path) for path in arrays}
-    for path in arrays.keys() & {"patches/positions", "frames/positions"}:  # transformers would not adapt them.
+    adapts = config.family.option_name == "vit" and exporting.choose(config, 1, source.model_type)[0].resizes_positions
+    for path in set() if adapts else arrays.keys() & {"patches/positions", "frames/positions"}:
         family, table = config.family.with_own_table(jnp.asarray(read(path)))  # type: ignore[attr-defined]
         config, readers[path] = dataclasses.replace(config, family=family), partial(np.asarray, table)
     return exporting.export(config, readers, tokenizer, storage.path(out), source.model_type, source.usage)
@@ -55,10 +56,12 @@ def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out
         raise UserError(
             f"{source.spec} has no low-rank update of a pretrained model. --adapter is for adapt.method=lora or qlora."
         )
-    if changed := [each for each in differences(weights.base, config) if not each.startswith("model.max_positions")]:
+    free: tuple[str, ...] = ("model.max_positions", "model.multi_label")
+    free += ("model.vocab_size",) if config.family.option_name == "vit" else ()
+    if changed := [each for each in differences(weights.base, config) if not each.startswith(free)]:
         raise UserError(f"PEFT's format cannot change its base's settings: {', '.join(changed)}. Leave out --adapter.")
     notes: dict[str, Any] = {"sha256": weights.sha256, "quantization": weights.quantization, "labels": config.labels}
-    notes |= {"usage": source.usage._asdict(), "jaxformer_format": FORMAT}
+    notes |= {"usage": source.usage._asdict(), "multi_label": config.multi_label, "jaxformer_format": FORMAT}
     values, base = jax.device_get(weights.variables(arrays, weights.quantization)), weights.base
     if bare := weights.constants.keys() - values.keys():
         raise UserError(f"PEFT's format updates only a Linear, and has no place for {min(bare)}. Leave out --adapter.")

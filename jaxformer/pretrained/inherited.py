@@ -1,7 +1,7 @@
 """Which config fields a pretrained model fills in."""
 
 from jaxformer.core.settings import Field, all_fields
-from jaxformer.models.config import ModelConfig
+from jaxformer.models.config import EMBEDDING_DEFAULTS, ModelConfig
 from jaxformer.tokenization.config import TokenizerConfig
 
 INHERITED = ("model.", "tokenizer.")
@@ -10,6 +10,7 @@ NOT_ARCHITECTURE = (
     *("pretrained", "dropout", "attention_dropout", "labels", "chat_template"),
     *("dtype", "matmul_precision", "quantization"),
 )
+OF_EMBEDDERS = tuple(f"model.{name}" for name in EMBEDDING_DEFAULTS)
 
 
 def inherited_fields() -> dict[str, Field]:

@@ -1,6 +1,7 @@
 """What MODEL names, a run or a Hugging Face model, in one form."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,14 +26,19 @@ from jaxformer.objectives.task import Task
 from jaxformer.pretrained.adapted import Adapted, base_of
 from jaxformer.pretrained.assembled import assembled
 from jaxformer.pretrained.hf import hub, peft
-from jaxformer.pretrained.hf.importing import Imported
-from jaxformer.pretrained.inherited import INHERITED, inherited_fields
+from jaxformer.pretrained.hf.classifiers import REGRESSION
+from jaxformer.pretrained.hf.common_keys import PASSED_ON
+from jaxformer.pretrained.hf.decoding import kept_generation
+from jaxformer.pretrained.hf.importing import Imported, under_model
+from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model
+from jaxformer.pretrained.inherited import INHERITED, OF_EMBEDDERS, inherited_fields
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.tokenization.config import TokenizerKind
 
 logger = logging.getLogger(__name__)
 
 MAX_BASES = 20
+_KEPT_KEYS = (*PASSED_ON, "id2label", "pad_token_id")
 
 _opening: list[str] = []
 
@@ -51,7 +57,7 @@ class OpenedModels:
 
     def tokenizer_model(self, kind: TokenizerKind) -> bytes | None:
         source = self.tokenizer_source
-        return source.tokenizer_model if source and kind.reads_text else None
+        return kind.as_chosen(source.tokenizer_model) if source and source.tokenizer_model and kind.reads_text else None
 
     def label_sets(self, head: Head) -> list[tuple[str, ...]]:
         """The labels of each model that has this head, a teacher's first."""
@@ -71,10 +77,13 @@ class OpenedModels:
         """How the model will expect its rows after training on the task for so many steps."""
         base = self.base
         usage = Usage.of_run(task, base.usage.stop_tokens if base else ())
+        if base and base.head == task.model.head:
+            usage = usage._replace(sentence_settings=base.usage.sentence_settings)
         if base and not steps and base.head == task.model.head == "vocabulary":
             # It has learnt nothing of this objective's rows, and a T5 with no end to its source is lost.
-            return base.usage._replace(stop_tokens=usage.stop_tokens)
-        return usage
+            # It decodes as any run does, or a sweep's untrained arm would search while the others did not.
+            return base.usage._replace(stop_tokens=usage.stop_tokens, decoding=())
+        return usage._replace(generation=base.usage.generation) if base else usage
 
 
 def open_model(spec: str, base: str | None = None) -> Pretrained:
@@ -138,20 +147,44 @@ def _run(spec: str, base: str | None) -> Pretrained:
 
 def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     base = open_model(named or peft.base_named(spec, folder))
-    file = peft.PeftAdapter(spec, folder, base.fields, base.head, base.labels, base.model_type)
+    described = _with_sentence_files(base, spec, folder)
+    file = peft.PeftAdapter(spec, folder, described.fields, described.head, base.labels, base.model_type)
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
     offered = base.offers(file.head, file.labels).keys()
     base_paths = frozenset(offered & param_infos(file.model).keys() - file.shapes.keys())
+    fields = dict(described.fields)
+    if fields.get("model.multi_label") and not base.has_head(file.head, file.labels):
+        fields["model.multi_label"] = False
+    if notes.get("multi_label") or ("multi_label" in notes and "model.multi_label" in fields):
+        fields["model.multi_label"] = notes["multi_label"]
     return dataclasses.replace(
         base,
         spec=spec,
-        fields=base.fields | ({"tokenizer.chat_template": file.chat_template} if file.chat_template else {}),
+        fields=fields | ({"tokenizer.chat_template": file.chat_template} if file.chat_template else {}),
         has_update=True,
         head=file.head,
         labels=file.labels,
         weights=Adapted(spec, file, lambda: base, base_paths, notes.get("sha256"), file.quantization, file.constants),
-        usage=Usage.stored(notes["usage"]) if "usage" in notes else base.usage,
+        usage=Usage.stored(notes["usage"]) if "usage" in notes else described.usage,
+    )
+
+
+def _with_sentence_files(base: Pretrained, spec: str, folder: Path) -> Pretrained:
+    """The base, with the pooling, prompts and length limit that sentence-transformers saved beside an adapter."""
+    try:
+        saved = read_sentence_model(folder)
+    except UserError as error:
+        raise UserError(f"{spec}: {error}") from None
+    if not saved.passed_on:
+        return base
+    fields = {path: value for path, value in base.fields.items() if path not in OF_EMBEDDERS}
+    limit = saved.max_tokens(fields.get("model.max_positions"))
+    return dataclasses.replace(
+        base,
+        fields=fields | under_model(changed_from_default(saved.fields)),
+        head="embedding" if saved.fields else base.head,
+        usage=base.usage._replace(max_tokens=limit, sentence_settings=saved.passed_on),
     )
 
 
@@ -169,6 +202,11 @@ def _imported(spec: str, folder: Path, hub_id: str | None, stamps: str, types: t
         model.source_tokens,
         translates=model.translates,
         language=model.language,
+        decoding=tuple(model.decoding.items()),
+        sentence_settings=model.sentence.passed_on,
+        regresses=model.hf_config.get("problem_type") == REGRESSION,
+        generation=kept_generation(model.hf_config),
+        hf_keys=json.dumps({key: x for key, x in model.hf_config.items() if key in _KEPT_KEYS}),
     )
     kind, dtype = model.hf_model.option_name, "auto" if model.dtype == "bfloat16" else "float32"
     return Pretrained(

@@ -18,7 +18,7 @@ from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.validate import Flat
 from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
-from jaxformer.models.fields import model_config, model_fields
+from jaxformer.models.fields import merged_overrides, model_config, model_fields
 from jaxformer.models.params import ParamInfo
 from jaxformer.models.weights import matches
 from jaxformer.pretrained.inherited import NOT_ARCHITECTURE
@@ -31,7 +31,7 @@ VOCABULARY_AXIS = {"embedding": 0, "readout/kernel": 1, "readout_bias": 0}
 
 def model_of(base: Pretrained, head: Head, overrides: Flat) -> ModelConfig:
     """The pretrained model's config under this head, with some fields changed."""
-    model = model_config(base.fields | overrides, head)
+    model = model_config(base.fields | overrides | merged_overrides(base.fields, overrides), head)
     return dataclasses.replace(model, labels=base.labels if head == base.head else ())
 
 
@@ -40,12 +40,14 @@ def to_read(
 ) -> Arrays:
     """The stored arrays that `model` takes, with the shardings of its own.
 
-    For a model that will be trained, `new` has the patterns of what the base may lack, beside a head and new tokens.
+    For a model that will be trained, `new` has the patterns of what the base may lack, beside a head, new tokens
+    and running state.
     """
     if base.weights is None:
         return {}
     stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
     may_be_new = () if new is None else (*new, *base.lacks)
+    may_be_new += tuple(path for path, info in infos.items() if new_head and info.role == "state")
     shapes = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, may_be_new)}
     same_head = base.has_head(model.head, model.labels)
     problems, fresh = [], []

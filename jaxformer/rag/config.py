@@ -30,12 +30,16 @@ class RagConfig:
     embedder: str | None = setting(
         "sentence-transformers/all-MiniLM-L6-v2", "The model that embeds texts. None, for rag.retriever=bm25 alone."
     )
-    document_prefix: str = setting("", "Put before each passage, for an embedder that expects one.")
+    document_prefix: str = setting("", "Put before each passage, in place of the embedder's own prompt.")
     query_prefix: str = setting("", "Put before each question, likewise.")
     retriever: Literal["hybrid", "bm25", "dense"] = setting("hybrid", "By words, by embeddings, or by both rankings.")
     k1: float = setting(0.9, "How slowly a repeated word stops counting in BM25.", minimum=0)
     b: float = setting(0.4, "How much BM25 holds a passage's length against it.", minimum=0, maximum=1)
-    similarity: Literal["cosine", "dot", "l2"] = setting("cosine", "How embeddings are compared.")
+    similarity: Literal["auto", "cosine", "dot", "l2", "l1"] = setting(
+        "auto",
+        "How embeddings are compared. auto: by the embedder's model.similarity.",
+        former_default="cosine",
+    )
     probes: int | None = setting(None, "Search only so many clusters of embeddings. None: search exactly.", minimum=1)
     dense_weight: float = setting(0.5, "The embeddings' share of a hybrid's score.", minimum=0, maximum=1)
     where: tuple[str, ...] = setting((), "Use only documents with this metadata, as in region=canada.")

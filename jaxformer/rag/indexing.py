@@ -89,7 +89,11 @@ def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
     term_ids("", config.rag.language)  # Refuses an unknown language before any work.
     storage.make_folder(folder, "Choose another --index.")
     with filelock.FileLock(folder / ".lock"):
-        facts, embedder = store.facts_of(folder), models.embedder()
+        facts = store.facts_of(folder)
+        models = models.for_index(facts["embedder"]) if facts else models
+        embedder = models.embedder()
+        if embedder:
+            models.search_settings()  # Refuses a similarity that the index could not record.
         same = bool(facts and same_embedder(embedder, facts["embedder"]))
         embedder = facts["embedder"] if facts and same else embedder
         how = [record.changed_fields(config, ("rag.chunk.", "rag.language", "rag.document_prefix", "data.encoding"))]
@@ -105,7 +109,9 @@ def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
         missing, cut = [key for key in texts if embedder and key not in vectors], 0
         for start in range(0, len(missing), PASSAGES_AT_A_TIME):
             batch = missing[start : start + PASSAGES_AT_A_TIME]
-            found, short = models.embed([texts[key] for key in batch])
+            found, short = models.embed(
+                [texts[key].removeprefix(config.rag.document_prefix) for key in batch], "document"
+            )
             vectors |= {key: row.tobytes() for key, row in zip(batch, found, strict=True)}
             cut += short
         place = public.locate(docs, config)

@@ -68,15 +68,19 @@ class Retriever:
         return search.Bm25(self.content.terms, self.settings)
 
     @cached_property
+    def _embedding(self) -> Models:
+        return self.models.for_index(self.content.facts["embedder"])
+
+    @cached_property
     def _dense(self) -> search.Dense:
-        current, stored = self.models.embedder(), self.content.facts["embedder"]
+        current, stored = self._embedding.embedder(), self.content.facts["embedder"]
         if not same_embedder(current, stored):
             made, now = (f"{x['name']} ({x['sha256'][:8]})" if x else "no embedder" for x in (stored, current))
             raise UserError(
                 f"The index was made with {made}, and the embedder is now {now}. Their embeddings cannot be compared."
                 " Run `rag index` again with the one that you want."
             )
-        return search.Dense(self.content.vectors, self.settings)
+        return search.Dense(self.content.vectors, self._embedding.search_settings())
 
     def search(self, question: str, groups: Sequence[str], day: str, count: int) -> list[Hit]:
         settings, allowed = self.settings, self._access.allowed(groups, day)
@@ -87,7 +91,7 @@ class Retriever:
             rankings.append(self._bm25.search(term_ids(question, settings.language), allowed, depth))
         if settings.retriever != "bm25":
             dense = self._dense
-            rankings.append(dense.search(self.models.embed([settings.query_prefix + question])[0][0], allowed, depth))
+            rankings.append(dense.search(self._embedding.embed([question], "query")[0][0], allowed, depth))
         places = search.fused(rankings[0], rankings[1], settings.dense_weight, count) if rankings[1:] else rankings[0]
         return list(map(self._hit, places))
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from jaxformer.core.errors import from_extra
 from jaxformer.rag.config import RagConfig
@@ -57,11 +58,14 @@ class Dense:
 
     @staticmethod
     def _scaled(vectors: np.ndarray, settings: RagConfig) -> np.ndarray:
-        cosine = settings.similarity == "cosine"
+        cosine = settings.similarity in ("cosine", "auto")
         return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12) if cosine else vectors
 
     def search(self, query: np.ndarray, allowed: np.ndarray, count: int) -> np.ndarray:
         query, among = self._scaled(query, self._settings), np.flatnonzero(allowed)
+        if self._settings.similarity == "l1":  # It is no product, so it has no clusters either.
+            distances = scipy.spatial.distance.cdist(query[None], self._vectors, "cityblock")[0]
+            return best(-distances, among, count)
         if self._settings.probes and len(among) > count:
             faiss = from_extra("faiss", "rag")
             bits = np.packbits(allowed, bitorder="little")

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jaxformer.reporting import classes
+from jaxformer.sweeps.classes import by_class
+
 
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}" if abs(value) < 1e5 else f"{value:.3e}"
@@ -31,6 +34,8 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
         spread = result.get("draws", {}).get(name)
         over = f"  (std {number(spread['std'])} over {len(spread['values'])} draws of examples)" if spread else ""
         yield f"  {name:<22}{bracketed(value, result['ci95'][name])}{over}"
+    if by_class(result):
+        yield from classes.lines(result)
     main = next(iter(result["metrics"]))
     for field, values in result.get("slices", {}).items():
         yield f"{main} by {field}:"

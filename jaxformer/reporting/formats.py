@@ -5,6 +5,7 @@ import io
 import re
 from typing import Any
 
+from jaxformer.data.cells import without_formula
 from jaxformer.reporting import table
 from jaxformer.reporting.table import Summary, TextTable
 
@@ -62,9 +63,7 @@ def as_csv(summary: Summary) -> str:
     """The arms, with numbers as numbers."""
 
     def cell(value: Any) -> Any:
-        text = value if value is None or isinstance(value, int | float) else str(value)
-        # A spreadsheet would run it as a formula.
-        return f"'{text}" if isinstance(text, str) and re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+        return value if value is None or isinstance(value, int | float) else without_formula(str(value))
 
     records, content = arm_records(summary), io.StringIO()
     names = list(dict.fromkeys(name for record in records for name in record))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxformer.core.errors import UserError
-from jaxformer.reporting import formats, inline, table
+from jaxformer.reporting import classes, formats, inline, table
 from jaxformer.reporting.chart import COLOURS, DASHES
 from jaxformer.reporting.curves import dashes, name_of
 from jaxformer.reporting.evaluation import describe_cost
@@ -78,6 +78,8 @@ def as_html(results: Results | None, whole: Summary, options: PlotOptions) -> by
         method=f"{table.method(summary)} {left_out}",
         tables=table.more_tables(summary),
         plots={name.capitalize(): figures.of(name) for name in FIGURES if name != "curves"},
+        classes=classes,
+        by_class=[arm for arm in summary.get("by_class", ()) if "classes" in arm][: classes.MOST_ARMS],
         picker=_picker(figures),
         arm_count=len(whole["arms"]),
         colours=COLOURS,

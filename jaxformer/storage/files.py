@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxformer.core.errors import CannotWrite, UserError, remedy_for
 from jaxformer.storage.lease import check_owned
@@ -61,13 +61,27 @@ def write_atomically(file: Path, content: bytes) -> None:
         check_owned(file)
         store_of(file).pipe_file(str(file), content)  # An object appears whole or not at all.
         return
+    with partial_of(file) as partial:
+        with writing(file), synced(partial) as opened:
+            opened.write(content)
+        partial.replace(file)
+
+
+@contextlib.contextmanager
+def synced(file: Path) -> Iterator[IO[bytes]]:
+    """A new file, whose content is on the disk once the block ends."""
+    with file.open("wb") as opened:
+        yield opened
+        opened.flush()
+        os.fsync(opened.fileno())
+
+
+@contextlib.contextmanager
+def partial_of(file: Path) -> Iterator[Path]:
+    """A hidden name beside the file, to write under. Whatever still has it after the block is deleted."""
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
-        with writing(file), partial.open("wb") as opened:
-            opened.write(content)
-            opened.flush()
-            os.fsync(opened.fileno())
-        partial.replace(file)
+        yield partial
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -9,13 +9,15 @@ import hashlib
 import itertools
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from jaxformer.core.errors import UserError
 from jaxformer.storage.checksums import sha256_of
-from jaxformer.storage.files import read_bytes, write_atomically
+from jaxformer.storage.files import partial_of, read_bytes, synced, upload, write_atomically, writing
 from jaxformer.storage.folders import make_folder
 from jaxformer.storage.listing import stamp_of
 from jaxformer.storage.paths import in_bucket, local_cache
@@ -28,6 +30,12 @@ RECEIPTS = ".written"
 def occupied(place: Path) -> bool:
     """Whether anything has this name, even a broken link."""
     return place.exists() if in_bucket(place) else os.path.lexists(place)
+
+
+@dataclass
+class Stream:
+    opened: IO[bytes]
+    file: Path  # Where the content lies, once it is complete.
 
 
 @dataclass(frozen=True)
@@ -47,10 +55,32 @@ class Output:
         if self.may_set_aside and self._obstacle():
             self._set_aside()
         make_folder(self.file.parent, self.remedy)
+        self._leave_receipt(hashlib.sha256(content).hexdigest())
+        write_atomically(self.file, content)
+
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[Stream]:
+        """For content that is too large for memory. The file appears whole when the block ends, or not at all."""
+        self.check()
+        make_folder(self.file.parent, self.remedy)
+        with (
+            tempfile.TemporaryDirectory(prefix="jaxformer-") as scratch,
+            partial_of(Path(scratch, "output") if in_bucket(self.file) else self.file) as partial,
+        ):
+            with writing(self.file, self.remedy), synced(partial) as opened:
+                yield (stream := Stream(opened, self.file))
+            final = self.or_beside()  # The user may have saved a file of that name in the meantime.
+            final._leave_receipt(sha256_of(partial))
+            if in_bucket(final.file):
+                upload(partial, final.file)
+            else:
+                partial.replace(final.file)
+            stream.file = final.file
+
+    def _leave_receipt(self, sha256: str) -> None:
         with contextlib.suppress(UserError):  # A read-only cache only makes a later write ask the user.
             make_folder(self._receipts, self.remedy)
-            write_atomically(self._receipts / hashlib.sha256(content).hexdigest(), b"")
-        write_atomically(self.file, content)
+            write_atomically(self._receipts / sha256, b"")
 
     def or_beside(self) -> "Output":
         """For work that is done and must not be refused: NAME.1.html, if NAME.html is the user's."""

@@ -35,7 +35,8 @@ def read_benchmarks(plan: Plan) -> Benchmarks:
     base, benchmarks = plan.base, {}
     shared: dict[str, object] = {"imports": base.imports, "cache_dir": base.cache_dir, "data.dir": base.data.dir}
     shared |= {"data.layout": base.data.layout, "data.label_names": base.data.label_names}
-    family = plan.trials[-1].config.model.family
+    model = plan.trials[-1].config.model
+    shared |= {"data.label_separators": base.data.label_separators} if model.multi_label else {}
     for name, given in plan.experiment.benchmarks.items():
         fields = dict(given)
         try:
@@ -43,7 +44,7 @@ def read_benchmarks(plan: Plan) -> Benchmarks:
                 "audio",
             ) and "decode.translate" not in flatten(fields):
                 fields["decode.translate"] = _translates(plan)
-            request, benchmarks[name] = prepare("", fields.pop("task"), fields.pop("data"), shared | fields, family)
+            request, benchmarks[name] = prepare("", fields.pop("task"), fields.pop("data"), shared | fields, model)
             if request.changes:
                 raise UserError(f"{min(request.changes)} belongs to the arms, so a benchmark cannot set it.")
         except UserError as error:

@@ -30,16 +30,15 @@ def check_branch(trunk: Trainer, arm: Trainer) -> None:
             for x in (before, after)
         ]
         measuring = (path for path in changed if path.startswith(("eval.", "objective.name")))
-        if scales[0] != scales[1] or any(not path.startswith(SETS) for path in measuring):
+        scores_others = trunk.config.optim.averages != arm.config.optim.averages
+        if scores_others or scales[0] != scales[1] or any(not path.startswith(SETS) for path in measuring):
             refuse(
                 ("eval.", "data.", "objective."),
                 "eval.choose=best and eval.patience compare a branch's evaluations with its trunk's",
                 "Keep the evaluation as it is, and name its text in data.eval.",
             )
-    shapes = [
-        {path: f"{x.dtype}{list(x.shape)}" for path, x in by_path(each.compiled.abstract_state.durable()).items()}
-        for each in (trunk, arm)
-    ]
+    states = [branch.without_average(each.compiled.abstract_state.durable()) for each in (trunk, arm)]
+    shapes = [{path: f"{x.dtype}{list(x.shape)}" for path, x in by_path(state).items()} for state in states]
     for path in sorted(shapes[0].keys() | shapes[1].keys(), key=lambda path: (not path.startswith("params"), path)):
         there, here = (each.get(path, "absent") for each in shapes)
         if there != here:

@@ -7,6 +7,7 @@ from typing import Any
 from jaxformer.evaluation.stored_intervals import current_warnings, with_current_intervals
 from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import labels
+from jaxformer.sweeps.classes import of_arms
 from jaxformer.sweeps.effects import effects
 from jaxformer.sweeps.entries import entries, level_of
 from jaxformer.sweeps.outcomes import Arm, Outcome, Results
@@ -41,6 +42,7 @@ def compare(results: Results) -> dict[str, Any]:
     (found, of_effects), (fitted, of_laws) = effects(present, obstacles), laws(present, ["", *obstacles])
     started = [each for arm in present.arms for each in arm.started]
     flattered = [FLATTERED.format(metric)] if results.tuning and metric.startswith("eval/") else []
+    classes, of_classes = of_arms(results, called)
     summary = {
         "question": results.question,
         "metric": metric,
@@ -59,8 +61,8 @@ def compare(results: Results) -> dict[str, Any]:
         "compilations": results.compilations,
         "benchmarks": _benchmark_table(results, called),
         "command": results.origin.get("command"),
-        "warnings": results.warnings + flattered + _warnings(started, present.arms) + of_effects + of_laws,
-    }
+        "warnings": of_classes + results.warnings + flattered + _warnings(started, present.arms) + of_effects + of_laws,
+    } | ({"by_class": classes} if classes else {})
     return {"answer": answer(summary)} | summary
 
 

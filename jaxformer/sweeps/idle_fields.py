@@ -15,7 +15,7 @@ _NEEDS = {
     r"expert|capacity_factor|_gates|balance_loss|router": "It counts only with model.num_experts above 1.",
     r"window|global_tokens|full_attention_every": "A window hides keys only if it is shorter than the row.",
     r"final_lr_fraction": "It counts only if optim.schedule falls before the last step.",
-    r"holdout|split_seed": "With data.eval nothing is held out, and without it only whole documents are.",
+    r"holdout|split_seed|stratify": "With data.eval nothing is held out, and without it only whole documents are.",
 }
 
 

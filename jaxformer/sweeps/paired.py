@@ -23,6 +23,7 @@ from jaxformer.evaluation.stored_intervals import agrees, with_current_intervals
 from jaxformer.evaluation.summary import Sample
 from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import describe_arm
+from jaxformer.sweeps.classes import by_class
 from jaxformer.sweeps.design import Design
 from jaxformer.sweeps.outcomes import Arm, Outcome
 from jaxformer.sweeps.statistics import LEVEL, NOT_AFTER_HOLM, holm, ruled_out
@@ -126,6 +127,8 @@ def compare_evaluations(
         "compilations": 0,
         "warnings": warnings,
     }
+    if classes := [{"label": arm["label"]} | x for arm, x in zip(arms, map(by_class, results), strict=True) if x]:
+        summary["by_class"] = classes
     return {"answer": answer(summary)} | summary
 
 

@@ -25,7 +25,7 @@ class TokenizerConfig:
     sample_bytes: int = setting(8_000_000, "Most training text that words and pieces are learnt from.", minimum=1000)
     specials: tuple[str, ...] = setting((), "Tokens to add if they are missing. An objective adds those that it needs.")
     chat_template: str | None = setting(
-        None, "Jinja over `messages`, as in transformers. None: the tokenizer's own, or in training a plain one."
+        None, "Jinja as in transformers, or a template's name. None: the tokenizer's own, or in training a plain one."
     )
 
 
@@ -43,6 +43,10 @@ class TokenizerKind(Option):
         """What `load` needs, if it exists already and nothing is learnt."""
         return None
 
+    def as_chosen(self, model: bytes) -> bytes:
+        """A pretrained model's tokenizer, under this kind's settings."""
+        return model
+
 
 @cleared_on_edit
 @lru_cache(16)
@@ -51,5 +55,5 @@ def load_tokenizer(
 ) -> "Tokenizer":
     tokenizer = kind.load(model)
     tokenizer.add_specials(specials)
-    tokenizer.given_template = chat_template
+    tokenizer.given_template = tokenizer.named_templates.get(chat_template or "", chat_template)
     return tokenizer

@@ -1,5 +1,6 @@
 """Tokenizers that exist already: a tokenizer.json, a SentencePiece model, or a Hugging Face folder's files."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.tokenization.config import TokenizerKind
 from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
+from jaxformer.tokenization.rebuilding import differences
 from jaxformer.tokenization.subword import SentencePieceTokenizer
-from jaxformer.tokenization.tokenizer import Tokenizer, TokenTemplate
+from jaxformer.tokenization.tokenizer import Tokenizer, TokenTemplate, default_template
 
 _KEPT = (*USUAL, "cls_token", "sep_token", "chat_template", "model_max_length", "padding_side")
 
@@ -25,6 +27,9 @@ class FromFile(TokenizerKind):
     """A tokenizer that exists already. A model from Hugging Face brings its own."""
 
     path: str | None = setting(None, "A tokenizer.json, a SentencePiece model, or a Hugging Face folder.")
+    rebuild: bool = setting(
+        True, "Give AutoTokenizer's ids and token types. False: run tokenizer.json as it stands, with types 0 and 1."
+    )
 
     def ready(self) -> bytes:
         if not self.path:
@@ -32,16 +37,27 @@ class FromFile(TokenizerKind):
         path = storage.path(self.path)
         if not path.exists():
             raise UserError(f"The tokenizer {path} does not exist.")
-        if model := read_folder(path) if path.is_dir() else _read_file(path):
-            return model
+        if model := read_folder(path, with_weights=False) if path.is_dir() else _read_file(path):
+            return self.as_chosen(model)
         raise UserError(f"{path} holds no tokenizer.json, vocabulary or SentencePiece model.")
+
+    def as_chosen(self, model: bytes) -> bytes:
+        if self.rebuild or not model.startswith(b"{"):
+            return model
+        return json.dumps({key: part for key, part in json.loads(model).items() if key != "rebuilt"}).encode()
 
     def load(self, model: bytes) -> Tokenizer:
         return PortableTokenizer(model) if model.startswith(b"{") else SentencePieceTokenizer(model)
 
 
-def read_folder(folder: Path, bos: Any = None, eos: Any = None) -> bytes | None:
-    """The tokenizer of a Hugging Face folder, if it has one. `bos` and `eos` are the ids in the model's config."""
+def read_folder(
+    folder: Path, bos: Any = None, eos: Any = None, rows: int | None = None, with_weights: bool = True
+) -> bytes | None:
+    """The tokenizer of a Hugging Face folder, if it has one. `bos` and `eos` are the ids in the model's config.
+
+    Added tokens whose ids are beyond an embedding table of `rows` are left out, so their text is read as any other.
+    `with_weights` tells that the ids are for the folder's own model.
+    """
     settings = settings_of(folder)
     try:
         inner = _assembled(folder, settings)
@@ -51,10 +67,50 @@ def read_folder(folder: Path, bos: Any = None, eos: Any = None) -> bytes | None:
         raise UserError(f"The tokenizer in {folder} cannot be read ({error}). Download it again.") from None
     if inner is None:
         return None
+    if rows and inner.get_vocab_size() > rows:
+        described = json.loads(inner.to_str())
+        for token in described["added_tokens"]:  # bart-large-cnn lists its <mask> in the vocabulary as well.
+            if token["id"] >= rows and isinstance(vocabulary := described["model"]["vocab"], dict):
+                vocabulary.pop(token["content"], None)
+        described["added_tokens"] = [token for token in described["added_tokens"] if token["id"] < rows]
+        inner = tokenizers.Tokenizer.from_str(json.dumps(described))
     for role, id_ in (("bos_token", bos), ("eos_token", eos)):
         if role not in settings and isinstance(id_, int) and id_ in inner.get_added_tokens_decoder():
             settings[role] = inner.id_to_token(id_)
-    return stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None})
+    return _stored(inner, settings, folder, with_weights)
+
+
+def _stored(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None, with_weights: bool) -> bytes:
+    content = json.loads(stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None}))
+    hf_config = (folder and storage.read_json(folder / "config.json")) or {}
+    try:
+        found = differences(
+            content["tokenizer"], settings, (hf_config.get("text_config") or {}) | hf_config, with_weights
+        )
+    except (TypeError, AttributeError, KeyError, ValueError) as error:
+        raise UserError(f"The tokenizer_config.json in {folder} has a value of the wrong kind ({error!r}).") from None
+    if more := _for_templates(settings, folder):
+        found["settings"] = more
+    return json.dumps(content | ({"rebuilt": found} if found else {})).encode()
+
+
+def _for_templates(settings: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    """The further tokens that a chat template may name, such as image_token, and the further templates."""
+    named = extra if isinstance(extra := settings.get("extra_special_tokens"), dict) else {}
+    named = {key: value for key, value in settings.items() if key.endswith("_token")} | named
+    more: dict[str, Any] = {key: x for key, x in named.items() if key not in _KEPT and isinstance(x, str)}
+    if folder and (others := folder / "additional_chat_templates").is_dir():
+        templates = {"default": default_template(settings)}
+        templates |= {file.stem: _text_of(file) for file in sorted(storage.children(others)) if file.suffix == ".jinja"}
+        more["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
+    return more
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return storage.read_bytes(file).decode("utf-8-sig")
+    except UnicodeError:
+        raise UserError(f"{file} is not valid UTF-8. Save it as that.") from None
 
 
 def _read_file(path: Path) -> bytes:
@@ -66,8 +122,8 @@ def _read_file(path: Path) -> bytes:
         inner = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:
         raise UserError(f"{path} is neither a tokenizer.json nor a SentencePiece model ({error}).") from None
-    settings = settings_of(path.parent) if path.name == "tokenizer.json" else {}
-    return stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None})
+    folder = path.parent if path.name == "tokenizer.json" else None
+    return _stored(inner, settings_of(folder) if folder else {}, folder, with_weights=False)
 
 
 def settings_of(folder: Path) -> dict[str, Any]:
@@ -75,10 +131,7 @@ def settings_of(folder: Path) -> dict[str, Any]:
     for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
         settings |= storage.read_json(folder / name) or {}
     if (template := folder / "chat_template.jinja").exists():
-        try:
-            settings["chat_template"] = storage.read_bytes(template).decode("utf-8-sig")
-        except UnicodeError:
-            raise UserError(f"{template} is not valid UTF-8. Save it as that.") from None
+        settings["chat_template"] = _text_of(template)
     return {
         key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
         for key, value in settings.items()
@@ -113,14 +166,14 @@ def _from_vocabulary(folder: Path, kind: str, settings: dict[str, Any]) -> token
             handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         )
         return tokenizers.Tokenizer.from_str(made.to_str())
-    if {"vocab.json", "merges.txt"} <= present and kind.startswith(("gpt2", "roberta")):
+    if {"vocab.json", "merges.txt"} <= present and kind.startswith(("gpt2", "roberta", "bart")):
         files = str(folder / "vocab.json"), str(folder / "merges.txt")
         made = implementations.ByteLevelBPETokenizer(*files, add_prefix_space=settings.get("add_prefix_space", False))
         inner = tokenizers.Tokenizer.from_str(made.to_str())
         inner.add_special_tokens(
             [name for usual in USUAL.values() for name in usual if inner.token_to_id(name) is not None]
         )
-        if kind.startswith("roberta"):
+        if kind.startswith(("roberta", "bart")):
             start, end = ids_of(inner, "<s>"), ids_of(inner, "</s>")
             set_template(inner, TokenTemplate(start, end), TokenTemplate(start, end, end * 2))
         return inner

@@ -3,7 +3,7 @@
 import re
 
 from jaxformer.core.errors import UserError, suggestion
-from jaxformer.tokenization.chat import Messages, rendered
+from jaxformer.tokenization.templates import Messages, rendered
 from jaxformer.tokenization.tokenizer import IMAGE, Tokenizer
 
 DESCRIBE = "Describe this image in one sentence."  # What a model that chats is asked, if there is no question.

@@ -1,16 +1,18 @@
 """Tokenizers in the format of tokenizer.json, which the tokenizers library runs."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import processors
+from tokenizers import pre_tokenizers, processors
 
 from jaxformer.core.errors import UserError
 from jaxformer.tokenization.config import TokenizerKind
+from jaxformer.tokenization.rebuilding import rebuilt, slots_of
 from jaxformer.tokenization.tokenizer import MASK, PROBE, Ids, Tokenizer, TokenTemplate
 
 # What each role is usually spelt as, for a tokenizer.json that comes with no tokenizer_config.json.
@@ -31,7 +33,10 @@ def stored(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any] | None =
 class PortableTokenizer(Tokenizer):
     def __init__(self, model: bytes) -> None:
         content = json.loads(model)
-        self._json, self.settings = json.dumps(content["tokenizer"]), content["settings"]
+        differences = content.get("rebuilt", {})
+        self._json = json.dumps(rebuilt(content["tokenizer"], differences))
+        self.settings = content["settings"] | differences.get("settings", {})
+        self.slot_types = differences.get("types")
         self._inner = inner = self.portable()
         inner.encode_special_tokens = True
         self.vocab_size = max(inner.get_vocab().values()) + 1
@@ -51,6 +56,8 @@ class PortableTokenizer(Tokenizer):
         self.specials.update(added | {name: ids[role] for role, name in self.roles.items()})
         if "mask_token" in ids:
             self.specials[MASK] = ids["mask_token"]
+        if differences.get("splits_specials") and self.specials:
+            _split_within(inner, [name for name, id_ in self.specials.items() if inner.id_to_token(id_) == name])
         self.lossless = self.decode(self.encode(PROBE)) == PROBE
 
     def encode(self, text: str) -> np.ndarray:
@@ -114,32 +121,58 @@ class PortableKind(TokenizerKind):
         return PortableTokenizer(model)
 
 
+def _split_within(inner: tokenizers.Tokenizer, names: Sequence[str]) -> None:
+    """Cuts text after the first character of each of these spellings, so that no piece can match a whole one."""
+    pattern = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names if name[1:]) or "(?!)"
+    cut = pre_tokenizers.Split(tokenizers.Regex(pattern), "merged_with_previous")
+    given = inner.pre_tokenizer
+    steps = list(given) if isinstance(given, pre_tokenizers.Sequence) else [] if given is None else [given]  # type: ignore[call-overload]
+    inner.pre_tokenizer = pre_tokenizers.Sequence([*steps, cut])
+
+
 def ids_of(inner: tokenizers.Tokenizer, *names: str) -> tuple[int, ...]:
     return tuple(id_ for name in names if (id_ := inner.token_to_id(name)) is not None)
 
 
-def set_template(inner: tokenizers.Tokenizer, single: TokenTemplate, pair: TokenTemplate) -> None:
-    def spelt(ids: tuple[int, ...], type_: int = 0) -> list[str]:
-        return [f"{inner.id_to_token(id_)}:{type_}" for id_ in ids]
+def set_template(
+    inner: tokenizers.Tokenizer, single: TokenTemplate, pair: TokenTemplate, types: Sequence[Sequence[int]] = ()
+) -> None:
+    """`types` are as `Tokenizer.slot_types`."""
 
+    def spelt(ids: tuple[int, ...]) -> list[str | None]:
+        return [inner.id_to_token(id_) for id_ in ids]
+
+    one = [*spelt(single.before), "$A", *spelt(single.after)]
+    two = [*spelt(pair.before), "$A", *spelt(pair.between), "$B", *spelt(pair.after)]
+    types = types or [[0] * len(one), [int(place >= two.index("$B")) for place in range(len(two))]]
     inner.post_processor = processors.TemplateProcessing(
-        single=[*spelt(single.before), "$A", *spelt(single.after)],
-        pair=[*spelt(pair.before), "$A", *spelt(pair.between), "$B:1", *spelt(pair.after, 1)],
+        single=[f"{name}:{type_}" for name, type_ in zip(one, types[0], strict=True)],
+        pair=[f"{name}:{type_}" for name, type_ in zip(two, types[1], strict=True)],
         special_tokens=[(inner.id_to_token(id_), id_) for id_ in sorted(set(sum((*single, *pair), ())))],
     )
 
 
-def exported(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """Any tokenizer as the contents of tokenizer.json and tokenizer_config.json, with every special token."""
+def exported(tokenizer: Tokenizer, with_types: bool = False) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """Any tokenizer as the contents of tokenizer.json and tokenizer_config.json, with every special token.
+
+    `with_types` is for a model that reads token types, which may not be those that the file's template gives.
+    """
     inner = tokenizer.portable()
     for name, id_ in sorted(tokenizer.specials.items(), key=lambda item: item[1]):
         inner.add_special_tokens([inner.id_to_token(id_) or name])
     if isinstance(tokenizer, PortableTokenizer):
         settings = {**tokenizer.settings, **tokenizer.roles}
+        described, types = json.loads(inner.to_str()), [tokenizer.template_types(pair) for pair in (False, True)]
+        if with_types and types != [slots.types for slots in slots_of(described["post_processor"])]:
+            set_template(inner, tokenizer.template(False), tokenizer.template(True), types)
+        if '"add_prefix_space": true' in json.dumps(described["pre_tokenizer"]):  # A class reads it from here.
+            settings["add_prefix_space"] = True
     else:
         set_template(inner, tokenizer.template(False), tokenizer.template(True))
         settings = {}
     roles = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos, "mask_token": tokenizer.specials.get(MASK)}
+    if tokenizer.settings and not tokenizer.template(False).before:  # Our separator would reach a chat template.
+        del roles["bos_token"]
     settings = {role: inner.id_to_token(id_) for role, id_ in roles.items() if id_ is not None} | settings
     settings |= {"chat_template": tokenizer.given_template} if tokenizer.given_template else {}
     if inner.encode(PROBE).ids != tokenizer.frame(tokenizer.encode(PROBE))[0].tolist():

@@ -33,11 +33,18 @@ class Tokenizer:
     unknown: int | None = None
     lossless = True  # `lost_bytes` accounts for everything that the ids leave out.
     settings: Mapping[str, Any] = {}  # Of a tokenizer_config.json.
+    # The types in one text's template and a pair's, with one entry for each text. None: 1 from the second text on.
+    slot_types: Sequence[Sequence[int]] | None = None
     given_template: str | None = None  # A chat template in place of the one there.
 
     @property
     def chat_template(self) -> str | None:
         return self.given_template or default_template(self.settings)
+
+    @property
+    def named_templates(self) -> dict[str, str]:
+        listed = self.settings.get("chat_template")
+        return {each["name"]: each["template"] for each in listed} if isinstance(listed, list) else {}
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of a text, with no special tokens. A text that spells one stays text."""
@@ -79,11 +86,19 @@ class Tokenizer:
         return TokenTemplate(bos, eos, eos * pair)
 
     def frame(self, first: Ids, second: Ids | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The ids with their template, and for each a 1 if it belongs to the second text."""
+        """The ids with their template, and the token type of each."""
         before, after, between = self.template(second is not None)
         ids = np.array([*before, *first, *between, *(() if second is None else second), *after], np.int32)
-        start = len(ids) if second is None else len(before) + len(first) + len(between)
-        return ids, (np.arange(len(ids)) >= start).astype(np.int32)
+        rest = [] if second is None else [*[1] * len(between), len(second)]
+        counts = [*[1] * len(before), len(first), *rest, *[1] * len(after)]
+        return ids, np.repeat(np.array(self.template_types(second is not None), np.int32), counts)
+
+    def template_types(self, pair: bool) -> Sequence[int]:
+        """The type of each special token of the template, and of each text."""
+        if self.slot_types:
+            return self.slot_types[pair]
+        before, after, between = self.template(pair)
+        return [0] * (len(before) + 1 + len(between)) + [int(pair)] * (pair + len(after))
 
     def is_special(self, ids: np.ndarray) -> np.ndarray:
         return np.isin(ids, [id_ for id_ in self.specials.values() if id_ != self.unknown])

@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxformer import storage
 from jaxformer.checkpoints import checkpoints
 from jaxformer.checkpoints.folder import RunFolder
@@ -11,6 +13,7 @@ from jaxformer.checkpoints.manifest import Manifest, Origin
 from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.data.generated import SEEN_ROWS, may_have_seen
+from jaxformer.models.weights import by_path, map_by_path, nested
 from jaxformer.parallel import hosts
 from jaxformer.pretrained.adapted import base_of
 from jaxformer.pretrained.opening import OpenedModels
@@ -18,6 +21,7 @@ from jaxformer.training.config import Config
 from jaxformer.training.edits import inputs_of
 from jaxformer.training.guards import shapes_of_extra
 from jaxformer.training.step import TrainState
+from jaxformer.training.update import Averaging
 
 
 def origin_of(
@@ -35,10 +39,33 @@ def origin_of(
 
 
 def read_origin(origin: Origin, like: TrainState) -> TrainState:
+    """A branch may turn optim.average_decay on or off. It goes on from the weights that were training."""
     with hosts.together("reading the parent's checkpoint"):
         if not checkpoints.is_complete(source := checkpoint_of(origin)):
             raise UserError(f"This run starts from {source}, which is gone. Choose another --from and --workdir.")
-        return checkpoints.restore(source, like)
+        stored = checkpoints.shapes(source)
+        if ("optimizer/averaged_steps" in stored) == _is_averaged(like):
+            return checkpoints.restore(source, like)
+        if _is_averaged(like):
+            state = checkpoints.restore(source, without_average(like))
+            weights = by_path(state.params)
+            raw = map_by_path(lambda path, _: jnp.copy(weights[path]), like.optimizer.params)
+            return state._replace(optimizer=Averaging(state.optimizer, raw, 0 * state.step))
+        raw = nested({path: x for path, x in by_path(like.params).items() if f"optimizer/params/{path}" in stored})
+        averaged = like._replace(optimizer=Averaging(like.optimizer, raw, like.step))
+        return without_average(checkpoints.restore(source, averaged))
+
+
+def without_average(state: TrainState) -> TrainState:
+    """The state that the same run has with optim.average_decay=0."""
+    if not _is_averaged(state):
+        return state
+    params = nested(by_path(state.params) | by_path(state.optimizer.params))
+    return state._replace(params=params, optimizer=state.optimizer.inner)
+
+
+def _is_averaged(state: TrainState) -> bool:
+    return isinstance(state.optimizer, Averaging) and state.optimizer.averaged_steps is not None
 
 
 def with_extra_of(origin: Origin, state: TrainState) -> TrainState:
@@ -65,7 +92,7 @@ def held_out_leak(parent: dict[str, str], hashes: dict[str, str], config: Config
     if seen_rows is None and not config.data.eval and "train_text" in same and "train_data" not in same:
         return (
             "trained on documents that this config would hold out. Keep its data.eval, data.holdout,"
-            " data.holdout_max_bytes and data.split_seed, or name new text in data.eval."
+            " data.holdout_max_bytes, data.stratify and data.split_seed, or name new text in data.eval."
         )
     return None
 

@@ -18,9 +18,9 @@ from jaxformer.kernels.choice import Choice
 from jaxformer.kernels.dispatch import recording_choices, recording_requests
 from jaxformer.layers.scores import Term
 from jaxformer.models.params import ParamInfo, param_infos
-from jaxformer.models.weights import Tree, by_path, check_patterns, map_by_path, nested
+from jaxformer.models.weights import Tree, check_patterns, map_by_path, nested
 from jaxformer.objectives.model import Features
-from jaxformer.parallel.mesh import sharding
+from jaxformer.parallel.mesh import sharding, weight_sharding
 from jaxformer.parallel.runtime import compiler_options
 from jaxformer.parallel.target import target_of, tracing_on
 from jaxformer.training.start import initial_params
@@ -178,13 +178,20 @@ def _placed(arrays: dict[str, ParamInfo], mesh: Mesh) -> dict[str, jax.ShapeDtyp
 
 
 def state_shardings(state: TrainState, layout: Layout, mesh: Mesh) -> TrainState:
-    """An optimizer's array lies as the weight whose path ends its own and whose shape it has. The rest are copied."""
-    shapes = {path: weight.shape for path, weight in by_path(state.params).items()}
-    axes = {path: x.sharding for path, x in _placed(layout.stored(False), mesh).items()}
+    """An optimizer's array lies as the weight whose path ends its own, if it has that weight's shape.
+
+    So does one with the axes of its matrices at other sizes, such as a preconditioner. The rest are copied.
+    """
+    infos = layout.stored(False)
 
     def place(path: str, leaf: Any) -> Any:
         names = path.split("/")
         endings = ("/".join(names[start:]) for start in range(len(names)))
-        return next((axes[ending] for ending in endings if shapes.get(ending) == leaf.shape), sharding(mesh))
+        for info in (infos[ending] for ending in endings if ending in infos):
+            if leaf.shape == info.shape:
+                return info.on(mesh).sharding
+            if info.role != "vector" and leaf.ndim == len(info.as_matrices.shape):
+                return weight_sharding(mesh, leaf.shape, info.as_matrices.axes)
+        return sharding(mesh)
 
     return map_by_path(place, state)

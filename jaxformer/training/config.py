@@ -31,17 +31,32 @@ class OptimConfig:
     schedule: Schedule = choice("schedule", "cosine", "How the rate falls after the warm-up.")
     warmup_steps: int = setting(0, "Steps over which the rate rises linearly to its peak.", minimum=0, traced=True)
     final_lr_fraction: float = setting(
-        0.1, "The last step's rate, as a share of the peak.", minimum=0, maximum=1, traced=True
+        0.1, "The last rate over the peak, under cosine, linear and wsd.", minimum=0, maximum=1, traced=True
     )
     weight_decay: float = setting(
         0.1, "Each step shrinks matrices by rate x this, under every optimizer.", minimum=0, traced=True
     )
+    cautious_decay: bool = setting(False, "Spare from the decay each number that its update moves away from zero.")
     no_decay: tuple[str, ...] = setting((), "Path patterns of matrices to leave undecayed, such as embedding.")
     lr_scales: tuple[str, ...] = setting((), "Factors of the rate by path pattern, as in lora_b=16,embedding=0.1.")
     layer_decay: float = setting(1.0, "Each block's rate over that of the one above it.", above=0)
     clip_norm: float | None = setting(
         1.0, "Scale gradients down to this global norm. None: no clipping.", above=0, traced=True
     )
+    average_decay: float = setting(
+        0.0,
+        "Evaluate, load and export a moving average of the weights with this decay, such as 0.99. 1: their plain mean.",
+        minimum=0,
+        maximum=1,
+        traced=True,
+        zero_is_structure=True,
+        known_as=("ema", "ema_decay"),
+    )
+
+    @property
+    def averages(self) -> bool:
+        """Whether the weights that are evaluated differ from those that updates are added to."""
+        return self.average_decay > 0 or self.name.averages
 
     @property
     def scales(self) -> list[tuple[str, float]]:
@@ -55,6 +70,11 @@ class OptimConfig:
 
     def check(self) -> None:
         _ = self.scales
+        if self.average_decay and self.name.averages:
+            raise UserError(
+                f"optim.name={self.name.option_name} chooses the weights to evaluate in its own eval_params, so"
+                " optim.average_decay must be 0."
+            )
 
 
 def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
@@ -62,8 +82,7 @@ def learning_rate(optim: OptimConfig, steps: int, step: int) -> float:
     peak = max(optim.warmup_steps, 1)
     if step <= peak:
         return optim.lr * step / peak
-    height = optim.schedule((step - peak) / (steps - peak))
-    return optim.lr * (1 - (1 - optim.final_lr_fraction) * (1 - height))
+    return optim.lr * optim.schedule.share_of_peak(step, peak, steps, optim.final_lr_fraction)
 
 
 @dataclass(frozen=True)

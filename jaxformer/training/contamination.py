@@ -101,7 +101,8 @@ def _reading_config(fields: Flat, manifest: Manifest, cache: Path) -> Config:
     kept = {path: value for path, value in fields.items() if path.startswith(("data.", "objective."))}
     kept |= {f"data.{part}": names for part, names in manifest.data.get("sources", {}).items()}
     config = build(Config, kept | {"cache_dir": str(cache)})
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, labels=tuple(fields["model.labels"])))
+    of_labels: Flat = {"labels": tuple(fields["model.labels"]), "multi_label": fields.get("model.multi_label", False)}
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, **of_labels))
 
 
 def _training_side(config: Config, manifest: Manifest) -> Side:

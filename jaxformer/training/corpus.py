@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxformer.core.errors import UserError, warn_once
@@ -16,11 +16,13 @@ from jaxformer.data.cleaning import clean
 from jaxformer.data.copies import Copies, Excerpt, Side, copies_among, copies_in, excerpts_of, without_copies
 from jaxformer.data.examples import records_of
 from jaxformer.data.ingest import read_sources
+from jaxformer.data.label_lists import check_single
 from jaxformer.data.records import Document, Keyed, Reading, Record, Role
 from jaxformer.data.row_source import source_of
 from jaxformer.data.sources import parts_of
 from jaxformer.data.split import Split, choose_split
 from jaxformer.data.text import TextShard, hash_of
+from jaxformer.data.unlabelled import has_classes
 from jaxformer.data.vocabulary import learn_tokenizer
 from jaxformer.objectives.datasets import Encoded, count_labels, reading_of, tokenizer_of
 from jaxformer.objectives.kinds import LabelObjective, RecordObjective, StreamObjective, as_kind, reads_labels
@@ -105,6 +107,7 @@ def prepare(
 
     model = tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split, reading)
     seen = count_labels(config, training, split, False) if reads_labels(objective) else Counter()
+    of_lists = _check_label_lists(config, seen, trained) if has_classes(reading) else []
     labels = choose_labels(config.model, seen, label_sets) if seen else as_kind(objective, LabelObjective).labels
     task = Task(config, tokenizer_of(config, model), labels)
     replayed = read_sources(config.retain.replayed, *replay.reading(config), workers) if config.retain.replayed else {}
@@ -137,6 +140,8 @@ def prepare(
         label_counts[part] = count_labels(config, shards, its_split, side) if seen else seen
     if seen:
         counts["label_counts"] = {part: _by_label(task, each) for part, each in label_counts.items()}
+        shares_of_labels = (count / counts["train"]["documents"] for count in counts["label_counts"]["train"].values())
+        task = replace(task, label_shares=tuple(shares_of_labels))
     hashes = {
         "data": digest([content, training_key, *(shard.digest for shards in replayed.values() for shard in shards)]),
         "train_text": digest(content["train"]),
@@ -146,7 +151,12 @@ def prepare(
         "tokenizer": hashlib.sha256(model).hexdigest(),
     }
     uncovered = [min(source) for source in each if each[1:] and not data.eval and not make(source, split, True).count]
-    warnings = [*parts.warnings, *_doubts(config, counts, uncovered), *replay.leaks(config, scored, replayed)]
+    warnings = [
+        *parts.warnings,
+        *of_lists,
+        *_doubts(config, counts, uncovered),
+        *replay.leaks(config, scored, replayed),
+    ]
     for warning in warnings:
         warn_once(logger, warning)
     shares = replay.shares(config, train, old)
@@ -220,6 +230,20 @@ def filled(data: Dataset, config: Config, name: str) -> Dataset:
 
 def _counts(sources: Sequence[Dataset]) -> dict[str, int]:
     return {key: sum(source.counts[key] for source in sources) for key in sources[0].counts}
+
+
+def _check_label_lists(config: Config, seen: Counter[str], trained: Side) -> list[str]:
+    """Refuses labels that do not suit model.multi_label, or warns of them."""
+    if not config.model.multi_label:
+        return [] if config.model.labels else check_single(seen, config.data.label_separators)
+    if not seen:
+        raise UserError("No training record has any label. Check data.fields.label.")
+    lists = {tuple(record["label"]) for record in records_of(trained.shards, trained.split, False)}
+    if len(lists) == 1:
+        raise UserError(f"Every training record has the labels {', '.join(seen)}. List only those that apply to it.")
+    if all(len(labels) == 1 for labels in lists):
+        return ["Every training record has exactly one label. If that is the rule, set model.multi_label=False."]
+    return []
 
 
 def _by_label(task: Task, seen: Counter[str]) -> dict[str, int]:

@@ -94,6 +94,7 @@ def describe_model(task: Task, opened: OpenedModels) -> dict[str, Any]:
         "specials": list(specials_of(config)),
         **opened.usage(task, config.train.steps)._asdict(),
         "chat_template": task.tokenizer.given_template,
+        "chat_rules": config.data.chat_rules,
         "has_update": isinstance(config.adapt.method, Lora),
         "model_type": opened.base and opened.base.model_type,
     }
@@ -115,7 +116,8 @@ def _leaks(config: Config, opened: OpenedModels, corpus: Corpus) -> list[str]:
     if "border" in hashes:
         return [f"{model.spec} {SEEN_ROWS}" for model in models if may_have_seen(model.hashes, hashes)]
     return [
-        f"{model.spec} trained on documents that are held out here. Keep its data.holdout and data.split_seed."
+        f"{model.spec} trained on documents that are held out here. Keep its data.holdout, data.split_seed and"
+        " data.stratify."
         for model in models
         if not corpus.task.config.data.eval
         and model.hashes.get("train_text") == hashes["train_text"]

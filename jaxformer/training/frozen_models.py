@@ -1,5 +1,7 @@
 """The frozen models that an objective consults, such as a teacher. They read the same features as the trained one."""
 
+import dataclasses
+
 from jaxformer.core.errors import UserError
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.task import Task
@@ -22,10 +24,13 @@ def other_model(name: str, other: Pretrained, task: Task, is_base: bool) -> Mode
             f"{subject} has a {other.head} head{_with(other.labels)}, and this task has a {trained.head} head"
             f"{_with(trained.labels)}. Fine-tune it on the task first, or set model.labels to its labels."
         )
+    if trained.head == "sequence" and model.multi_label != trained.multi_label:
+        raise UserError(f"{subject} has model.multi_label={model.multi_label}, so its logits mean something else.")
     if trained.head == "vocabulary" and _layout(model) != _layout(trained):
         families = f"model.family={model.family.option_name}, not {trained.family.option_name}"
         raise UserError(f"{subject} has {families}, so it reads a row in another way.")
-    tokenizer = tokenizer_of(other)
+    chosen = other.tokenizer_model and task.config.tokenizer.kind.as_chosen(other.tokenizer_model)
+    tokenizer = tokenizer_of(other if other.hashes else dataclasses.replace(other, tokenizer_model=chosen))
     if (model.vocab_size or 0) < task.tokenizer.vocab_size or (tokenizer and not _same_ids(tokenizer, task.tokenizer)):
         raise UserError(
             f"{subject} has another tokenizer or lacks this one's special tokens, so ids mean other things to it."

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import getitem
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import optax
@@ -91,6 +91,7 @@ class Muon(AdamW):
     rms: float = setting(0.2, "Size of a matrix's update over the rate. 0.2 is about Adam's.", above=0, traced=True)
     iterations: int = setting(5, "Newton-Schulz iterations.", minimum=1)
     model_dtype: str = derived("float32")
+    _label: ClassVar[str] = "muon"  # Of the matrices' state, in checkpoints and in `inspect --weights`.
 
     def for_dtype(self, dtype: str) -> Optimizer:
         return replace(self, model_dtype=dtype)
@@ -100,22 +101,25 @@ class Muon(AdamW):
         return -0.5 if self.info(path).is_block_matrix else super().width_power(path)
 
     def build(self, lr: jax.Array) -> optax.GradientTransformation:
+        muon = self._of_matrices(lr)
+        # Muon's authors iterate in bfloat16, so beside a bfloat16 model true float32 would only cost time.
+        muon = optax.GradientTransformation(muon.init, computing_in(self.model_dtype, muon.update))
+        labels = jax.tree.map(lambda info: self._label if info.is_block_matrix else "adam", self.param_infos)
+        return optax.partition({self._label: muon, "adam": super().build(lr)}, labels)
+
+    def _of_matrices(self, lr: jax.Array) -> optax.GradientTransformation:
         def matrix_axes(path: str, matrix: jax.Array) -> optax.contrib.MuonDimensionNumbers:
             # Left to itself, Optax would quietly give the experts' stacked matrices to Adam.
             (inputs, outputs), axes = self.info(path).sides, tuple(range(matrix.ndim))
             return optax.contrib.MuonDimensionNumbers(axes[-inputs - outputs : -outputs], axes[-outputs:])
 
-        muon = optax.contrib.muon(
+        return optax.contrib.muon(
             lr,
             ns_steps=self.iterations,
             beta=self.momentum,
             consistent_rms=self.rms,
             muon_weight_dimension_numbers=partial(map_by_path, matrix_axes),
         )
-        # Muon's authors iterate in bfloat16, so beside a bfloat16 model true float32 would only cost time.
-        muon = optax.GradientTransformation(muon.init, computing_in(self.model_dtype, muon.update))
-        labels = jax.tree.map(lambda info: "muon" if info.is_block_matrix else "adam", self.param_infos)
-        return optax.partition({"muon": muon, "adam": super().build(lr)}, labels)
 
 
 @register("optimizer", "adafactor")

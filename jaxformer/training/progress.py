@@ -13,11 +13,11 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressDisplay:
-    def __init__(self, first_step: int, steps: int, shown: bool) -> None:
+    def __init__(self, first_step: int, steps: int, shown: bool, unit: str = "step") -> None:
         # A notebook can show a bar only with its widgets.
         in_notebook = None if importlib.util.find_spec("ipywidgets") else False
         self._console = Console(stderr=True, quiet=not shown, force_jupyter=in_notebook)
-        self._first_step, self._steps = first_step, steps
+        self._first_step, self._steps, self._unit = first_step, steps, unit
         self._started = self._said = time.monotonic()
         self._latest: Metrics = {}
         self._bar = None
@@ -28,19 +28,23 @@ class ProgressDisplay:
             self._bar.start()
 
     def update(self, step: int, metrics: Metrics) -> None:
-        latest, now = self._latest, time.monotonic()
+        latest = self._latest
         latest |= metrics
-        left = (now - self._started) / (step - self._first_step) * (self._steps - step)
         words = [f"loss {latest['train/loss']:.3f}"]
         if "eval/loss" in latest:
             words.append(f"eval {latest['eval/loss']:.3f}")
         words.append(f"{latest['speed/tokens_per_second']:,.0f} tokens/s")
         words.append(f"{latest['speed/utilisation']:.0%} util")
+        self.advance(step, words, "eval/loss" in metrics)
+
+    def advance(self, step: int, words: list[str], is_news: bool = False) -> None:
+        now = time.monotonic()
+        left = (now - self._started) / (step - self._first_step) * (self._steps - step)
         words.append(f"{datetime.timedelta(seconds=round(left))} left")
         if self._bar:
             self._bar.update(self._task, completed=step, description="  ".join(words))
-        elif now - self._said > SECONDS_BETWEEN_LINES or "eval/loss" in metrics:
-            self._console.out(f"step {step}/{self._steps}", *words, sep="  ", highlight=False)
+        elif now - self._said > SECONDS_BETWEEN_LINES or is_news:
+            self._console.out(f"{self._unit} {step}/{self._steps}", *words, sep="  ", highlight=False)
             self._said = now
 
     def close(self) -> None:

@@ -7,19 +7,21 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxformer import storage
 from jaxformer.checkpoints import trust
 from jaxformer.core import user_code
 from jaxformer.core.editable import unset_paths
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike, warn_of_unused
 from jaxformer.core.validate import Flat, build, flatten
-from jaxformer.models.fields import model_config
+from jaxformer.models.fields import OVERRIDES, merged_overrides, model_config
 from jaxformer.objectives.kinds import (
     MediaObjective,
     as_kind,
     check_objective,
 )
-from jaxformer.pretrained.inherited import inherited_fields
+from jaxformer.parallel import hosts
+from jaxformer.pretrained.inherited import OF_EMBEDDERS, architecture_fields, inherited_fields
 from jaxformer.pretrained.kept_models import open_or_copy
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import OpenedModels
@@ -45,14 +47,15 @@ def resolve(
     `copies_in` is a run or a sweep, whose copies stand in for models that are gone.
     """
     fields = load_config(config, overrides)
+    is_older = "data.layout" in (kept_defaults or {})  # A folder of format 1 or 2 goes on as it began.
     if spec := flatten(fields)["model.pretrained"]:
         base = base or open_or_copy(spec, copies_in)
-        fields = _filled_from(base, fields)
+        fields = _filled_from(_as_first_read(base, copies_in), fields, merges=not is_older)
     if kept_defaults:
         unset = unset_paths(fields)
         fields = with_overrides(fields, {path: value for path, value in kept_defaults.items() if path in unset})
     typed = validate(fields)
-    if typed.retain.replay and not (typed.retain.replay_from or kept_defaults):  # An older folder goes on as it began.
+    if typed.retain.replay and not (typed.retain.replay_from or is_older):
         raise UserError(
             "retain.replay would train on retain.data, whose score then could not show forgetting. Name other"
             " records of that kind in retain.replay_from."
@@ -115,7 +118,18 @@ def _build(flat: Flat) -> Config:
     return dataclasses.replace(config, model=model_config(flat, config.objective.name.head))
 
 
-def _filled_from(model: Pretrained, fields: ConfigDict, prefix: str = "") -> ConfigDict:
+def _as_first_read(base: Pretrained, folder: Path | None) -> Pretrained:
+    """Without its prompts, truncation and similarity, if the run or the sweep in `folder` predates those fields."""
+    if not (folder and base.head == "embedding" and base.fields.keys() & OF_EMBEDDERS):
+        return base
+    of_run, of_sweep = (hosts.run_on_main(storage.read_json, folder / name) for name in ("config.json", "sweep.json"))
+    stored = flatten(of_run) if of_run else (of_sweep or {}).get("base")
+    if not stored or stored.keys() & OF_EMBEDDERS:
+        return base
+    return dataclasses.replace(base, fields={path: x for path, x in base.fields.items() if path not in OF_EMBEDDERS})
+
+
+def _filled_from(model: Pretrained, fields: ConfigDict, prefix: str = "", merges: bool = False) -> ConfigDict:
     """The model's values in those fields under `prefix` that the user has not set. Special tokens add up."""
     present, unset = flatten(fields), unset_paths(fields)
     offered = {path: value for path, value in model.fields.items() if path.startswith(prefix)}
@@ -126,8 +140,17 @@ def _filled_from(model: Pretrained, fields: ConfigDict, prefix: str = "") -> Con
         offered["tokenizer.vocab_size"] = model.fields["model.vocab_size"]
     elif "tokenizer.kind" in offered:
         _check_same_tokenizer(model, {path: value for path, value in present.items() if path not in unset})
+    if present["objective.name"] not in ("classify", "classify_image"):  # It describes a head that is not kept.
+        offered.pop("model.multi_label", None)
     open_fields = unset - {"model.pretrained", *model.not_chosen}
     taken = {path: value for path, value in offered.items() if path in open_fields}
+    # A run's config.json leaves nothing open, and already lists what its layers kept of the model's overrides.
+    leaves_open = any(path in taken for path in architecture_fields().keys() - OF_EMBEDDERS if path.count(".") == 1)
+    if not (merges and leaves_open):  # A run that predates these fields was trained without them.
+        taken = {path: value for path, value in taken.items() if path not in OF_EMBEDDERS}
+    if OVERRIDES in taken or (merges and leaves_open):
+        given = {OVERRIDES, "model.num_layers"} - unset
+        taken |= merged_overrides(offered, typed_overrides({path: present[path] for path in given}))
     return with_overrides(fields, taken | {"tokenizer.specials": specials})
 
 
@@ -135,6 +158,7 @@ def _check_same_tokenizer(model: Pretrained, chosen: Flat) -> None:
     known = inherited_fields()
     for path, value in chosen.items():
         decides_ids = path.startswith("tokenizer.") and not path.endswith((".specials", ".chat_template"))
+        decides_ids &= path != "tokenizer.file.rebuild" or bool(model.hashes)  # Only a run has settled that.
         if decides_ids and value != model.fields.get(path, known[path].default):
             raise UserError(
                 f"{model.spec} brings its own tokenizer, so {path}={value} would give its embeddings other tokens."

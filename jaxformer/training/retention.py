@@ -68,6 +68,8 @@ class Retention:
         eval_config = EvalConfig(task=scored, limit=settings.limit, max_tokens=most, batch_size=config.eval.batch_size)
         data = config.data.for_other_files()
         usual = dataclasses.replace(config, data=data, eval=eval_config, prompt=PromptConfig(), decode=DecodeConfig())
+        as_base = dataclasses.replace(config.model, multi_label=self._unloaded.config.multi_label)
+        usual = dataclasses.replace(usual, model=as_base)
         try:
             scored.check_model(self._unloaded, usual)
             self.evaluation = Evaluation.of(usual, settings.data)

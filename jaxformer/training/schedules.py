@@ -12,6 +12,10 @@ class Schedule(Option):
         """From 1, the peak rate, to 0, the final one. Progress is 0 at the peak and 1 at the last step."""
         raise NotImplementedError
 
+    def share_of_peak(self, step: int, peak: int, steps: int, final: float) -> float:
+        """The rate at a step after the `peak` step. A schedule that counts steps overrides this, and not the call."""
+        return 1 - (1 - final) * (1 - self((step - peak) / (steps - peak)))
+
 
 @register("schedule", "cosine")
 class Cosine(Schedule):
@@ -46,3 +50,16 @@ class ConstantThenDecay(Schedule):
 
     def __call__(self, progress: float) -> float:
         return min(1.0, (1 - progress) / self.decay_fraction)
+
+
+@register("schedule", "inverse_sqrt")
+@dataclass(frozen=True)
+class InverseSqrt(Schedule):
+    """The original Transformer's sqrt(warmup_steps / step). It has no final rate, so a run can be extended."""
+
+    timescale: int | None = setting(
+        None, "The rate is 1 / sqrt(1 + steps since the peak / this). None: the warm-up's length.", minimum=1
+    )
+
+    def share_of_peak(self, step: int, peak: int, steps: int, final: float) -> float:
+        return 1 / math.sqrt(1 + (step - peak) / (self.timescale or peak))

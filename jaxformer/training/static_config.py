@@ -53,6 +53,8 @@ class StaticConfig:
     no_decay: tuple[str, ...]
     lr_patterns: tuple[str, ...]
     layer_decay: bool
+    cautious_decay: bool
+    averages: bool
     layer_norms: bool
     attention_logits: bool
     expert_load: bool
@@ -103,6 +105,8 @@ def separate(task: Task, opened: OpenedModels, borrows: bool = True) -> tuple[St
         config.optim.no_decay,
         tuple(pattern for pattern, _ in config.optim.scales),
         config.optim.layer_decay != 1,
+        config.optim.cautious_decay,
+        config.optim.averages,
         config.log.layer_norms,
         config.log.attention_logits,
         config.log.expert_load,
@@ -121,6 +125,7 @@ def hyperparams_of(config: Config) -> Hyperparams:
         "layer_decay": config.optim.layer_decay,
         "dropout": config.model.dropout,
         "weight_decay": config.optim.weight_decay,
+        "average_decay": config.optim.average_decay,
         "clip_norm": config.optim.clip_norm or math.inf,
         "max_loss": config.train.max_loss or math.inf,
     }

@@ -49,19 +49,23 @@ def train_step(
     grad_norm = optax.tree.norm(gradients)
     clipped = optax.tree.scale(jnp.minimum(1, hyperparams["clip_norm"] / grad_norm), gradients)
     params, optimizer, updates = rule.apply(clipped, before, state.optimizer, lr, state.step)
+    running = _only(state.params, static.layout.running)
+    advanced = rule.advance(running, scores.statistics)
 
     means = {name: _mean(term.sum, term.weight) for name, term in (scores.losses | scores.metrics).items()}
     norms = {"grad_norm": grad_norm, "weight_norm": optax.tree.norm(params)}
     is_finite = jnp.isfinite(grad_norm + norms["weight_norm"] + sum(means[name] for name in scores.losses))
+    is_finite &= jnp.isfinite(optax.tree.norm(advanced))
     accepted = is_finite & (means["loss"] <= hyperparams["max_loss"]) & ~state.diverged
     params, optimizer = optax.tree.where(accepted, (params, optimizer), (before, state.optimizer))
+    running = optax.tree.where(accepted, advanced, running)
 
     metrics = {f"train/{name}": value for name, value in (means | norms).items()}
     metrics |= scores.peaks | {"diverged": ~accepted}
     if static.layer_norms:
         for name, tree in (("weight_norm", params), ("grad_norm", gradients), ("update_norm", updates)):
             metrics |= {f"{name}/{layer}": value for layer, value in _layer_norms(tree).items()}
-    return TrainState(_with(state.params, params), optimizer, state.step + accepted, ~accepted), metrics
+    return TrainState(_with(state.params, params, running), optimizer, state.step + accepted, ~accepted), metrics
 
 
 def eval_step(static: StaticConfig, params: Tree, features: Features, hyperparams: Hyperparams) -> dict[str, Term]:
@@ -94,7 +98,7 @@ def compute_scores(
     extra_head = None if module is None else partial(module.apply, {"params": params.get(EXTRA_HEAD, {})})
     with collecting(features.get("padding_mask")) as reported:
         scores = objective(Model(forward, frozen, extra_head), features)
-    return pooled([scores, *of_passes, *reported])
+    return pooled([scores, *of_passes, *(each.within(EXTRA_HEAD) for each in reported)])
 
 
 def variables(static: StaticConfig, params: Tree, hyperparams: Hyperparams) -> Tree:
@@ -137,7 +141,8 @@ def accumulate(
         gradients, each = per_shard(summed, ("data",), by_copy, *shared)
         gradients = jax.tree.map(lambda x: x.sum(0), gradients)
     losses, metrics = jax.tree.map(jnp.sum, (each.losses, each.metrics))
-    return gradients, Scores(losses, metrics, jax.tree.map(jnp.max, each.peaks))
+    statistics = jax.tree.map(lambda x: x.sum(0 if copies == 1 else (0, 1)), each.statistics)
+    return gradients, Scores(losses, metrics, jax.tree.map(jnp.max, each.peaks), statistics)
 
 
 def _gradient(
@@ -163,11 +168,15 @@ def training_scores(static: StaticConfig, params: Tree, hyperparams: Hyperparams
 
 
 def _trained(static: StaticConfig, params: Tree) -> Tree:
-    return nested({path: x for path, x in by_path(params).items() if path in static.layout.trained})
+    return _only(params, static.layout.trained)
 
 
-def _with(params: Tree, changed: Tree) -> Tree:
-    return nested(by_path(params) | by_path(changed))
+def _only(params: Tree, paths: frozenset[str]) -> Tree:
+    return nested({path: x for path, x in by_path(params).items() if path in paths})
+
+
+def _with(*trees: Tree) -> Tree:
+    return nested({path: x for tree in trees for path, x in by_path(tree).items()})
 
 
 def _weights(scores: Scores) -> dict[str, Array]:

@@ -100,7 +100,7 @@ class Trainer:
         self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
         self._static, self._hyperparams = separate(corpus.task, opened)
         self.callbacks, self._is_checked = config.train.callbacks, False
-        self.edits = guards.EditWatch(config.optim.name.averages)
+        self.edits = guards.EditWatch(config.optim.averages)
         runtime.use_compilation_cache(config.cache)
 
     def init(self) -> TrainState:

@@ -15,13 +15,14 @@ from jaxformer.training.static_config import Hyperparams, StaticConfig
 
 
 class Averaging(NamedTuple):
-    """The state of an optimizer that has `eval_params`.
+    """The optimizer's state under optim.average_decay, or if it has `eval_params`.
 
-    Those take the place of the weights in `TrainState.params`, so whatever evaluates, saves or loads a run gets them.
+    The average takes the weights' place in `TrainState.params`, so whatever evaluates, saves or loads a run gets it.
     """
 
     inner: Tree
     params: Tree  # The weights that updates are added to.
+    averaged_steps: Any = None  # In optim.average_decay's average, which a branch may have begun.
 
 
 class UpdateRule:
@@ -39,29 +40,52 @@ class UpdateRule:
                 f"optim.name={self.optimizer.option_name} builds optax.contrib.schedule_free, whose averaged weights"
                 " would be neither evaluated nor decayed. Use eval_params, as docs/optimizers.md does."
             )
-        return Averaging(state, params) if self.optimizer.averages else state
+        if self.optimizer.averages:
+            return Averaging(state, params)
+        return Averaging(state, params, jnp.int32(0)) if self.static.averages else state
 
     def gradient_params(self, params: Tree, state: Tree) -> Tree:
         """The weights at which the gradient is taken."""
-        return self.optimizer.gradient_params(state.params, params) if self.optimizer.averages else params
+        return self.optimizer.gradient_params(state.params, params) if self.static.averages else params
 
     def apply(self, gradients: Tree, params: Tree, state: Tree, lr: Array, step: Array) -> tuple[Tree, Tree, Tree]:
         """The new weights, the new state, and the updates."""
         at = self.gradient_params(params, state)
-        state, raw = state if self.optimizer.averages else (state, params)
+        state, raw, count = state if self.static.averages else Averaging(state, params)
         updates, state = self.optimizer.build(lr).update(gradients, state, at)
         updates = map_by_path(lambda path, update, weight: self._scaled(path, update, weight, lr), updates, at)
         raw = optax.apply_updates(raw, updates)
-        if not self.optimizer.averages:
+        if not self.static.averages:
             return raw, state, updates
-        return self.optimizer.eval_params(raw, params, state, step + 1), Averaging(state, raw), updates
+        if self.optimizer.averages:
+            return self.optimizer.eval_params(raw, params, state, step + 1), Averaging(state, raw), updates
+        return self._moving_average(raw, params, count + 1), Averaging(state, raw, count + 1), updates
+
+    def _moving_average(self, params: Tree, previous: Tree, count: Array) -> Tree:
+        decay = self.hyperparams["average_decay"]
+        # 1 at the first step, so the random start is no part of the average.
+        share = jnp.where(decay < 1, (1 - decay) / -jnp.expm1(count * jnp.log(decay)), 1 / count)
+        return jax.tree.map(lambda new, old: old + share * (new - old), params, previous)
+
+    def advance(self, running: Tree, statistics: dict[str, Any]) -> Tree:
+        """Each `RunningState` after a step. One that observed nothing stays as it is."""
+        infos: dict[str, Any] = self.static.layout.infos
+        if lost := statistics.keys() - infos.keys():
+            raise UserError(
+                f"A RunningState observed statistics as {min(lost)}, which is not its path among the parameters. Call"
+                " its module as a submodule, and not through `apply`."
+            )
+        return map_by_path(
+            lambda path, x: infos[path].update(x, statistics[path]) if path in statistics else x, running
+        )
 
     def _scaled(self, path: str, update: Array, weight: Array, lr: Array) -> Array:
         static, hyperparams, info = self.static, self.hyperparams, self.infos[path]
         if static.model.base_width:  # Before the decay, whose share of a weight should stay as it was tuned.
             update *= static.model.width_mult ** self.optimizer.width_power(path)
         if info.role != "vector" and not matches(path, static.no_decay):
-            update -= lr * hyperparams["weight_decay"] * weight
+            decayed = jnp.where(update * weight <= 0, weight, 0) if static.cautious_decay else weight
+            update -= lr * hyperparams["weight_decay"] * decayed
         scales = zip(static.lr_patterns, hyperparams["lr_scales"], strict=True)
         factor: Any = math.prod(scale for pattern, scale in scales if matches(path, [pattern]))
         if static.layer_decay:

@@ -13,6 +13,7 @@ from jaxformer.cli.parser import parse
 
 # Outside the cache. Each is checked.
 WRITES_NOTHING = {"list", "plan", "bench attention", "generate", "data prepare", "data check", "tokenizer compare"}
+WRITES_NOTHING |= {"data show"}
 NEEDS_A_NEW_FOLDER = {"export", "reproduce"}
 # Arguments that take any text, and name no place to write.
 NOT_OUTPUTS = {
@@ -23,8 +24,9 @@ NOT_OUTPUTS = {
     "reproduce": "run",
     "plan": "experiment topology",
     "bench attention": "dtype",
-    "generate": "sampler stop schema regex language system prompt image audio",
+    "generate": "tools sampler stop schema regex language system prompt image audio",
     "eval": "sampler stop schema regex language system slice template examples task",
+    "predict": "file sampler stop schema regex language system template",
     "card": "run evaluations",
     "inspect": "text second image",
     "rag index": "docs",

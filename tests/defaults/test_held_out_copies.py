@@ -5,8 +5,10 @@ import random
 from pathlib import Path
 
 import pytest
+from support import typed
 
 import jaxformer
+from jaxformer.training.corpus import prepare
 
 HAN = [chr(0x4E00 + number) for number in range(2000)]
 
@@ -102,8 +104,11 @@ def test_our_own_split_holds_out_no_near_copy(as_records):
     long = [text(30, number) for number in range(100)]
     rows = [*long, *map(edited, long), *(text(5, f"short {number}") for number in range(200))]
     rows = [{"text": row, "label": "ab"[len(row) % 2]} for row in rows] if as_records else rows
-    counts = prepared(rows, fields={"objective.name": "classify" if as_records else "causal_lm"})
-    assert counts["eval"]["tokens"] / counts["eval"]["documents"] < 65
+    fields = {"objective.name": "classify" if as_records else "causal_lm", "data.text_unit": "line"}
+    corpus = prepare(typed(fields | {"data.train": write("train.jsonl" if as_records else "train.txt", rows)}))
+    held, counts = {record["text"].strip() for record in corpus.held_out_documents()}, corpus.counts
+    assert [each in held for each in long] == [edited(each) in held for each in long]
+    assert counts["eval"]["copies_dropped"] > 0
     assert counts["eval"]["documents"] + counts["eval"]["copies_dropped"] + counts["train"]["documents"] == 400
 
 

@@ -67,7 +67,7 @@ OPEN_NO_FOLDER = {"list", "bench attention", "bench machine"}
 
 def needs_code(call):
     """Whether it computes with the run's weights, or trains by its config."""
-    if call.command in ("generate", "eval", "export", "reproduce"):
+    if call.command in ("generate", "eval", "predict", "export", "reproduce"):
         return True
     computing = ("--text", "--step", "answerer={home}", "--config={home}/run/config.json")
     return call.command != "rag index" and any(word in call.arguments for word in computing)

@@ -22,20 +22,20 @@ def assert_same_logits(model, expected):
 
 @pytest.mark.slow
 def test_a_model_that_transformers_saved_comes_in_and_goes_out(peer):
-    peer("make", "saved", "Qwen3ForCausalLM", SIZES)
-    with pytest.raises(UserError, match=r"model_type='qwen3'.*hf_model.*--config.imports"):
+    peer("make", "saved", "ArceeForCausalLM", SIZES)
+    with pytest.raises(UserError, match=r"model_type='arcee'.*hf_model.*--config.imports"):
         jaxformer.load("saved")
     model = jaxformer.load("saved", IMPORTS)
     assert_same_logits(model, peer("outputs", "saved", {"input_ids": IDS}))
-    assert jaxformer.export("saved", "exported", IMPORTS)["class"] == "Qwen3ForCausalLM"
+    assert jaxformer.export("saved", "exported", IMPORTS)["class"] == "ArceeForCausalLM"
     assert_same_logits(model, peer("outputs", "exported", {"input_ids": IDS}))
 
 
 @pytest.fixture
 def base(tiny):
-    """A Qwen3 folder with a tokenizer, exported from a run that knew nothing of the type."""
-    jaxformer.train(tiny | {"model.activation": "swiglu", "model.qk_norm": True, "train.steps": 0}, "scratch")
-    with pytest.raises(UserError, match=r"(?s)qk_norm=True.*hf_model"):
+    """An Arcee folder with a tokenizer, exported from a run that knew nothing of the type."""
+    jaxformer.train(tiny | {"model.activation": "squared_relu", "train.steps": 0}, "scratch")
+    with pytest.raises(UserError, match=r"(?s)squared_relu.*hf_model"):
         jaxformer.export("scratch", "base")
     assert main(["export", "scratch", "base", f"--config.imports={EXAMPLE}"]) == 0
     return "base"
@@ -57,18 +57,23 @@ def test_lora_trains_on_it_and_exports_merged_or_as_an_adapter(tiny, base, forge
     tuned = jaxformer.load("run").run({"inputs": IDS})
     assert np.abs(tuned - jaxformer.load(base).run({"inputs": IDS})).max() > 0.01
     for out in ("merged", "adapter"):
-        assert jaxformer.export("run", out, adapter=out == "adapter")["model_type"] == "qwen3"
+        assert jaxformer.export("run", out, adapter=out == "adapter")["model_type"] == "arcee"
         assert_same_logits(jaxformer.load(out), tuned)
 
 
-def test_export_prefers_a_built_in_type_and_names_what_a_table_lacks(tiny):
+def test_export_prefers_a_common_type_and_names_what_a_table_lacks(tiny):
     jaxformer.train(tiny | {"model.activation": "swiglu", "train.steps": 0}, "run")
-    Path("twin.py").write_text(EXAMPLE.read_text().replace('"qwen3"', '"a-twin"').replace('"qk_norm": True}', "}"))
+    Path("twin.py").write_text(
+        EXAMPLE.read_text().replace('"arcee"', '"a-twin"').replace('"relu2": "squared_relu"', '"silu": "swiglu"')
+    )
+    Path("twin.py").write_text(
+        Path("twin.py").read_text().replace("BLOCK = {", 'BLOCK = {"feed_forward/gate": "mlp.gate_proj",')
+    )
     assert jaxformer.export("run", "out", {"imports": ["twin.py"]})["model_type"] == "llama"
 
     settings = Path("out/config.json")
-    kept = {key: x for key, x in json.loads(settings.read_text()).items() if key != "mlp_bias"}
-    settings.write_text(json.dumps(kept | {"model_type": "a-twin", "architectures": ["Qwen3ForCausalLM"]}))
+    kept = json.loads(settings.read_text())
+    settings.write_text(json.dumps(kept | {"model_type": "a-twin", "architectures": ["ArceeForCausalLM"]}))
     assert jaxformer.export("out", "again", {"imports": ["twin.py"]})["model_type"] == "a-twin"
     Path("twin.py").write_text(Path("twin.py").read_text().replace('"mlp.up_proj"', '"mlp.wrong"'))
     with pytest.raises(UserError, match=r"no place for: layers.0.mlp.up_proj.weight"):

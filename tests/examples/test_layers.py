@@ -1,11 +1,13 @@
 """The examples that change a layer, each against another library or another way to the same result."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
 import pytest
-from scipy.special import expit, log_softmax
+from reference_decoder import attend, reference_logits
+from scipy.special import expit, log_softmax, softmax
 from support import ROOT, loaded
 
 import jaxformer
@@ -15,8 +17,6 @@ from jaxformer.objectives import Model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 12), dtype=np.int32)
 BARE = {"position": "none", "norm": "none", "mlp": "none", "num_layers": 1}  # The embeddings plus the mixer's output.
-SIZES = {"hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4, "rms_norm_eps": 1e-5}
-PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 
 
 def example(name, folder="examples", **fields):
@@ -32,42 +32,39 @@ def hidden(model, **features):
     return jax.jit(lambda params: Model.of(model.config, params).read(batch).hidden)(model.params)
 
 
-@pytest.mark.slow
-def test_gated_attention_is_qwen3_nexts(peer):
-    model, x, (layer,) = example("gated_attention", attention="gated", **BARE | {"norm": "rmsnorm", "qk_norm": True})
-    ours = layer["attention"]
-    weights = {f"{short}_proj.weight": ours[name]["kernel"] for name, short in PROJECTIONS.items()}
-    by_head = [ours[name]["kernel"].reshape(16, 4, 4) for name in ("query", "gate")]
-    weights["q_proj.weight"] = np.concatenate(by_head, axis=-1).reshape(16, 32)
-    weights |= {f"{name[0]}_norm.weight": ours[f"{name}_norm"]["scale"] - 1 for name in ("query", "key")}
-    mixed = peer("hf_layer", "qwen3_next", "Qwen3NextAttention", SIZES, weights, rms(x, layer["attention_norm"]))
-    np.testing.assert_allclose(hidden(model), rms(x + mixed, model.params["decoder"]["final_norm"]), atol=1e-4)
+def test_differential_attention_equals_its_formula_in_float64():
+    model, x, (layer,) = example("differential_attention", attention="differential", num_kv_heads=2, **BARE)
+    weights, pairs = layer["attention"], []
+    q, k, v, share = (x.astype(float) @ weights[name]["kernel"] for name in ("query", "key", "value", "share"))
+    for pair in range(2):
+        keys, values = (y[..., 4 * pair : 4 * pair + 4] for y in (k, v))
+        first, second = (
+            softmax(np.where(np.tri(12), queries @ keys.swapaxes(1, 2) / 2, -np.inf), -1)
+            for queries in np.split(q, 4, -1)[2 * pair : 2 * pair + 2]
+        )
+        pairs.append((first - expit(share[..., pair, None]) * second) @ values)
+    np.testing.assert_allclose(hidden(model), x + np.concatenate(pairs, -1) @ weights["out"]["kernel"], atol=1e-5)
 
 
-def rms(x, weights):
-    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * np.asarray(weights["scale"])
+def test_norm_scaling_is_the_float64_decoder_with_smaller_norm_weights():
+    model = example("norm_scaling", block="norm_scaling", num_layers=3)[0]
+    params = jax.tree.map(np.float64, jax.device_get(model.params))
+    for index, name in itertools.product(range(3), ("attention_norm", "feed_forward_norm")):
+        params["decoder"][f"layer_{index}"][name]["scale"] /= np.sqrt(index + 1)
+    expected = reference_logits(model.config, params, TOKENS[0])
+    np.testing.assert_allclose(model.run({"inputs": TOKENS})[0], expected, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_sandwich_norm_is_gemma_2s_layer(peer):
-    fields = {"block": "sandwich", "position": "none", "activation": "geglu", "mlp_dim": 24, "num_layers": 1}
-    model, x, (layer,) = example("sandwich_norm", **fields)
-    norms = {"attention": "input", "attention_output": "post_attention"}
-    norms |= {"feed_forward": "pre_feedforward", "feed_forward_output": "post_feedforward"}
-    weights = {f"{theirs}_layernorm.weight": layer[f"{ours}_norm"]["scale"] - 1 for ours, theirs in norms.items()}
-    weights |= {f"self_attn.{s}_proj.weight": layer["attention"][name]["kernel"] for name, s in PROJECTIONS.items()}
-    weights |= {f"mlp.{name}_proj.weight": each["kernel"] for name, each in layer["feed_forward"].items()}
-    settings = SIZES | {"intermediate_size": 24, "query_pre_attn_scalar": 4, "attn_logit_softcapping": None}
-    expected = peer("hf_layer", "gemma2", "Gemma2DecoderLayer", settings, weights, x)
-    np.testing.assert_allclose(hidden(model), rms(expected, model.params["decoder"]["final_norm"]), atol=1e-4)
-
-
-@pytest.mark.slow
-def test_value_residual_is_that_of_x_transformers(peer):
-    model, x, layers = example("value_residual", attention="value_residual", **BARE | {"num_layers": 3})
-    names = PROJECTIONS | {"out": "out"}
-    weights = [{f"to_{s}.weight": layer["attention"][name]["kernel"] for name, s in names.items()} for layer in layers]
-    np.testing.assert_allclose(hidden(model), peer("value_residual_stack", weights, x, 4), atol=1e-4)
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_denseformer_equals_its_depth_weighted_average_in_float64(dilation):
+    fields = BARE | {"block": "denseformer", "denseformer.dilation": dilation, "num_layers": 3}
+    model, x, layers = example("denseformer", **fields)
+    average = (outputs := [x[0].astype(float)])[0]
+    for depth, weights in enumerate(layers, 1):
+        outputs.append(average + attend(average, weights["attention"], model.config, None))
+        alphas = weights["shares"][::-1] + np.eye(len(weights["shares"]))[-1]  # The paper's start as 0, ..., 0, 1.
+        average = np.tensordot(alphas, [y for j, y in enumerate(outputs) if j % dilation == depth % dilation], 1)
+    np.testing.assert_allclose(hidden(model)[0], average, atol=1e-4 * abs(average).max())
 
 
 def test_the_linear_mixer_equals_its_quadratic_form_in_float64_on_packed_rows():
@@ -76,9 +73,9 @@ def test_the_linear_mixer_equals_its_quadratic_form_in_float64_on_packed_rows():
     q, k, v, gate = (
         (x.astype(float) @ weights[name]["kernel"]).reshape(2, 12, 4, -1) for name in ("query", "key", "value", "decay")
     )
-    total = np.log(expit(gate[..., 0] + 2)).cumsum(1)
+    total = np.log(expit(gate + 2)).cumsum(1)
     visible = (segments[:, :, None] == segments[:, None]) & np.tri(12, dtype=bool)
-    scores = np.einsum("bqhd,bkhd->bqkh", q, k) / 2 * np.exp(total[:, :, None] - total[:, None]) * visible[..., None]
+    scores = np.einsum("bqhd,bkhd->bqkh", q * np.exp(total), k / np.exp(total)) / 2 * visible[..., None]
     expected = x + np.einsum("bqkh,bkhd->bqhd", scores, v).reshape(x.shape) @ weights["out"]["kernel"]
     np.testing.assert_allclose(hidden(model, segment_ids=segments), expected, atol=1e-5)
 
@@ -101,7 +98,7 @@ def test_recalls_rwkv_equals_its_sum_over_earlier_tokens_in_float64():
     ("name", "fields"),
     [
         ("linear_mixer", {"attention": "gated_linear"}),
-        ("value_residual", {"attention": "value_residual"}),
+        ("denseformer", {"block": "denseformer"}),
         ("looped", {"family": "looped"}),
     ],
 )

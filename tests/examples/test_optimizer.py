@@ -9,7 +9,7 @@ from jaxformer.training.step import accumulate
 
 def test_it_equals_the_papers_rules_in_float64(tiny):
     lr, decay = 0.01, 0.5
-    fields = {"imports": [str(ROOT / "examples/optimizer.py")], "optim.name": "averaged_lion"}
+    fields = {"imports": [str(ROOT / "examples/optimizer.py")], "optim.name": "matrix_lion", "optim.average_decay": 0.9}
     setup, state = start(tiny | fields | {"optim.weight_decay": decay, "optim.clip_norm": None})
     weights = {path: x.astype(np.float64) for path, x in by_path(copy(state.params)).items()}
     mean, square, history = dict.fromkeys(weights, 0.0), dict.fromkeys(weights, 0.0), []

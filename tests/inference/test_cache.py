@@ -47,6 +47,8 @@ CROSSED = [
     for position in POSITIONS
     if not (pattern.get("attention") in ("linear", "low_rank") and position.get("position") in ("relative", "alibi"))
 ]
+OF_BLOCKS = dict.fromkeys(("attention_gate", "attention_sinks", "value_residuals", "parallel_residual"), True)
+CROSSED += [pytest.param(T5 | OF_BLOCKS | {"num_layers": 2, "norm_placement": "reordered"}, marks=pytest.mark.slow)]
 
 
 def stepped(model, cached, rows):

@@ -29,7 +29,11 @@ VARIANTS = [
     {"attention": "transformer_xl", "transformer_xl.segment": 5, "transformer_xl.memory": 3, "position": "relative"},
     {"attention": "transformer_xl", "transformer_xl.segment": 2, "transformer_xl.memory": 5, "window": 6},
     {"num_experts": 4, "capacity_factor": 0.7, "activation": "swiglu", "shared_experts": 1, "bias": True},
+    {"num_experts": 3, "shared_experts": 2, "shared_expert_dim": 5, "shared_expert_gate": True, "num_layers": 1},
     {"layer_overrides": {"1": {"num_experts": 3, "experts_per_token": 1}}, "capacity_factor": None},
+    {"norm_placement": "sandwich", "attention_gate": True, "num_kv_heads": 2, "head_dim": 6, "bias": True},
+    {"norm_placement": "reordered", "layer_overrides": {"1": {"parallel_residual": True, "attention_gate": True}}},
+    {"parallel_residual": True, "norm": "layernorm", "bias": True, "attention": "latent", "attention_gate": True},
 ]
 
 
@@ -47,7 +51,8 @@ def test_logits_match_a_float64_reference(fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"position": position} for position in registry.options("position")),
+        *({"position": position} for position in registry.options("position") if position != "longrope"),
+        {"position": "longrope", "longrope.short_factors": (1.0, 2.0), "longrope.long_factors": (3.0, 4.0)},
         {"attention": "linear", "num_kv_heads": 2},
         {"attention": "low_rank", "low_rank.rank": 3, "num_kv_heads": 2},
         {"attention": "transformer_xl", "transformer_xl.segment": 5, "transformer_xl.memory": 2, "position": "alibi"},
@@ -139,6 +144,7 @@ def test_a_recurrent_memory_is_seen_but_takes_a_gradient_only_if_asked(stop_grad
         ({"attention": "latent", "latent.shared_dim": 4}, "must leave part of a head"),
         ({"num_experts": 2, "experts_per_token": 3}, "is more than model.num_experts"),
         ({"global_tokens": 2}, "needs model.window"),
+        ({"parallel_residual": True, "norm_placement": "post"}, "Choose pre, sandwich or reordered"),
     ],
 )
 def test_settings_that_cannot_work_together_are_refused(fields, message):

@@ -40,6 +40,9 @@ def movements(fields):
         {"model.tie_embeddings": False},
         {},
         {"optim.name": "muon"},
+        {"optim.name": "normuon"},
+        {"optim.name": "soap", "optim.soap.refresh_every": 1},  # So that three steps include a refresh.
+        {"optim.name": "soap", "optim.soap.max_side": 1},
         {"optim.name": "adafactor"},
         {"optim.name": "sgd", "optim.lr": 0.02, "optim.clip_norm": None},
     ],

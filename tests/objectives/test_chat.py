@@ -79,7 +79,7 @@ def test_a_template_that_loses_the_text_is_refused_and_one_with_no_end_gets_one(
         with pytest.raises(UserError, match="does not write the messages' content"):
             shown([{"messages": CHAT}], tokenizer_chat_template=template)
     opening = "{% for m in messages %}</s>{{ m.content }}{% endfor %}"
-    assert shown([{"messages": CHAT[:2]}], tokenizer_chat_template=opening)[1][0][1] == "[[</s>b</s>]]"
+    assert shown([{"messages": CHAT[:2]}], tokenizer_chat_template=opening)[1][0][1] == "[[b</s>]]"
 
 
 @slow

@@ -57,6 +57,13 @@ def test_llama_1b_on_eight_h100s_from_the_command_line():
     assert sum(each["bytes"] for each in plan["collectives"].values()) * 8 / 7 <= 10 * GIB
 
 
+def test_a_sigmoid_mixture_with_a_balancing_bias_compiles_for_eight_h100s():
+    fields = {"model.num_layers": 4, "model.num_experts": 32, "model.experts_per_token": 4, "model.mlp_dim": 512}
+    fields |= {"model.router": "sigmoid", "model.expert_balancing": "bias", "model.shared_experts": 1}
+    plan = jaxformer.plan("llama_1b", "h100-8", overrides=fields | {"objective.causal_lm.mtp_depth": 1})
+    assert (plan["estimated"], plan["fits"], plan["attention_backends"]) == ([], True, ["flash_gpu"])
+
+
 @pytest.mark.parametrize("mesh", [{}, {"mesh__tensor": 2}])
 @pytest.mark.sampled(2)
 def test_the_loss_gathers_the_table_once_and_reduces_its_gradient_once(mesh):
@@ -72,6 +79,18 @@ def test_copies_of_the_model_reduce_gradients_once_a_step(fsdp):
     assert outcome.config.train.microbatches == 8
     reduced = sum(each.times * each.size for each in outcome.collectives if each.kind == "all-reduce")
     assert reduced == pytest.approx(4 * 124_439_808 / fsdp, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["soap", "normuon"])
+def test_a_matrix_optimizer_compiles_and_the_estimate_knows_its_state(name):
+    hardware, fields = topology_named("h100-8"), {"model.num_layers": 1, "mesh.fsdp": 8, "model.activation": "relu"}
+    config = typed(SMALL | fields | {"optim.name": name})
+    outcome = measure(config, hardware)
+    assert (outcome.fits, outcome.estimated) == (True, ())
+    matrices, table = [(512, 512)] * 4 + [(512, 1024)] * 2, 1024 * 512
+    numbers = sum(2 * (m * n + m * m + n * n) if name == "soap" else m * n for m, n in matrices) + 2 * table
+    for usage in (outcome, Estimator(config, hardware)(config, outcome.sizes)):
+        assert usage.memory.optimizer == pytest.approx(4 * numbers / 8, rel=0.03)
 
 
 def test_under_bfloat16_every_large_matmul_is_in_bfloat16():

@@ -32,6 +32,8 @@ OF_T5 = {
     "num_heads": 4,
 }
 OF_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
+OF_MODERNBERT = SIZES | {"local_attention": 7, "pad_token_id": 1}
+MODERNBERT_BIASES = ("attention_bias", "mlp_bias", "norm_bias", "classifier_bias")
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 STRETCHED = {"original_max_position_embeddings": 32}
@@ -93,6 +95,11 @@ def random_batch(model, length=64):
         ("Qwen2ForCausalLM", GROUPED | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("Qwen2ForSequenceClassification", GROUPED | {"num_labels": 1, "pad_token_id": 1}),
         ("MixtralForCausalLM", GROUPED | {"num_local_experts": 4}),
+        ("Gemma2ForTokenClassification", GROUPED | THREE | {"head_dim": 6}),
+        ("Gemma3TextForSequenceClassification", GROUPED | THREE | {"head_dim": 6, "pad_token_id": 1}),
+        ("Gemma3TextModel", GROUPED | {"head_dim": 6}),
+        ("GPTNeoXForSequenceClassification", SIZES | THREE | {"pad_token_id": 1}),
+        ("GPTNeoXForQuestionAnswering", SIZES),
         ("BertForPreTraining", SIZES),
         ("BertForSequenceClassification", SIZES | THREE),
         ("BertForQuestionAnswering", SIZES | {"hidden_act": "relu"}),
@@ -104,6 +111,11 @@ def random_batch(model, length=64):
         ("T5ForConditionalGeneration", OF_T5),
         ("T5ForConditionalGeneration", OF_T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
         ("T5EncoderModel", OF_T5),
+        ("ModernBertForSequenceClassification", OF_MODERNBERT | THREE | {"classifier_pooling": "mean"}),
+        ("ModernBertForTokenClassification", OF_MODERNBERT | THREE | {"global_attn_every_n_layers": 1}),
+        ("ModernBertForQuestionAnswering", OF_MODERNBERT | dict.fromkeys(MODERNBERT_BIASES, True)),
+        ("ModernBertForMaskedLM", OF_MODERNBERT | {"tie_word_embeddings": False, "decoder_bias": False}),
+        ("ModernBertModel", OF_MODERNBERT | {"local_rope_theta": 50.0, "hidden_activation": "silu"}),
         ("T5ForTokenClassification", OF_T5 | THREE),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -168,6 +180,10 @@ def test_bfloat16_weights_in_several_files(peer, monkeypatch):
 @pytest.mark.sampled(6)
 def test_a_run_from_scratch_goes_out_with_its_tokenizer(peer, objective, fields, name):
     large = {"model.init": "normal", "model.normal.std": 0.3, "model.num_layers": 2, "model.max_positions": 128}
+    if name.startswith("Qwen2"):  # transformers reads any tokenizer of this type with Qwen2's own class.
+        opens = {"bos_token": "<|endoftext|>", "add_bos_token": True}
+        peer("peer_tokenizers.save", "pieces", "Qwen2Tokenizer", "qwen2", TEXTS, **opens)
+        fields = fields | {"tokenizer.kind": "file", "tokenizer.file.path": "pieces"}
     jaxformer.train(task_fields(objective) | large | fields, "run")
     assert jaxformer.export("run", "out")["class"] == name
     run = jaxformer.load("run")

@@ -128,7 +128,7 @@ def test_too_little_memory_to_restore_condemns_no_checkpoint_and_keeps_the_resul
 def test_a_disk_that_fills_at_any_of_a_runs_own_files_costs_only_a_second_command(tiny, monkeypatch):
     def fsync(descriptor, real=os.fsync):
         nonlocal room
-        if (room := room - (sys._getframe(1).f_code.co_name == "write_atomically")) < 0:
+        if (room := room - (sys._getframe(1).f_code.co_name == "synced")) < 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         real(descriptor)
 

@@ -137,3 +137,12 @@ def test_dropout_masks_differ_by_row_and_step_and_repeat_for_a_seed(tiny):
 def test_schedules(schedule, rates):
     optim = typed({"optim": {"lr": 1, "warmup_steps": 2, "schedule": schedule, "wsd.decay_fraction": 0.5}}).optim
     assert [learning_rate(optim, 6, number) for number in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+
+
+def test_inverse_sqrt_is_the_original_transformers_whatever_the_runs_length():
+    fields = {"lr": (512 * 4000) ** -0.5, "warmup_steps": 4000, "schedule": "inverse_sqrt"}
+    optim, slower = typed({"optim": fields}).optim, typed({"optim": fields | {"inverse_sqrt.timescale": 10**4}}).optim
+    for number in (1, 3999, 4000, 4001, 10**5, 10**6):
+        paper = 512**-0.5 * min(number**-0.5, number * 4000**-1.5)
+        assert learning_rate(optim, 10**6, number) == learning_rate(optim, 10**7, number) == pytest.approx(paper)
+    assert learning_rate(slower, 10**6, 34_000) == pytest.approx(slower.lr / 2)

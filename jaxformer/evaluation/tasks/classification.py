@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy
 
 from jaxformer.core.errors import UserError, suggestion
 from jaxformer.core.record import changed_fields
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
+from jaxformer.data import media
+from jaxformer.data.label_lists import check_single
 from jaxformer.data.media_folders import caption_of
-from jaxformer.data.records import Role
-from jaxformer.evaluation import metrics
+from jaxformer.data.records import NUMBERED, Role, with_several_labels
+from jaxformer.evaluation import by_class, metrics
 from jaxformer.evaluation.kinds import SIGNED
 from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.prompting import Prompted, rank_choices, room_before
@@ -24,6 +25,7 @@ from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, numbers_for_names
 from jaxformer.evaluation.tasks.images import encode_images
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.probabilities import THRESHOLD, label_probabilities
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.framing import FIRST, OPTIONAL_SECOND
 from jaxformer.objectives.images import IMAGE
@@ -31,6 +33,7 @@ from jaxformer.objectives.sequences import LABEL
 from jaxformer.objectives.task import MAX_LABELS, label_ids
 
 MAX_WORDS = 200
+OF_ONE_LABEL, OF_SEVERAL = ("accuracy", "ece"), ("micro_f1", "exact_match")
 
 
 @register("task", "classify")
@@ -38,7 +41,8 @@ MAX_WORDS = 200
 class ClassifyTask(Prompted):
     """Label a text, a pair or an image. A language model needs prompt.template, and a dual encoder no training."""
 
-    metrics = {"accuracy": True, "precision": True, "recall": True, "f1": True, "ece": False}
+    metrics = {"accuracy": True, "micro_f1": True, "precision": True, "recall": True, "f1": True}
+    metrics |= {"exact_match": True, "ece": False}
     heads = ("sequence", "vocabulary", "embedding")
     modality: ClassVar[tuple[str | None, ...]] = (None, "image")
     libraries: ClassVar[tuple[str, ...]] = ("sklearn",)
@@ -55,7 +59,12 @@ class ClassifyTask(Prompted):
             raise UserError("eval.classify.caption needs {} where the class goes.")
 
     def roles(self, config: EvalSettings) -> tuple[Role, ...]:
-        return (IMAGE, LABEL) if self._reads_images(config.model) else super().roles(config)
+        roles = (IMAGE, LABEL) if self._reads_images(config.model) else super().roles(config)
+        return with_several_labels(roles) if config.model.multi_label else roles
+
+    def metrics_of(self, model: LoadedModel) -> list[str]:
+        others = OF_ONE_LABEL if model.config.multi_label else OF_SEVERAL
+        return [name for name in self.metrics if name not in others]
 
     def _reads_images(self, model: ModelConfig) -> bool:
         return "image" in self.modality and model.family.modality == "image" and not model.family.causal
@@ -96,11 +105,17 @@ class ClassifyTask(Prompted):
     def _named(self, label: str) -> str:
         return renaming(self.names, f"eval.{self.option_name}.names").get(label.casefold(), label)
 
-    def _labels(self, job: EvalJob) -> tuple[Sequence[str], Callable[[Item], int]]:
-        """The labels to choose from, and the place of a record's own among them."""
+    def _given(self, item: Item) -> list[str]:
+        label = item.fields["label"]
+        return list(map(self._named, label)) if isinstance(label, list) else [self.solution(item)]
+
+    def _labels(self, job: EvalJob) -> tuple[Sequence[str], Callable[[Item], list[int]]]:
+        """The labels to choose from, and the places of a record's own among them."""
         labels: Sequence[str] = job.model.labels
-        seen = {(name := self.solution(item)).casefold(): name for item in job.records.items}
+        seen = {name.casefold(): name for item in job.records.items for name in self._given(item)}
         if not labels:
+            if not self.names:
+                job.warnings += check_single(seen.values(), job.config.data.label_separators)
             listed = renaming(self.names, "").values()
             labels = sorted((seen | {name.casefold(): name for name in listed}).values())
             if not 2 <= len(labels) <= (most := MAX_LABELS if self._reads_images(job.model.config) else MAX_WORDS):
@@ -124,23 +139,27 @@ class ClassifyTask(Prompted):
                 f"The data's labels are numbers, taken as {meanings}. eval.{self.option_name}.names can say otherwise."
             )
 
-        def place(item: Item) -> int:
-            if (name := self.solution(item)).casefold() not in ids and name not in ids:
+        def place(item: Item, name: str) -> int:
+            if name.casefold() not in ids and name not in ids:
+                cut = f" Cells are cut at data.label_separators={job.config.data.label_separators!r}."
                 raise item.wrong(
                     f"the label {name!r} is none of the model's: {', '.join(labels[:30])}.{suggestion(name, labels)}"
                     f" Rename it with eval.{self.option_name}.names={name}=NAME."
+                    + (cut if job.model.config.multi_label else "")
                 )
             return ids.get(name, ids.get(name.casefold(), 0))
 
-        return labels, place
+        return labels, lambda item: sorted({place(item, name) for name in self._given(item)})
 
     def _rows(self, job: EvalJob, items: list[Item]) -> list[Row]:
-        labels, place = self._labels(job)
+        labels, places = self._labels(job)
         job.warnings[:] = dict.fromkeys(job.warnings)
-        targets = [place(item) for item in items]
-        positive = self.positive and labels[place(Item("eval.classify.positive", {"label": self.positive}))]
+        targets = [places(item) for item in items]
+        positive = self.positive and labels[places(Item("eval.classify.positive", {"label": self.positive}))[0]]
         starts: list[Row] = [{"record": index} for index in range(len(items))]
+        shown = list(map(_shown, items))
         if self._reads_images(job.model.config):
+            shown = [str(media.file_of(item.fields["image"]).path) for item in items]
             logits: Any = encode_images(job, items)
             if not job.model.labels:
                 named = changed_fields(job.config, ("data.class_caption",)).get("data.class_caption")
@@ -154,25 +173,50 @@ class ClassifyTask(Prompted):
             questions = self.questions(job, lambda item: room, items)
             starts, logits = [each.row for each in questions], rank_choices(job, questions, [labels] * len(questions))
         rows = []
-        for start, probabilities in zip(starts, scipy.special.softmax(logits, axis=1), strict=True):
-            right, best = targets[start["record"]], int(probabilities.argmax())
-            row = {"target": labels[right], "prediction": labels[best], "accuracy": int(best == right)}
-            row |= {"confidence": probabilities[best], "probabilities": dict(zip(labels, probabilities, strict=True))}
+        for start, probabilities in zip(starts, label_probabilities(job.model.config, logits), strict=True):
+            right = targets[start["record"]]
+            row: Row = {"text": shown[start["record"]]}
+            if job.model.config.multi_label:
+                found = np.flatnonzero(probabilities > THRESHOLD).tolist()
+                row |= {"target": [labels[id_] for id_ in right], "prediction": [labels[id_] for id_ in found]}
+                row |= {"exact_match": int(found == right)}
+            else:
+                best = int(probabilities.argmax())
+                row |= {"target": labels[right[0]], "prediction": labels[best], "accuracy": int([best] == right)}
+                row |= {"confidence": probabilities[best]}
+            row |= {"probabilities": dict(zip(labels, probabilities, strict=True))}
             rows.append(start | row | ({"positive": positive} if positive else {}))
         return rows
 
     def predict(self, job: EvalJob) -> list[Row]:
-        scored, held = ({self.solution(item).casefold() for item in items} for items in (job.items, job.records.items))
+        scored, held = (
+            {name.casefold() for item in items for name in self._given(item)}
+            for items in (job.items, job.records.items)
+        )
         if scored < held:
             job.warnings.append(f"eval.limit leaves {len(scored):,} of the data's {len(held):,} labels. Is it sorted?")
-        return self._rows(job, job.items)
+        rows = self._rows(job, job.items)
+        job.warnings += by_class.one_answer(rows)
+        return rows
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
+        if by_class.has_several(rows):
+            return by_class.multi_label_scores(rows)
         by_label = metrics.label_scores(rows, rows[0].get("positive"))
         return metrics.together(metrics.means(rows, ["accuracy"]), by_label, metrics.calibration_error(rows))
 
     def details(self, rows: Sequence[Row]) -> dict[str, Any]:
-        return {"reliability": metrics.reliability(rows)}
+        return ({} if by_class.has_several(rows) else {"reliability": metrics.reliability(rows)}) | by_class.details(
+            rows
+        )
+
+
+def _shown(item: Item) -> str:
+    """A record's input, as the list of mistakes shows it."""
+    fields = item.fields
+    names: list[str] = [name for name in ("text", "pair") if name in fields]
+    names = names or [name for name in fields if name not in ("label", NUMBERED)]
+    return " | ".join(str(fields[name]) for name in names)
 
 
 DAMAGES = ("typos", "upper", "lower")
@@ -191,6 +235,13 @@ class Robustness(ClassifyTask):
     typo_rate: float = setting(
         0.15, "Share of the words in which a letter is swapped, lost or doubled.", above=0, maximum=1
     )
+
+    def check_model(self, model: LoadedModel, config: EvalSettings) -> None:
+        super().check_model(model, config)
+        if model.config.multi_label:
+            raise UserError(
+                f"The task robustness takes one label a text, and {model.name} gives several. Use classify."
+            )
 
     def with_typos(self, text: str) -> str:
         """Adds typos that depend on the text alone, so every model sees the same ones."""

@@ -21,6 +21,7 @@ from jaxformer.evaluation.metrics import Row, Statistic
 from jaxformer.evaluation.records import Item, Records, read_records
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
+from jaxformer.inference import similarity
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.framing import FIRST, SCORE, SECOND
 
@@ -30,18 +31,18 @@ ID = Role("id", ("_id", "id"), "label")
 RANKED = {"ndcg@10": "ndcg_cut_10", "mrr": "recip_rank"} | {f"recall@{k}": f"recall_{k}" for k in (1, 5, 10, DEPTH)}
 
 
-def embedded(job: EvalJob, texts: Sequence[str], items: Sequence[Item] = ()) -> np.ndarray:
-    """The texts' embeddings, scaled to length 1. Copies go through the model once. `items` are the texts' records."""
+def embedded(job: EvalJob, texts: Sequence[str], items: Sequence[Item] = (), prompt: str | None = None) -> np.ndarray:
+    """The texts' embeddings, of length 1 if cosines compare them. `items` are their records. Copies are run once."""
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
     apart = dataclasses.replace(job, cut=set())
-    vectors = apart.outputs([(text, None) for text in places])
+    vectors = apart.outputs([(text, None) for text in places], prompt=prompt)
     job.cut |= {items[index].place if items else text for index, text in enumerate(texts) if (text, None) in apart.cut}
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12))[[places[text] for text in texts]]
+    return similarity.scaled(vectors, job.model.config.similarity)[[places[text] for text in texts]]
 
 
 @register("task", "similarity")
 class SimilarityTask(EvalTask):
-    """Correlate the records' scores with the cosines of embeddings, or with a scoring head's output."""
+    """Correlate the records' scores with the similarities of embeddings, or with a scoring head's output."""
 
     metrics = {"spearman": True, "pearson": True}
     heads = ("embedding", "sequence")
@@ -77,7 +78,7 @@ class SimilarityTask(EvalTask):
             vectors = embedded(
                 job, [text or "" for pair in pairs for text in pair], [item for item in job.items for _ in range(2)]
             )
-            scores = (vectors[::2] * vectors[1::2]).sum(1)
+            scores = similarity.of_pairs(vectors[::2], vectors[1::2], job.model.config.similarity)
         return [
             {"record": index, "target": item.fields["label"], "prediction": score}
             for index, (item, score) in enumerate(zip(job.items, scores.tolist(), strict=True))
@@ -90,15 +91,15 @@ class SimilarityTask(EvalTask):
 @register("task", "retrieval")
 @dataclass(frozen=True)
 class Retrieval(EvalTask):
-    """Rank a corpus by cosine: a folder in BEIR's layout, or the second texts of a file of pairs."""
+    """Rank a corpus by the model's similarity: a folder in BEIR's layout, or the second texts of a file of pairs."""
 
     metrics = dict.fromkeys(RANKED, True)
     heads = ("embedding",)
     libraries = ("pytrec_eval",)
     methods = ("query_prefix", "document_prefix")
     split: str = setting("test", "The file under qrels/ that says which documents are relevant.")
-    query_prefix: str = setting("", "Put before each query, for models that expect one.")
-    document_prefix: str = setting("", "Put before each document.")
+    query_prefix: str = setting("", "Put before each query, in place of model.query_prompt.")
+    document_prefix: str = setting("", "Put before each document, in place of model.document_prompt.")
 
     def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         return FIRST, SECOND
@@ -149,17 +150,16 @@ class Retrieval(EvalTask):
                 [partners[item.fields["text"]] for item in job.items],
             )
         job.warnings += absence_warnings(relevant, corpus)
-        names, documents = list(corpus), embedded(job, [self.document_prefix + text for text in corpus.values()])
-        queries, found = (
-            embedded(job, [self.query_prefix + item.fields["text"] for item in job.items], job.items),
-            list[list[str]](),
-        )
+        names, config, found = list(corpus), job.model.config, list[list[str]]()
+        documents = embedded(job, list(corpus.values()), prompt=self.document_prefix or config.document_prompt)
+        asked = [item.fields["text"] for item in job.items]
+        queries = embedded(job, asked, job.items, self.query_prefix or config.query_prompt)
         for start in range(0, len(queries), QUERIES_AT_A_TIME):
-            for cosines in queries[start : start + QUERIES_AT_A_TIME] @ documents.T:
+            for nearness in similarity.of_all(queries[start : start + QUERIES_AT_A_TIME], documents, config.similarity):
                 # In some sets a query is a document too, and finding itself says nothing.
                 query = job.items[len(found)].fields
                 itself = query.get("id") if corpus.get(query.get("id"), "").endswith(query["text"].strip()) else None
-                best = [at for at in np.argsort(-cosines, kind="stable")[: DEPTH + 1] if names[at] != itself][:DEPTH]
+                best = [at for at in np.argsort(-nearness, kind="stable")[: DEPTH + 1] if names[at] != itself][:DEPTH]
                 found.append([names[place] for place in best])
         return [
             {"record": index, "query": item.fields["text"], "target": relevant[index], "prediction": found[index]}

@@ -35,9 +35,13 @@ class Generating(Prompted):
         is_bare = re.fullmatch(r"{{ *\w+ *}}", settings.template or self.own_template(job)) and not settings.instruction
         return continues(job.model) or not is_bare
 
+    def room(self, job: EvalJob) -> int:
+        """Tokens that a prompt may have. An output gets at most half of the context."""
+        return room_beside(job, min(job.config.decode.max_new_tokens or self.new_tokens, job.max_tokens // 2))
+
     def generated(self, job: EvalJob, samples: int = 1) -> list[Row]:
-        """A row with a "prediction" for each sample of each question. An output gets at most half of the context."""
-        room = room_beside(job, min(job.config.decode.max_new_tokens or self.new_tokens, job.max_tokens // 2))
+        """A row with a "prediction" for each sample of each question."""
+        room = self.room(job)
         questions = [question for question in self.questions(job, lambda item: room) for _ in range(samples)]
         stops = self.stops if continues(job.model) and not job.config.prompt.chat else ()
         prompts = [source_ids(job.model, question.text, room) for question in questions]

@@ -20,6 +20,19 @@ from jaxformer.objectives.speech import CLIP, LANGUAGE, span_of
 from jaxformer.tokenization.words import UNSPACED, words_of
 
 
+def transcripts(job: EvalJob, clips: Sequence[Clip]) -> list[Row]:
+    """For each item's clip, in the language that its record names."""
+    config, knows = job.config, getattr(job.model.config.family, "multilingual", False)
+    spoken = [config.decode.language or (knows and item.fields.get("language")) or None for item in job.items]
+    outputs: list[Row] = [{}] * len(clips)
+    for language in dict.fromkeys(spoken):
+        indices = [index for index, each in enumerate(spoken) if each == language]
+        told = replace(config, decode=replace(config.decode, language=language))
+        for index, output in zip(indices, transcribe(job.model, [clips[i] for i in indices], told), strict=True):
+            outputs[index] = output
+    return job.warn_if_cut_short(outputs)
+
+
 @register("task", "transcribe")
 @dataclass(frozen=True)
 class TranscribeTask(EvalTask):
@@ -49,15 +62,7 @@ class TranscribeTask(EvalTask):
 
     def predict(self, job: EvalJob) -> list[Row]:
         clips = [Clip(media.file_of(item.fields["audio"]), *span_of(item.fields)) for item in job.items]
-        config, knows = job.config, getattr(job.model.config.family, "multilingual", False)
-        spoken = [config.decode.language or (knows and item.fields.get("language")) or None for item in job.items]
-        outputs: list[Row] = [{}] * len(clips)
-        for language in dict.fromkeys(spoken):
-            indices = [index for index, each in enumerate(spoken) if each == language]
-            told = replace(config, decode=replace(config.decode, language=language))
-            for index, output in zip(indices, transcribe(job.model, [clips[i] for i in indices], told), strict=True):
-                outputs[index] = output
-        job.warn_if_cut_short(outputs)
+        outputs = transcripts(job, clips)
         return [
             {
                 "record": index,

@@ -27,6 +27,17 @@ def _is_number(tag: str) -> bool:
     return tag.removeprefix("LABEL_").removeprefix("-").isdecimal()
 
 
+def word_logits(job: EvalJob) -> list[np.ndarray]:
+    """For each item, the logits of each of its words."""
+    objective = Tag(job.model.usage.piece)  # type: ignore[arg-type]
+    # A stored tagger may have -100 as a class, which would mark no word for a prediction.
+    any_tag = next(label for label in job.model.labels if label not in untagged(DataConfig()))
+    each = job.windows(objective, lambda fields: {"tags": [any_tag] * len(fields["tokens"])})
+    return [
+        np.concatenate([logits[np.flatnonzero(arrays["targets"] >= 0)] for arrays, logits in rows]) for rows in each
+    ]
+
+
 @register("task", "tag")
 @dataclass(frozen=True)
 class TagTask(EvalTask):
@@ -126,13 +137,8 @@ class TagTask(EvalTask):
             # Strict BILOU would find no entity on the side that has another scheme.
             labels = entities.as_iobes(labels)
             targets = dict(zip(targets, entities.as_iobes(list(targets.values())), strict=True))
-        objective = Tag(job.model.usage.piece)  # type: ignore[arg-type]
-        # A stored tagger may have -100 as a class, which would mark no word for a prediction.
-        any_tag = next(label for label in job.model.labels if label not in untagged(DataConfig()))
-        each = job.windows(objective, lambda fields: {"tags": [any_tag] * len(fields["tokens"])})
         rows, left_out = list[Row](), 0
-        for index, (item, windows) in enumerate(zip(job.items, each, strict=True)):
-            best = np.concatenate([logits[np.flatnonzero(arrays["targets"] >= 0)] for arrays, logits in windows])
+        for index, (item, best) in enumerate(zip(job.items, word_logits(job), strict=True)):
             tokens, given = item.fields["tokens"], item.fields["tags"]
             kept = [place for place, tag in enumerate(given) if tag in targets]
             left_out += len(given) - len(kept)

@@ -37,8 +37,10 @@ class _KeysValues:
 
 
 def _folds(config: StackConfig) -> bool:
-    """Whether a logit is linear in the latent, and each key has one. Otherwise keys and values are cached whole."""
-    return not (config.qk_norm or config.attention_softcap or config.prefix_tokens)
+    """Whether logits and values are linear in the latent, and each key has one. Otherwise they are cached whole."""
+    if config.attention_sinks and (config.bias or config.qkv_bias):  # `recall` needs the weights to sum to 1 for those.
+        return False
+    return not (config.qk_norm or config.attention_softcap or config.prefix_tokens or config.value_residuals)
 
 
 @register("attention", "latent")

@@ -40,6 +40,7 @@ class WithoutLogits(AttentionKind):
             "model.prefix_tokens": config.prefix_tokens,
             "model.attention_dropout": config.attention_dropout,
             "model.attention_softcap": config.attention_softcap,
+            "model.attention_sinks": config.attention_sinks,
             "model.attention_scale": config.attention_scale,
             f"model.position={config.position.option_name}": config.position.acts_on_logits,
         }

@@ -43,6 +43,11 @@ class TransformerXL(AttentionKind):
             raise UserError(
                 "model.global_tokens cannot reach past the memory of transformer_xl attention. Set it to 0."
             )
+        if config.value_residuals and self.stop_gradient:
+            raise UserError(
+                "model.value_residuals would carry a gradient into the memory of transformer_xl attention. Turn it off,"
+                " or set model.transformer_xl.stop_gradient=False."
+            )
 
     def mix(self, module: Any, inputs: Inputs) -> tuple[Heads, Scores]:
         config, context, (batch, length) = module.config, inputs.context, inputs.q.shape[:2]

@@ -1,6 +1,5 @@
 """The base class of a Hugging Face model type: its config keys and its weight names, each beside ours."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
@@ -8,8 +7,8 @@ from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import Head, ModelConfig
-from jaxformer.pretrained.hf.keys import HfConfig, Translation, read_keys, write_keys
-from jaxformer.pretrained.hf.names import Exact, Fused, HfTensor, Table
+from jaxformer.pretrained.hf.keys import ADD_YOUR_OWN, HfConfig, Translation, read_keys, write_keys
+from jaxformer.pretrained.hf.names import WHOLE, Exact, Fused, HfTensor, Table
 from jaxformer.tokenization.tokenizer import Tokenizer
 
 
@@ -30,9 +29,16 @@ class HfModel(registry.Option):
     prefix: ClassVar[str] = "model"  # Of the body's names, in a model with a head.
     other_prefixes: ClassVar[Mapping[Head, str]] = {}  # For the heads under which the body has another.
     copies: ClassVar[Mapping[str, str]] = {}  # Names that repeat a tensor, each with the name of the original.
+    # Tensors under `experts` that may hold all of them, each with the matrices that it has one above the other.
+    stacked_experts: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     readout: ClassVar[str] = "lm_head.weight"  # It repeats the embedding, if the two are tied.
+    peft_refuses: ClassVar[tuple[str, ...]] = ()  # Modules on which PEFT takes no low-rank update in this type.
     inputs_first: ClassVar[bool] = False  # The body's matrices are [inputs, outputs], as ours are.
     head_activation: ClassVar[str | None] = None  # Of the vocabulary's head, if it does not follow the blocks'.
+    has_spare_tokens: ClassVar[bool] = False  # Its tokenizer may end in added tokens that have no embedding.
+    exported_as: ClassVar[str | None] = None  # If only a part of the model is read, the type of that part.
+    bias_buffer: ClassVar[str | None] = None  # A readout's bias that is stored as [1, vocab], and is zero if absent.
+    resizes_positions: ClassVar[bool] = False  # transformers adapts its table to an image's size, as we do.
 
     def check(self) -> None:
         for name in ("classes", "config_keys", "weights"):
@@ -52,6 +58,10 @@ class HfModel(registry.Option):
         """More keys and files for export to write, which follow from the tokenizer."""
         return {}
 
+    def decoding(self, hf_config: HfConfig) -> Flat:
+        """The fields under `decode` that the model needs to generate as it was meant to."""
+        return {}
+
     def stored_shape(self, path: str, shape: tuple[int, ...], model: ModelConfig) -> tuple[int, ...]:
         """The shape in which export stores a matrix or a vector. A convolution, for instance, has more axes."""
         return shape
@@ -64,37 +74,53 @@ class HfModel(registry.Option):
         """What the tables' names hold in braces, beside {i} and {e}."""
         return {}
 
+    def layer_weights(self, layer: ModelConfig) -> Table:
+        """More entries for one layer, made with `in_layers`: those that depend on its sizes or on its kind."""
+        return {}
+
+    def renamed_weights(self, model: ModelConfig) -> Table:
+        """Entries for the modules that transformers renames as it loads a file. PEFT goes by those names."""
+        return {}
+
     def prefix_under(self, head: Head) -> str:
         return self.other_prefixes.get(head, "" if head == "embedding" else f"{self.prefix}.")
 
-    def places(self, model: ModelConfig, hf_config: HfConfig) -> dict[str, tuple[str, HfTensor]]:
+    def places(self, model: ModelConfig, hf_config: HfConfig, renamed: bool = False) -> dict[str, tuple[str, HfTensor]]:
         """By path, every array that the model may have under its head, with the prefix of its names."""
-        tables = (self.prefix_under(model.head), self.weights), ("", self.head_weights.get(model.head, {}))
+        of_body, of_head = self.prefix_under(model.head), self.head_weights.get(model.head, {})
+        tables = (of_body, self.weights), (of_body, self.renamed_weights(model) if renamed else {}), ("", of_head)
         return {
             path: (prefix, tensor) for prefix, table in tables for path, tensor in self.tensors(table, model, hf_config)
         }
 
     def tensors(self, table: Table, model: ModelConfig, hf_config: HfConfig) -> Iterator[tuple[str, HfTensor]]:
         """A table written out for a model of this size: every array that it may have, with its path."""
-        depth = max(model.num_layers, model.encoder_layers or 0, (model.family.tower(model) or model).num_layers)
-        for (pattern, entry), layer in itertools.product(table.items(), range(depth)):
-            if layer and "{i}" not in pattern:
-                continue
-            name, part, parts = entry if isinstance(entry, Fused) else (entry, 0, 1)
+        most_experts = max(layer.num_experts for layer in model.layers)
+        for layer, pattern, entry in self._entries(table, model):
+            name, part = (entry.name, entry) if isinstance(entry, Fused) else (entry, WHOLE)
             path, stacked = pattern.format(i=layer), "{e}" in name
-            experts = range(model.num_experts if stacked else 1)
+            experts = range(most_experts if stacked else 1)
             names = tuple(name.format(i=layer, e=expert, **self.placeholders(model)) for expert in experts)
             if isinstance(name, Exact) or name.endswith((".weight", ".bias")):
                 skipped = self.skipped_positions(hf_config) if path.endswith("position/table") else 0
-                yield path, HfTensor(names, skipped=skipped)
+                yield path, HfTensor(names, part=part, skipped=skipped)
                 continue
             weights, biases = (tuple(f"{each}.{ending}" for each in names) for ending in ("weight", "bias"))
             if path.endswith("norm"):
-                yield f"{path}/scale", HfTensor(weights, stacked, False, (part, parts))
+                yield f"{path}/{model.norm.weight_name}", HfTensor(weights, stacked, False, part)
             else:
                 transposed = not (self.inputs_first and table is self.weights)
-                yield f"{path}/kernel", HfTensor(weights, stacked, transposed, (part, parts))
-            yield f"{path}/bias", HfTensor(biases, stacked, False, (part, parts))
+                yield f"{path}/kernel", HfTensor(weights, stacked, transposed, part)
+            yield f"{path}/bias", HfTensor(biases, stacked, False, part)
+
+    def _entries(self, table: Table, model: ModelConfig) -> Iterator[tuple[int, str, str | Fused]]:
+        depth = max(model.num_layers, model.encoder_layers or 0, (model.family.tower(model) or model).num_layers)
+        layers = dict(enumerate(model.layers))
+        for index in range(depth):
+            more = self.layer_weights(layers.get(index, model)) if table is self.weights else {}
+            for pattern, entry in {**table, **more}.items():
+                if not index or "{i}" in pattern:
+                    yield index, pattern, entry
 
 
 def hf_model_of(model_type: object) -> HfModel:
@@ -102,20 +128,20 @@ def hf_model_of(model_type: object) -> HfModel:
     if model_type not in list(known):
         raise UserError(
             f"config.json has model_type={model_type!r}, which jaxformer does not support. It supports"
-            f" {', '.join(known)}. Register an hf_model for it in a file of yours (see docs/pretrained.md), and name"
-            " that file in --config.imports."
+            f" {', '.join(known)}. {ADD_YOUR_OWN}"
         )
     hf_model = known[str(model_type)]()
     hf_model.check()
     return hf_model
 
 
-def classes_of(name: str, language_model: str = "ForCausalLM") -> dict[str, Head]:
-    """The five classes that transformers has for most text models."""
-    return {
+def classes_of(name: str, language_model: str = "ForCausalLM", without: tuple[Head, ...] = ()) -> dict[str, Head]:
+    """The five classes that transformers has for most text models, but for those of the heads in `without`."""
+    classes: dict[str, Head] = {
         f"{name}{language_model}": "vocabulary",
         f"{name}ForSequenceClassification": "sequence",
         f"{name}ForTokenClassification": "token",
         f"{name}ForQuestionAnswering": "span",
         f"{name}Model": "embedding",
     }
+    return {hf_class: head for hf_class, head in classes.items() if head not in without}

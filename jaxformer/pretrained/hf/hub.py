@@ -8,13 +8,14 @@ from typing import Any
 from jaxformer.core.errors import UserError
 
 DESCRIPTION = [
-    *("config.json", "modules.json", "?_Pooling/config.json", "sentence_bert_config.json"),
+    *("config.json", "modules.json", "?_Pooling/config.json", "?_Normalize/config.json", "sentence_*_config.json"),
     *("config_sentence_transformers.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *(
         "generation_config.json",
         "added_tokens.json",
         "chat_template.jinja",
         "chat_template.json",
+        "additional_chat_templates/*.jinja",
         "preprocessor_config.json",
         "processor_config.json",
         "adapter_config.json",

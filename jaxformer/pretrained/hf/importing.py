@@ -1,8 +1,6 @@
 """A Hugging Face folder or hub model, in our terms. Nothing in it is executed."""
 
 import contextlib
-import re
-from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,6 +10,8 @@ from typing import Any
 import jax
 
 from jaxformer import storage
+from jaxformer.checkpoints.migration import as_hashed
+from jaxformer.core import registry
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
 from jaxformer.core.validate import Flat
@@ -19,11 +19,15 @@ from jaxformer.data.files import identify
 from jaxformer.models.config import Head
 from jaxformer.models.fields import model_config
 from jaxformer.pretrained.hf import hub
+from jaxformer.pretrained.hf.attention_direction import read_direction
+from jaxformer.pretrained.hf.classifiers import labels_of, read_problem, without_closing_padding
 from jaxformer.pretrained.hf.hf_model import HfModel, hf_model_of
 from jaxformer.pretrained.hf.keys import GENERATION, PREPROCESSOR, HfConfig, unsupported
 from jaxformer.pretrained.hf.names import HfTensor
-from jaxformer.pretrained.hf.pooling import read_pooling
+from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model
+from jaxformer.pretrained.hf.spoken import read_spoken
 from jaxformer.pretrained.hf.tensors import Shape, TensorFiles, weight_files
+from jaxformer.pretrained.inherited import OF_EMBEDDERS
 from jaxformer.tokenization.files import read_folder
 
 
@@ -36,32 +40,40 @@ class Imported:
             self.hf_config = storage.read_json(folder / "config.json") or {}
             self.hf_model = hf_model = _described(self.hf_config)
             self.hf_config |= _beside(folder)
-            pooling = read_pooling(folder)
+            self.sentence = read_sentence_model(folder)
+            pooling = changed_from_default(self.sentence.fields)
             self.head: Head = "embedding" if pooling else _head_of(hf_model, self.hf_config)
-            self.labels = _labels_of(self.hf_config, self.head)
+            self.labels = labels_of(self.hf_config, self.head)
+            is_causal = self.hf_config.pop("is_causal", None)
             try:
-                self.fields = under_model(hf_model.read(self.hf_config) | (pooling or {}))
+                self.fields = under_model(hf_model.read(self.hf_config) | pooling)
+                self.decoding = hf_model.decoding(self.hf_config)
             except (TypeError, AttributeError) as error:
                 raise UserError(f"config.json has a value of the wrong kind ({error}).") from None
+            self.fields |= under_model(read_problem(self.hf_config, self.head, self.labels))
+            self.fields |= under_model(read_direction(is_causal, model_config(self.fields, self.head)))
             self.model = model_config(self.fields, self.head)
             activation = self.model.activation.option_name
             if self.head == "vocabulary" and hf_model.head_activation not in (None, activation):
                 raise unsupported("a language model's head beside hidden_act", self.hf_config.get("hidden_act"), "gelu")
+            rows = self.model.vocab_size if hf_model.has_spare_tokens else None
             self.tokenizer_model = read_folder(
-                folder, self.hf_config.get("bos_token_id"), self.hf_config.get("eos_token_id")
+                folder, self.hf_config.get("bos_token_id"), self.hf_config.get("eos_token_id"), rows
             )
+            of_text = self.hf_config.get("text_config") or self.hf_config
+            if self.tokenizer_model and self.head == "sequence" and self.model.family.pooling == "last":
+                self.tokenizer_model = without_closing_padding(self.tokenizer_model, of_text.get("pad_token_id"))
             # Its ways to sample are not taken: generation is greedy unless the user says otherwise.
             ends = ((self.hf_config.get("text_config") or {}) | self.hf_config | self.hf_config[GENERATION]).get(
                 "eos_token_id"
             )
             self.stop_tokens = tuple(id_ for id_ in (ends if isinstance(ends, list) else [ends]) if type(id_) is int)
-            self.translates = self.hf_config[GENERATION].get("task") == "translate"
-            token = re.fullmatch(r"<\|(\w+)\|>", str(self.hf_config[GENERATION].get("language")))
-            self.language = token[1] if token else None
+            is_speech = self.model.family.modality == "audio"
+            self.language, self.translates = read_spoken(self.hf_config) if is_speech else (None, False)
             self.dtype = self.hf_config.get("dtype") or self.hf_config.get("torch_dtype")
             lengths = (storage.read_json(folder / "tokenizer_config.json") or {}).get("jaxformer_lengths", {})
-            of_embedder = (storage.read_json(folder / "sentence_bert_config.json") or {}).get("max_seq_length")
-            self.max_tokens, self.source_tokens = of_embedder or lengths.get("max_tokens"), lengths.get("source_tokens")
+            self.max_tokens = self.sentence.max_tokens(self.model.max_positions, lengths.get("max_tokens"))
+            self.source_tokens = lengths.get("source_tokens")
 
     @cached_property
     def files(self) -> list[Path]:
@@ -81,7 +93,11 @@ class Imported:
         if self.hub_id:
             return {"commit": self.folder.name}
         hashes = [file.sha256 for file in identify({file: storage.stamp_of(file) for file in self.files}, cache)]
-        return {"sha256": digest([hashes, self.fields, self.labels])}
+        # Stored runs hold hashes from before these were read. A run's config and an evaluation's key have them.
+        fields = {
+            path: value for path, value in self.fields.items() if path not in (*OF_EMBEDDERS, "model.multi_label")
+        }
+        return {"sha256": digest([hashes, as_hashed(fields), self.labels])}
 
     def address(self) -> str:
         return f"{self.hub_id}@{self.folder.name}" if self.hub_id else str(storage.absolute(self.folder))
@@ -93,6 +109,9 @@ class Imported:
     @cached_property
     def _tensors(self) -> dict[str, HfTensor]:
         hf_model, stored = self.hf_model, self._stored
+        stored.unstack(hf_model.stacked_experts)
+        if hf_model.bias_buffer:
+            stored.as_vector(hf_model.bias_buffer, self.model.vocab_size or 0)
         present, copies = set(stored.shapes), dict(hf_model.copies)
         embedding = str(hf_model.weights.get("embedding"))
         if self.model.tie_embeddings:
@@ -153,7 +172,8 @@ def _beside(folder: Path) -> HfConfig:
 def _described(hf_config: HfConfig) -> HfModel:
     if not hf_config:
         raise UserError("It has no config.json, so it is neither a run nor a Hugging Face model.")
-    if "auto_map" in hf_config or "custom_pipelines" in hf_config:
+    known = registry.options("hf_model").get(str(hf_config.get("model_type")), HfModel)
+    if any(key in hf_config and key not in known.ignored_keys for key in ("auto_map", "custom_pipelines")):
         raise UserError("config.json names Python code that comes with the model, and jaxformer runs none.")
     return hf_model_of(hf_config.get("model_type"))
 
@@ -163,17 +183,3 @@ def _head_of(hf_model: HfModel, hf_config: HfConfig) -> Head:
     if not isinstance(names, list) or names[0] not in list(hf_model.classes):
         raise unsupported("architectures", names, *hf_model.classes)
     return hf_model.classes[names[0]]
-
-
-def _labels_of(hf_config: HfConfig, head: Head) -> tuple[str, ...]:
-    """One output is a score, and has no label."""
-    names = hf_config.get("id2label") or {
-        str(id_): f"LABEL_{id_}" for id_ in range(hf_config.get("num_labels") or hf_config.get("_num_labels") or 2)
-    }
-    if head not in ("sequence", "token") or len(names) == 1:
-        return ()
-    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
-        raise unsupported("id2label", names)
-    labels = [str(names[str(id_)]) for id_ in range(len(names))]
-    counts = Counter(labels)  # ImageNet has a crane that flies and one that lifts.
-    return tuple(f"{label} ({id_})" if counts[label] > 1 else label for id_, label in enumerate(labels))

@@ -5,37 +5,15 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.validate import Flat
+from jaxformer.pretrained.hf.common_keys import COMMON_KEYS, FIXED_KEYS, REMEDIES
 
 HfConfig = dict[str, Any]  # A config.json. A key that ends in .json holds that file, from beside it.
 PREPROCESSOR, GENERATION = "preprocessor_config.json", "generation_config.json"
 
-# Keys that any config.json may have, and that change nothing which a model computes from given tokens.
-BOOKKEEPING = (
-    *("model_type", "architectures", "transformers_version", "_name_or_path", "name", "language", "name_or_path"),
-    *("id2label", "label2id", "num_labels", "_num_labels", "finetuning_task", "task_specific_params", "_commit_hash"),
-    *("bos_token_id", "eos_token_id", "eos_token_ids", "pad_token_id", "sep_token_id", "mask_token_id"),
-    *("dtype", "torch_dtype", "use_bfloat16", "torchscript", "gradient_checkpointing", "chunk_size_feed_forward"),
-    *("use_cache", "output_past", "output_attentions", "output_hidden_states", "return_dict", "initializer_range"),
-    *("attn_implementation", "_attn_implementation_autoset", "tokenizer_class", "transformers.js_config"),
-    *("sbert_ce_default_activation_function", "sentence_transformers", "tf_legacy_loss", "prefix"),
-    # Defaults for decoding.
-    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "num_beams", "num_beam_groups", "diversity_penalty"),
-    *("max_length", "min_length", "length_penalty", "repetition_penalty", "early_stopping", "num_return_sequences"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "output_scores"),
-    *("forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens", "remove_invalid_values"),
-    *("return_dict_in_generate", "exponential_decay_length_penalty"),
-    *(PREPROCESSOR, GENERATION),
+ADD_YOUR_OWN = (
+    "Register an hf_model that reads it in a file of yours (see docs/pretrained.md), and name that file in"
+    " --config.imports."
 )
-# Keys that any config.json may have, and that are supported at one value only.
-FIXED_KEYS: HfConfig = {
-    "add_cross_attention": False,
-    "cross_attention_hidden_size": None,
-    "decoder_start_token_id": None,
-    "is_decoder": False,
-    "is_encoder_decoder": False,
-    "pruned_heads": {},
-    "tie_encoder_decoder": False,
-}
 GELUS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu", "gelu": "gelu_exact"}
 UNGATED = GELUS | {"relu": "relu", "relu2": "squared_relu"}
 
@@ -77,16 +55,17 @@ class ConfigKey(NamedTuple):
 
 
 class EqualKeys(NamedTuple):
-    """Two keys for one field, so their values must be equal."""
+    """Several keys for one field, so their values must be equal."""
 
-    keys: tuple[str, str]
+    keys: tuple[str, ...]
     field: str
     default: Any
 
     def read(self, hf_config: HfConfig) -> Flat:
-        first, second = (hf_config.get(key, self.default) for key in self.keys)
-        if first != second:
-            raise unsupported(f"{self.keys[0]}={first} with {self.keys[1]}", second)
+        first = hf_config.get(self.keys[0], self.default)
+        for key in self.keys:
+            if (value := hf_config.get(key, self.default)) != first:
+                raise unsupported(f"{self.keys[0]}={first} with {key}", value)
         return {self.field: first}
 
     def write(self, fields: Flat) -> HfConfig:
@@ -129,8 +108,16 @@ def sizes(width: int, mlp_dim: int, num_layers: int, num_heads: int, under: str 
 
 def read_keys(hf_config: HfConfig, known: tuple[Translation, ...], fixed: HfConfig, ignored: tuple[str, ...]) -> Flat:
     """An unknown key is refused, since it may change what the model computes."""
-    check_keys(hf_config, (*BOOKKEEPING, *ignored, *(key for each in known for key in each.keys)), FIXED_KEYS | fixed)
-    return {path: value for each in known for path, value in each.read(hf_config).items()}
+    read_here = (PREPROCESSOR, GENERATION, *(key for each in known for key in each.keys))
+    check_keys(hf_config, (*COMMON_KEYS, *ignored, *read_here), FIXED_KEYS | fixed)
+    fields: Flat = {}
+    for each in known:
+        read = each.read(hf_config)
+        if earlier := fields.get("layer_overrides"):  # Several translations may change one layer.
+            later = read.get("layer_overrides") or {}
+            read["layer_overrides"] = {at: earlier.get(at, {}) | later.get(at, {}) for at in earlier | later}
+        fields |= read
+    return fields
 
 
 def write_keys(fields: Flat, known: tuple[Translation, ...]) -> HfConfig:
@@ -140,11 +127,16 @@ def write_keys(fields: Flat, known: tuple[Translation, ...]) -> HfConfig:
 def check_keys(hf_config: HfConfig, known: Iterable[str], fixed: HfConfig, file: str = "config.json") -> None:
     for key in sorted(hf_config.keys() - set(known)):
         if key not in fixed:
-            raise unsupported(key, hf_config[key], file=file)
+            raise UserError(
+                f"{unsupported(key, hf_config[key], file=file)} If it changes nothing, delete it from a copy of the"
+                f" model. If it does, give the copy a model_type of your own. {ADD_YOUR_OWN}"
+            )
         if hf_config[key] != fixed[key]:
             raise unsupported(key, hf_config[key], fixed[key], file=file)
 
 
-def unsupported(key: str, value: Any, *supported: Any, file: str = "config.json") -> UserError:
+def unsupported(key: str, value: Any, *supported: Any, file: str = "config.json", beside: str = "") -> UserError:
     known = f" It supports {', '.join(map(repr, supported))}." if supported else ""
-    return UserError(f"{file} has {key}={value!r}, which jaxformer does not support.{known}")
+    advice = f" {REMEDIES[key]}" if key in REMEDIES and supported in ((), (None,)) else known
+    beside = beside and f" with {beside}"
+    return UserError(f"{file} has {key}={value!r}{beside}, which jaxformer does not support.{advice}")

@@ -1,6 +1,7 @@
 """LoRA adapters in PEFT's format, read and written."""
 
 import dataclasses
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -25,7 +26,7 @@ from jaxformer.models import heads
 from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.fields import model_config
 from jaxformer.pretrained.hf.exporting import choose, new_folder
-from jaxformer.pretrained.hf.names import HfTensor
+from jaxformer.pretrained.hf.names import WHOLE, Fused, HfTensor
 from jaxformer.pretrained.hf.tensors import TensorFiles
 from jaxformer.tokenization.files import settings_of
 from jaxformer.tokenization.tokenizer import default_template
@@ -67,6 +68,8 @@ class PeftAdapter:
         self, spec: str, folder: Path, fields: Flat, head: Head, labels: tuple[str, ...], model_type: str | None
     ) -> None:
         self.spec, self.folder, self.settings = spec, folder, _understood(spec, storage.read_json(folder / SETTINGS))
+        if fields.get("model.family") == "vit" and "classifier" in (self.settings.get("modules_to_save") or ()):
+            head, labels = "sequence", labels if head == "sequence" else ()  # PEFT has no task_type for images.
         self.head = HEADS.get(self.settings.get("task_type") or "", head)
         self.model = model_config(fields, self.head)
         hf_model, hf_config = choose(self.model, 1, model_type)
@@ -80,15 +83,15 @@ class PeftAdapter:
 
         self._tensors: dict[str, HfTensor] = {}
         names = {}
-        for path, (hf_prefix, tensor) in hf_model.places(self.model, hf_config).items():
+        places = (hf_model.places(self.model, hf_config, renamed).items() for renamed in (False, True))
+        for path, (hf_prefix, tensor) in itertools.chain(*places):
             name, _, ending = tensor.names[0].rpartition(".")
             spellings = [(path, tensor.names[0], tensor), (path, f"{name}.base_layer.{ending}", tensor)]
             for leaf, hf_leaf in _ENDINGS.items() if path.endswith("/kernel") and not tensor.stacked else ():
                 # Projections that they keep in one matrix share an A, and each has its part of B.
-                how = HfTensor(
-                    (), transposed=leaf != "lora_magnitude", part=(0, 1) if leaf == "lora_a" else tensor.part
-                )
+                how = HfTensor((), transposed=leaf != "lora_magnitude", part=WHOLE if leaf == "lora_a" else tensor.part)
                 spellings.append((path.removesuffix("kernel") + leaf, f"{name}.{hf_leaf}", how))
+            if f"{name}.{_ENDINGS['lora_a']}" in stored.shapes and path.endswith("/kernel"):
                 names[path.removesuffix("kernel")] = hf_prefix + name
             self._tensors |= {at: how._replace(names=(key,)) for at, key, how in spellings if key in stored.shapes}
         self.shapes = {path: stored.shape_of(tensor) for path, tensor in self._tensors.items()}
@@ -161,7 +164,7 @@ def write(
 ) -> dict[str, Any]:
     """`values` are all the model's variables, and `added` the paths of the plain weights that the base lacks."""
     hf_model, hf_config = choose(dataclasses.replace(model, quantization="none"), 1, model_type)
-    places, tensors, saved = hf_model.places(model, hf_config), {}, set()
+    places, tensors, saved = hf_model.places(model, hf_config, renamed=True), {}, set()
     for path in added:
         if not heads.is_head(path) or model.head == "vocabulary" or f"{path.rpartition('/')[0]}/lora_a" in values:
             raise UserError(f"PEFT's format has no place for {path}, which was trained too. Leave out --adapter.")
@@ -170,14 +173,23 @@ def write(
         saved.add(tensor.names[0].rpartition(".")[0] if prefix else tensor.names[0].partition(".")[0])
 
     parts, ranks, alphas, moved = defaultdict(list), {}, {}, set(updated(values))
-    for path, (prefix, tensor) in places.items():
+    for path, (prefix, tensor) in sorted(places.items(), key=lambda item: item[1][1].part.part):
         if tensor.stacked and path.removesuffix("kernel") in moved:
-            raise UserError("PEFT's format has no updates of single experts. Leave out --adapter to merge them.")
+            raise UserError(
+                "PEFT's format has no updates of single experts. Leave out --adapter to merge them, or train with"
+                " adapt.lora.targets=attention."
+            )
         if path.endswith("/kernel"):
             parts[prefix + tensor.names[0].removesuffix(".weight")].append(path.removesuffix("kernel"))
     for name, modules in parts.items():
         if moved.intersection(modules):
-            joined = _side_by_side([Projection.of(values, module) for module in modules])
+            if name.endswith(hf_model.peft_refuses):
+                raise UserError(
+                    f"PEFT takes no update of {name}. Leave out --adapter to merge it, or train with"
+                    f" adapt.lora.targets that leave out {modules[0].split('/')[-2]}."
+                )
+            layout = places[f"{modules[0]}kernel"][1].part
+            joined = _side_by_side([Projection.of(values, module) for module in modules], layout)
             arrays = {hf_leaf: getattr(joined, leaf) for leaf, hf_leaf in _ENDINGS.items()}
             tensors |= {f"{name}.{ending}": x.T for ending, x in arrays.items() if x is not None}
             ranks[name] = len(joined.lora_b)
@@ -212,14 +224,20 @@ def write(
     return {"folder": str(out), "model_type": hf_model.option_name, "class": "PeftModel", "files": written}
 
 
-def _side_by_side(parts: Sequence[Projection]) -> Projection:
+def _side_by_side(parts: Sequence[Projection], layout: Fused) -> Projection:
     """One update for the matrix that holds all these projections, with the sum of their ranks."""
     from scipy.linalg import block_diag
 
     moved = [part for part in parts if part.lora_a is not None]
-    scale, outputs = moved[0].lora_scale, moved[0].lora_b.shape[1]
-    b = [np.zeros((0, outputs)) if part.lora_a is None else part.lora_b * (part.lora_scale / scale) for part in parts]
-    lengths = None
+    scale, lengths = moved[0].lora_scale, None
+    blocks = [
+        np.zeros((0, *jax.eval_shape(part.norms).shape))
+        if part.lora_a is None
+        else part.lora_b * (part.lora_scale / scale)
+        for part in parts
+    ]
     if moved[0].lora_magnitude is not None:
-        lengths = np.concatenate([part.norms() if part.lora_a is None else part.lora_magnitude for part in parts])
-    return Projection(moved[0].kernel, np.hstack([part.lora_a for part in moved]), block_diag(*b), scale, lengths)
+        each = [part.norms() if part.lora_a is None else part.lora_magnitude for part in parts]
+        lengths = layout.in_stored_order(np.concatenate(each))
+    a, b = np.hstack([part.lora_a for part in moved]), layout.in_stored_order(block_diag(*blocks))
+    return Projection(moved[0].kernel, a, b, scale, lengths)

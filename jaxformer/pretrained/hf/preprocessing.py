@@ -40,7 +40,9 @@ class ImageProcessor(NamedTuple):
             fields["longest_edge"] = stored.get("size", {}).get("longest_edge") or 4 * height
         elif stored.get("do_center_crop") and (shorter := _shortest_edge(size)):
             height, width = _shape(stored.get("crop_size", side))
-            fields["centre"] = max(height, width) / shorter
+            if height != width:  # We would resize by the side that limits the crop, and they by the shorter one.
+                raise unsupported(f"size={size} with crop_size", stored["crop_size"], file=PREPROCESSOR)
+            fields["centre"] = height / shorter
         else:
             height, width = _shape(size)
             if stored.get("do_center_crop") and _shape(stored.get("crop_size", side)) != (height, width):

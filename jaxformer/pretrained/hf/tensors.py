@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ class TensorFiles:
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, str] = {}
         self.metadata: dict[str, str] = {}
+        self._within: dict[str, tuple[int, int]] = {}  # A matrix's expert and its first row, in a stack of experts.
         for file in files:
             with _opened(file) as tensors:
                 self.metadata |= tensors.metadata() or {}
@@ -70,6 +71,28 @@ class TensorFiles:
     def alias(self, name: str, of: str) -> None:
         self.places[name], self.shapes[name], self.dtypes[name] = self.places[of], self.shapes[of], self.dtypes[of]
 
+    def as_vector(self, name: str, size: int) -> None:
+        """Takes a tensor as one of a single axis, and as so many zeros if it is absent."""
+        self.shapes[name] = (math.prod(self.shapes.get(name, (size,))),)
+        self.dtypes.setdefault(name, "F32")
+
+    def unstack(self, stacked: Mapping[str, tuple[str, ...]]) -> None:
+        """Shows each tensor that holds all of a layer's experts as the matrices of single experts."""
+        for name in [name for name in self.places if name.rpartition(".experts.")[2] in stacked]:
+            module, _, leaf = name.rpartition(".")
+            (file, key), parts = self.places[name], stacked[leaf]
+            with _opened(file) as tensors:
+                shape = tensors.get_slice(key).get_shape()
+            if len(shape) != 3 or shape[1] % len(parts):
+                raise UserError(f"{name} has the shape {shape}, which is no stack of experts.")
+            rows = shape[1] // len(parts)
+            for expert, (index, part) in itertools.product(range(shape[0]), enumerate(parts)):
+                if (single := f"{module}.{expert}.{part}.weight") in self.places:
+                    raise UserError(f"It stores {single} twice: also in {name}.")
+                self.alias(single, name)
+                self.shapes[single], self._within[single] = (rows, shape[2]), (expert, index * rows)
+            del self.shapes[name]
+
     def shape_of(self, tensor: HfTensor) -> Shape:
         shapes = {self.shapes[name] for name in tensor.names}
         if len(shapes) > 1 or not min(shapes) or any(self.dtypes[name] not in FLOATS for name in tensor.names):
@@ -77,7 +100,9 @@ class TensorFiles:
             raise UserError(f"{name} holds {self.dtypes[name]} of {self.shapes[name]}, which is not a plain weight.")
         shape = list(shapes.pop())[:: -1 if tensor.transposed else 1]
         shape[0] -= tensor.skipped
-        shape[-1] = -(-shape[-1] // tensor.part[1])
+        if not tensor.part.divides(shape[-1]):
+            raise UserError(f"{tensor.names[0]} has {shape[-1]} outputs, which do not divide as config.json says.")
+        shape[-1] = len(tensor.part.columns(shape[-1]))
         return (len(tensor.names), *shape) if tensor.stacked else tuple(shape)
 
     def read(self, tensor: HfTensor, index: tuple[slice, ...]) -> np.ndarray:
@@ -87,11 +112,14 @@ class TensorFiles:
         out = _aligned(tuple(map(len, spans)))
         names = [tensor.names[expert] for expert in spans.pop(0)] if tensor.stacked else tensor.names
         spans[0] = _shifted(spans[0], tensor.skipped)
-        spans[-1] = _shifted(spans[-1], tensor.part[0] * shape[-1])
-        for name, into in zip(names, out if tensor.stacked else [out], strict=True):
-            start, as_stored = 0, into.T if tensor.transposed else into
-            for block in self._blocks(name, spans[:: -1 if tensor.transposed else 1]):
-                as_stored[start : (start := start + len(block))] = block
+        columns = tensor.part.columns(self.shapes[names[0]][0 if tensor.transposed else -1])[spans[-1]]
+        breaks = np.flatnonzero(np.diff(columns) != 1) + 1  # Between the groups of a fused matrix.
+        for stored, piece in zip(np.split(columns, breaks), np.split(out, breaks, axis=-1), strict=True):
+            spans[-1] = range(stored[0], stored[-1] + 1)
+            for name, into in zip(names, piece if tensor.stacked else [piece], strict=True):
+                start, as_stored = 0, into.T if tensor.transposed else into
+                for block in self._blocks(name, spans[:: -1 if tensor.transposed else 1]):
+                    as_stored[start : (start := start + len(block))] = block
         return out
 
     def on_devices(self, tensors: dict[str, HfTensor], shapes: dict[str, Any]) -> dict[str, jax.Array]:
@@ -107,11 +135,18 @@ class TensorFiles:
         return self.shapes[first] == self.shapes[second] and all(np.array_equal(*pair) for pair in blocks)
 
     def _blocks(self, name: str, spans: list[range]) -> Iterator[np.ndarray]:
+        if name not in self.places:
+            yield np.zeros(tuple(map(len, spans)), np.float32)
+            return
         (file, key), rows = self.places[name], max(BLOCK // max(int(np.prod(self.shapes[name][1:])), 1), 1)
         for start in range(0, len(spans[0]), rows):
             with _opened(file) as tensors:  # Anew each time, because the pages that it has touched stay resident.
                 block = spans[0][start : start + rows], *spans[1:]
                 index, part = tuple(slice(span.start, span.stop) for span in block), tensors.get_slice(key)
+                if name in self._within:
+                    expert, first = self._within[name]
+                    yield part[expert, first + block[0].start : first + block[0].stop, index[1]]
+                    continue
                 is_plain = tuple(part.get_shape()) == self.shapes[name]
                 yield (part if is_plain else tensors.get_tensor(key).reshape(self.shapes[name]))[index]
 

@@ -14,6 +14,7 @@ from jaxformer.core.validate import Flat
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.params import ParamInfo, param_infos
 from jaxformer.models.weights import by_path, nested
+from jaxformer.objectives.distillation import as_trained
 from jaxformer.parallel.mesh import weight_sharding
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.training.load import load_config
@@ -31,7 +32,7 @@ def weights_of(source: Pretrained, model: ModelConfig) -> dict[str, dict[str, An
     infos, base_paths = param_infos(model), (manifest.adaptation or {}).get("borrowed", ())
     supplied = {path: infos[path].shape for path in base_paths if path in infos}
     plain = dataclasses.replace(model, quantization="none")
-    layout = Layout.of(plain, config.adapt, supplied, extra_head_of(config.objective.name, model))
+    layout = Layout.of(plain, config.adapt, supplied, extra_head_of(as_trained(config), model))
     rules = _rules(config.optim.name, {path: layout.infos[path] for path in layout.trained})
     sizes = manifest.devices["mesh"]
     mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))

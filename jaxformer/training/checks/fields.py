@@ -26,12 +26,16 @@ _APPLIED_BY = {
         "window",
         "num_kv_heads",
         "qk_norm",
+        "qk_norm_across_heads",
         "attention_scale",
         "attention_softcap",
         "attention_dropout",
+        "attention_gate",
+        "attention_sinks",
+        "value_residuals",
     ),
     Mlp: ("activation", "mlp_dim", "num_experts"),
-    Block: ("norm_placement",),
+    Block: ("norm_placement", "parallel_residual"),
 }
 
 

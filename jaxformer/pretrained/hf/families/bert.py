@@ -70,7 +70,7 @@ class Bert(HfModel):
     }
     fixed_keys = {"position_embedding_type": "absolute", "directionality": "bidi"}
     ignored_keys = (
-        *("classifier_dropout", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
+        *("pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
         *("pooler_size_per_head", "pooler_type"),
     )
     ignored_weights: ClassVar[tuple[str, ...]] = (

@@ -3,11 +3,11 @@
 from jaxformer.core.registry import register
 from jaxformer.pretrained.hf.hf_model import HfModel, classes_of
 from jaxformer.pretrained.hf.keys import UNGATED, ConfigKey
-from jaxformer.pretrained.hf.names import Fused, Table, in_layers, mlp
+from jaxformer.pretrained.hf.names import QKV, Table, fused, in_layers, mlp
 
 _BLOCK: Table = {
     "attention_norm": "ln_1",
-    **{f"attention/{name}": Fused("attn.c_attn", part, 3) for part, name in enumerate(("query", "key", "value"))},
+    **fused("attn.c_attn", QKV),
     "attention/out": "attn.c_proj",
     **mlp("ln_2", "mlp.c_fc", "mlp.c_proj"),
 }
@@ -48,7 +48,7 @@ class Gpt2(HfModel):
     fixed_keys = {"scale_attn_by_inverse_layer_idx": False, "n_special": 0}
     ignored_keys = (
         *("n_ctx", "reorder_and_upcast_attn", "predict_special_tokens", "summary_type", "summary_use_proj"),
-        *("summary_activation", "summary_proj_to_labels", "summary_first_dropout", "classifier_dropout"),
+        *("summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
     )
     ignored_weights = ("h.*.attn.bias", "h.*.attn.masked_bias")
     inputs_first = True

@@ -109,7 +109,7 @@ class T5(HfModel):
         **_stack("decoder", {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}),
     }
     head_weights = {"vocabulary": {"readout": "lm_head"}, "token": {"classifier": "classifier"}}
-    ignored_keys = ("n_positions", "initializer_factor", "classifier_dropout", "is_encoder_decoder")
+    ignored_keys = ("n_positions", "initializer_factor", "is_encoder_decoder")
     ignored_weights = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)
     copies = {"encoder.embed_tokens.weight": "shared.weight", "decoder.embed_tokens.weight": "shared.weight"}
     other_prefixes = {"vocabulary": ""}

@@ -1,6 +1,6 @@
 """ViT, CLIP, and Idefics3, which SmolVLM is."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
@@ -15,7 +15,7 @@ from jaxformer.tokenization.tokenizer import Tokenizer
 
 _CLASSIC = {"position": "learned", "norm": "layernorm", "bias": True}
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
-_OF_OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+OF_OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 _OF_CLIP = ("projection_dim", "initializer_factor", "dropout")
 _CLIP_BLOCK = {
     "attention_norm": "layer_norm1",
@@ -50,9 +50,7 @@ def _tower(family: str, *defaults: Any, ignored_keys: tuple[str, ...]) -> SubCon
         ConfigKey("image_size", f"{family}.table_size", 224),
         ConfigKey("patch_size", f"{family}.patch_size", 32),
     )
-    return SubConfig(
-        "vision_config", config_keys, {"num_channels": 3}, (*ignored_keys, "tie_word_embeddings", "problem_type")
-    )
+    return SubConfig("vision_config", config_keys, {"num_channels": 3}, (*ignored_keys, "tie_word_embeddings"))
 
 
 class WithPatches(HfModel):
@@ -87,7 +85,7 @@ class HfVit(WithPatches):
     }
     head_weights = {"sequence": {"classifier": "classifier"}}
     fixed_keys = {"num_channels": 3, "qkv_bias": True}
-    ignored_keys = ("encoder_stride", "pooler_output_size", "pooler_act", "problem_type")
+    ignored_keys: ClassVar[tuple[str, ...]] = ("encoder_stride", "pooler_output_size", "pooler_act")
     ignored_weights = ("pooler.dense.*",)
 
 
@@ -111,11 +109,11 @@ class HfClip(WithPatches):
                 ConfigKey("max_position_embeddings", "max_positions", 77),
                 ConfigKey("attention_dropout", "attention_dropout", 0.0),
             ),
-            ignored_keys=(*_OF_CLIP, "tie_word_embeddings", "problem_type"),
+            ignored_keys=(*_OF_CLIP, "tie_word_embeddings"),
         ),
         _tower("dual_encoder", 768, 3072, 12, "quick_gelu", 1e-5, ignored_keys=_OF_CLIP),
         ConfigKey("projection_dim", "dual_encoder.embedding_dim", 512),
-        ImageProcessor("dual_encoder", "CLIPImageProcessor", _OF_OPENAI | {"resample": 3, "do_center_crop": True}),
+        ImageProcessor("dual_encoder", "CLIPImageProcessor", OF_OPENAI | {"resample": 3, "do_center_crop": True}),
     )
     weights = {
         **_CLIP_TOWER,
@@ -169,7 +167,7 @@ class Idefics3(WithPatches):
             "text_config",
             Llama.config_keys,
             Llama.fixed_keys | {"qk_layer_norms": False, "use_resampler": False, "neftune_noise_alpha": 0},
-            (*Llama.ignored_keys, "_flash_attn_2_enabled", "perceiver_config", "pixel_shuffle_factor", "problem_type"),
+            (*Llama.ignored_keys, "perceiver_config", "pixel_shuffle_factor"),
             model_type="llama",
         ),
         _tower(

@@ -69,7 +69,7 @@ class Decoding:
         return {GENERATION: generation | {"is_multilingual": fields["speech.multilingual"]}}
 
 
-def _stack(name: str, attentions: dict[str, str]) -> Table:
+def stack(name: str, attentions: dict[str, str]) -> Table:
     block = dict(mlp("final_layer_norm", "fc1", "fc2"))
     for path, module in attentions.items():
         block[f"{path}_norm"] = f"{module}_layer_norm"
@@ -104,8 +104,8 @@ class Whisper(HfModel):
         "frames/positions": "encoder.embed_positions.weight",
         "embedding": "decoder.embed_tokens.weight",
         "decoder/position/table": "decoder.embed_positions.weight",
-        **_stack("encoder", {"attention": "self_attn"}),
-        **_stack("decoder", {"attention": "self_attn", "cross_attention": "encoder_attn"}),
+        **stack("encoder", {"attention": "self_attn"}),
+        **stack("decoder", {"attention": "self_attn", "cross_attention": "encoder_attn"}),
     }
     head_weights = {"vocabulary": {"readout": "proj_out"}}
     fixed_keys = {"is_encoder_decoder": True, "scale_embedding": False}

@@ -1,0 +1,52 @@
+"""A user's option keeps its name when jaxformer gains a built-in one of that name."""
+
+from pathlib import Path
+
+import pytest
+from support import typed
+
+import jaxformer
+from jaxformer import UserError, load_config
+from jaxformer.core import registry
+
+MINE = """
+from jaxformer import register
+from jaxformer.layers.attention import AttentionKind
+
+
+@register("attention", "transformer_xl")
+class Mine(AttentionKind):
+    gain: float = 2.0
+    {shared}: int | None = 77
+"""
+
+
+@pytest.fixture
+def shared():
+    """The name of a setting that both options have, with different defaults."""
+    name = next(iter(load_config({}).model.transformer_xl))
+    Path("mine.py").write_text(MINE.format(shared=name))
+    return name
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_the_users_option_wins_with_its_own_defaults(shared, is_set, caplog):
+    config = load_config({"model.attention": "transformer_xl"})  # It holds the built-in option's settings.
+    theirs = config.model.transformer_xl[shared]
+    if is_set:
+        config.model.transformer_xl[shared] = theirs
+    mixer = typed(load_config(config, {"imports": ["mine.py"]})).model.attention
+    assert (type(mixer).__name__, mixer.gain, getattr(mixer, shared)) == ("Mine", 2.0, theirs if is_set else 77)
+    assert "replaces" in caplog.text
+
+
+def test_the_builtin_option_never_stands_in_for_untrusted_code(shared, tiny, forget_imports, monkeypatch, tmp_path):
+    Path("mine.py").write_text(MINE.format(shared=shared).replace("    gain: float = 2.0\n", ""))
+    jaxformer.train(tiny | {"imports": ["mine.py"], "model.attention": "transformer_xl", "train.steps": 1}, "run")
+    forget_imports()
+    assert registry.is_builtin(registry.options("attention")["transformer_xl"])
+    monkeypatch.setenv("JAXFORMER_TRUSTED", str(tmp_path / "nothing trusted"))
+    with pytest.raises(UserError, match="needs its own Python code"):
+        jaxformer.load("run")
+    jaxformer.trust("run")
+    assert type(jaxformer.load("run").config.attention).__name__ == "Mine"

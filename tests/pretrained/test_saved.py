@@ -1,0 +1,227 @@
+"""Models that transformers' Trainer or trl trained and saved come in, and go out whole."""
+
+import json
+import shutil
+import string
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from pretrained import test_parity as parity
+from pretrained.test_encoders import OF_CNN, changed, files, make_dino, tuning  # noqa: F401
+from pretrained.test_families import FAMILIES, GROUPED, SIZES, SPECIALS, TOKENS, assert_close
+from pretrained.test_senses import TOWER
+from scipy.special import expit, softmax
+from tasks import write
+
+import jaxformer
+from jaxformer.core import registry
+from jaxformer.pretrained.hf.common_keys import COMMON_KEYS, FIXED_KEYS
+from jaxformer.pretrained.hf.decoding import read_decoding
+from jaxformer.pretrained.hf.keys import GENERATION
+
+pytestmark = pytest.mark.slow
+
+TEXTS, TARGETS = ["the cat sees a dog", "no"], ["a dog", "yes it is"]
+LABELS = {"id2label": {0: "bad", 1: "fair", 2: "good"}}
+SETTINGS = {name: family.settings for name, family in FAMILIES.items()}
+SETTINGS |= dict.fromkeys(("bert", "roberta", "xlm-roberta"), SIZES)
+SETTINGS |= dict.fromkeys(("llama", "mistral", "qwen2"), GROUPED) | {"mixtral": GROUPED | {"num_local_experts": 3}}
+SETTINGS |= {"gpt2": parity.OF_GPT2 | TOKENS, "distilbert": parity.OF_DISTILBERT | TOKENS}
+SETTINGS |= {"t5": parity.OF_T5 | TOKENS | {"decoder_start_token_id": 1}}
+
+
+def classes():
+    """For each type of text model, its first class with each head."""
+    for model_type in SETTINGS:
+        first = {head: name for name, head in reversed(registry.options("hf_model")[model_type].classes.items())}
+        yield from (pytest.param(model_type, name, id=name) for name in first.values())
+
+
+def make(peer, model_type, name, closes=None, pad="<pad>", **more):
+    """The folder `fresh`, with a tokenizer of letters. That of a lone decoder closes no text, unless it is asked to."""
+    peer("make", "fresh", name, SETTINGS[model_type] | more)
+    letters = {token: id_ for id_, token in enumerate((*SPECIALS, "Ġ", *string.ascii_lowercase))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIALS))
+    family = registry.options("hf_model")[model_type].fixed_fields["family"]
+    template = "$A </s>" if model_type == "t5" else "<s> $A </s>" if closes or family != "decoder" else "<s> $A"
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("<s>", 0), ("</s>", 2)])
+    tokenizer.save("fresh/tokenizer.json")
+    settings = dict(zip(("bos_token", "pad_token", "eos_token", "mask_token", "unk_token"), SPECIALS, strict=True))
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": pad}
+    Path("fresh/tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def read(folder, name="config.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+def check_both_ways(peer):
+    """The folder `theirs` gives their outputs here, and its export `ours` gives them there."""
+    model = jaxformer.load("theirs")
+    targets = TARGETS if model.is_autoregressive and model.config.family.has_source else None
+    jaxformer.export("theirs", "ours")
+    expected, exported = (peer("peer_saved.each_from_text", folder, TEXTS, targets) for folder in ("theirs", "ours"))
+    for ours, theirs, again in zip(model(TEXTS, targets), expected, exported, strict=True):
+        assert_close(again, theirs)
+        if model.config.head == "embedding":
+            theirs = theirs.mean(0)
+        assert_close(ours[: len(theirs)], theirs)
+    for key in ("id2label", "problem_type") if model.config.head in ("sequence", "token") else ():
+        assert read("ours").get(key) == read("theirs").get(key)
+    return model
+
+
+@pytest.mark.parametrize(("model_type", "name"), list(classes()))
+@pytest.mark.sampled(4)
+def test_what_trainer_saved_comes_in_and_goes_out(peer, model_type, name):
+    make(peer, model_type, name, **LABELS if "Classification" in name else {})
+    if model_type == "bart":  # As the published ones do. Without it, our targets do not open with <s>.
+        changed(f"fresh/{GENERATION}", {"forced_bos_token_id": 0})
+    peer("peer_saved.with_trainer", "fresh", "theirs")
+    check_both_ways(peer)
+
+
+def test_every_type_of_text_model_is_among_the_cases():
+    known = {name for name, kind in registry.options("hf_model").items() if registry.is_builtin(kind)}
+    assert known - SETTINGS.keys() == {"vit", "dinov2", "clip", "idefics3", "gemma3", "whisper"}
+
+
+@pytest.mark.parametrize(
+    ("method", "model_type", "name", "more"),
+    [
+        ("SFT", "llama", "LlamaForCausalLM", {"pad": None}),
+        ("DPO", "qwen3", "Qwen3ForCausalLM", {}),
+        ("Reward", "llama", "LlamaForSequenceClassification", {"num_labels": 1}),
+        # Its padding becomes the end token, so transformers reads the token before the one that closes a text.
+        ("Reward", "llama", "LlamaForSequenceClassification", {"num_labels": 1, "pad": None, "closes": True}),
+    ],
+)
+def test_what_trl_saved_comes_in_and_goes_out(peer, method, model_type, name, more):
+    make(peer, model_type, name, **more)
+    peer("peer_saved.with_trl", "fresh", "theirs", method)
+    model = check_both_ways(peer)
+    if method == "Reward":
+        assert_close(peer("from_text", "ours", TEXTS)[0], model(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "labels", "squash"),
+    [
+        (LABELS, [0, 2], lambda logits: softmax(logits, -1)),
+        (LABELS, [[1.0, 0, 1], [0, 0, 1]], expit),
+        ({"id2label": {0: "spam"}, "problem_type": "multi_label_classification"}, [[1.0], [0]], expit),
+        ({"id2label": {0: "stars"}}, [0.5, 3], lambda score: score),
+    ],
+    ids=["single_label", "multi_label", "one_of_many", "regression"],
+)
+def test_the_problem_type_that_training_set_holds_both_ways(peer, settings, labels, squash):
+    make(peer, "bert", "BertForSequenceClassification", **settings)
+    peer("peer_saved.with_trainer", "fresh", "theirs", np.array(labels))
+    model = check_both_ways(peer)
+    assert model.config.multi_label == (squash is expit)
+    found = peer("peer_saved.classified", "ours", TEXTS)
+    assert_close(squash(model(TEXTS)), [[row[name] for name in settings["id2label"].values()] for row in found])
+
+
+def test_a_regression_of_ours_is_not_put_through_a_sigmoid(peer):
+    make(peer, "bert", "BertForMaskedLM")
+    data = write("scores.jsonl", ({"text": "a" * (n % 7) + " b" * (n // 7), "label": n / 9} for n in range(1, 60)))
+    jaxformer.train(tuning("fresh", "regress", data) | {"train.steps": 1, "data.seq_len": 32}, "run")
+    jaxformer.export("run", "ours")
+    found = peer("peer_saved.classified", "ours", TEXTS)
+    assert_close(jaxformer.load("run")(TEXTS), [[row["LABEL_0"]] for row in found])
+
+
+def test_a_decoder_that_is_not_causal_sees_both_ways(peer):
+    make(peer, "llama", "LlamaForTokenClassification", is_causal=False, unsloth_version="2025.3.19", **LABELS)
+    peer("peer_saved.with_trainer", "fresh", "theirs")
+    logits = check_both_ways(peer)(["a cat", "a dog"])
+    assert np.abs(logits[0, 1] - logits[1, 1]).max() > 0.01
+    peer("make_lora", "theirs", "adapter", r=2, target_modules=["q_proj"])
+    adapted = jaxformer.load("adapter")
+    ids = adapted.features("a cat")["inputs"]
+    assert_close(adapted("a cat"), peer("lora_outputs", "theirs", "adapter", {"input_ids": ids}))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "objective", "generation"),
+    [
+        ("llama", "LlamaForCausalLM", "causal_lm", {"do_sample": True, "top_p": 0.9, "eos_token_id": [2, 3]}),
+        ("t5", "T5ForConditionalGeneration", "seq2seq", {"num_beams": 3, "bad_words_ids": [[7]], "max_length": 9}),
+        ("bart", "BartForConditionalGeneration", "seq2seq", OF_CNN),
+    ],
+    ids=["llama", "t5", "bart"],
+)
+def test_generation_settings_go_out_also_after_fine_tuning(peer, model_type, name, objective, generation):
+    make(peer, model_type, name)
+    changed(f"fresh/{GENERATION}", generation | {"_from_model_config": False})
+    peer("peer_saved.with_trainer", "fresh", "theirs")
+    texts = ["a" * (n % 7) + " b" * (n // 7) for n in range(1, 60)]
+    data = write("texts.jsonl", ({"text": x, "source": x, "target": x} for x in texts))
+    jaxformer.train(tuning("theirs", objective, data) | {"train.steps": 1}, "run")
+
+    def settings(folder):
+        found = peer("peer_saved.generation_settings", folder)
+        found["eos_token_id"] = np.ravel(found["eos_token_id"]).tolist()
+        return {key: x for key, x in found.items() if key not in ("transformers_version", "_from_model_config")}
+
+    assert generation.items() <= (expected := settings("theirs")).items()
+    for model in ("theirs", "run"):
+        jaxformer.export(model, f"{model}_out")
+        assert settings(f"{model}_out") == expected
+
+
+@pytest.mark.parametrize("name", ["ViTForImageClassification", "Dinov2ForImageClassification"])
+def test_an_image_classifier_that_trainer_saved(peer, files, name):  # noqa: F811
+    twins = {"id2label": {0: "crane", 1: "crane", 2: "owl"}}
+    if is_vit := name.startswith("ViT"):
+        peer("make", "dino", name, TOWER | twins)
+        peer("processor", "dino", "ViTImageProcessorPil", size={"height": 16, "width": 16})
+    else:
+        make_dino(peer, name, twins)
+    labels = np.eye(3, dtype=np.float32) if is_vit else np.arange(3)
+    peer("peer_saved.with_trainer_on", "dino", "theirs", {"labels": labels}, files)
+    shutil.copy("dino/preprocessor_config.json", "theirs")
+    model, expected = jaxformer.load("theirs"), peer("of_images", "theirs", files)
+    assert model.config.multi_label == is_vit
+    assert_close(model(images=files), expected)
+    jaxformer.export("theirs", "ours")
+    assert_close(peer("of_images", "ours", files), expected)
+    assert all(read("ours")[key] == read("theirs")[key] for key in ("id2label", "problem_type"))
+
+
+def test_a_whisper_that_trainer_saved(peer):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 50}
+    sizes |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")} | TOKENS | {"decoder_start_token_id": 3}
+    peer("make", "fresh", "WhisperForConditionalGeneration", sizes | {"begin_suppress_tokens": [5]})
+    generation = {"language": "Hindi", "task": "transcribe", "num_beams": 2, "max_length": 9}
+    changed(f"fresh/{GENERATION}", generation | {"_from_model_config": False})
+    frames, ids = np.random.default_rng(0).normal(size=(2, 80, 100)).astype(np.float32), np.array([[3, 6], [3, 7]])
+    peer("peer_saved.with_trainer_on", "fresh", "theirs", {"input_features": frames, "labels": ids})
+    jaxformer.export("theirs", "ours")
+    ours = jaxformer.load("theirs").run({"inputs": ids, "frames": frames.swapaxes(1, 2)})
+    for folder in ("theirs", "ours"):
+        assert_close(ours, peer("outputs", folder, {"input_features": frames, "decoder_input_ids": ids}))
+    assert {"language": "<|hi|>", "num_beams": 2, "max_length": 9}.items() <= read("ours", GENERATION).items()
+
+
+def test_every_key_that_transformers_has_for_all_models_is_known(peer):
+    of_config, defaults = peer("peer_saved.common_keys")
+    assert not {*of_config, *defaults} - COMMON_KEYS - FIXED_KEYS.keys()
+    assert read_decoding({GENERATION: defaults})["beams"] == 1
+
+
+def test_an_adapter_keeps_its_several_labels(peer):
+    make(peer, "bert", "BertForMaskedLM")
+    texts = ["a" * (n % 7) + " b" * (n // 7) for n in range(1, 60)]
+    data = write("texts.jsonl", ({"text": x, "label": ["x", "y", "z"][: 1 + len(x) % 3]} for x in texts))
+    fields = {"train.steps": 1, "adapt.method": "lora", "model.multi_label": True}
+    jaxformer.train(tuning("fresh", "classify", data) | fields, "run")
+    jaxformer.export("run", "adapter", adapter=True)
+    jaxformer.export("adapter", "ours")
+    assert read("ours")["problem_type"] == "multi_label_classification"
