@@ -44,3 +44,9 @@ def of_images_with_lora(model, adapter, name, labels, files):
 
     base = getattr(transformers, name).from_pretrained(model, num_labels=labels)
     return peft.PeftModel.from_pretrained(base, adapter).eval()(**_pixels(model, files)).logits.numpy()
+
+
+@torch.no_grad()
+def loss_of(model, source, target):
+    batch = transformers.AutoTokenizer.from_pretrained(model)([source], text_target=[target], return_tensors="pt")
+    return _load(model)(**batch).loss.item()

@@ -12,6 +12,7 @@ from typing import Any
 from jaxformer.core.renamed import RENAMED, TEACHER_FORCED
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import EMBEDDING_DEFAULTS
+from jaxformer.tokenization.templates import DATE
 
 # What formats 1 and 2 ran with, for each field whose default has changed or that they did not have.
 FORMER_DEFAULTS: Flat = {
@@ -64,7 +65,7 @@ _ADDED = {
 }
 _TEACHER_FORCING = ("seq2seq", "prefix_lm", "span_corruption", "denoise", "caption", "transcribe")
 _WITHOUT_CLASSES = ("causal_lm", "masked_lm", "sft", "dpo", "tag", *_TEACHER_FORCING)
-_OF_CLASSES = ("data.label_separators", "data.stratify")  # The first folders of format 3 lack these too.
+_OF_CLASSES = ("data.label_separators", "data.stratify")
 # Before it may come a stage's name. A setting of the user's own option, such as model.mine.hidden_dim, does not match.
 _OF_MODEL = re.compile(r"((?:\w+\.)?model\.(?:\w+\.encoder\.)?)(.+)")
 _IN_COMMAND = re.compile(
@@ -127,7 +128,8 @@ def usage_in(config: Flat) -> dict[str, Any]:
     if has_learnt and config.get("model.speech.multilingual"):
         usage["translates"] = config.get(f"objective.{objective}.translate", False)
         usage["language"] = config.get(f"objective.{objective}.language")
-    return usage | {"chats": has_learnt and objective in ("sft", "dpo")}
+    chats = has_learnt and objective in ("sft", "dpo")
+    return usage | {"chats": chats, "chat_date": config.get("data.chat_date", DATE) if chats else None}
 
 
 def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +137,7 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     for number, upgrade in ((1, _with_new_names), (2, _with_kept_defaults), (2, _with_former_scoring)):
         if content["jaxformer_format"] <= number:
             content = upgrade(name, content)
-    return _with_later_defaults(name, content)
+    return _with_pairs(name, _with_later_defaults(name, content))
 
 
 def upgraded_metrics(metrics: dict[str, Any], manifest: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
@@ -173,6 +175,14 @@ def _with_later_defaults(name: str, content: dict[str, Any]) -> dict[str, Any]:
     if name == "manifest.json" and "identity" in content and "chat_rules" not in content.get("model", {}):
         return content | kept | {"identity": with_effect(former | content["identity"])}
     return content
+
+
+def _with_pairs(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """An older manifest tells only by its counts whether a classifier has learnt from pairs."""
+    if name != "manifest.json" or content.get("model", {}).get("head") != "sequence":
+        return content
+    pairs = content.get("data", {}).get("train", {}).get("pairs")
+    return content if pairs is None else content | {"model": {"reads_pairs": pairs > 0} | content["model"]}
 
 
 def _with_former_scoring(name: str, content: dict[str, Any]) -> dict[str, Any]:

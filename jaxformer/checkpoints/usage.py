@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from jaxformer.checkpoints.migration import REGRESSIONS
+from jaxformer.data.records import ABSENT
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.kinds import (
     MediaObjective,
@@ -36,6 +37,14 @@ class Usage(NamedTuple):
     hf_keys: str = "{}"  # Likewise, what export keeps of the config.json of a model that was not trained here.
     # What sentence-transformers saved that no config field holds, such as further prompts. An export passes it on.
     sentence_settings: tuple[tuple[str, Any], ...] = ()
+    reads_pairs: bool | None = None  # Whether its sequence head has learnt from pairs of texts. None: not known.
+    chat_date: str | None = None  # The day that its chat template gave it in training.
+    # It has learnt from texts that a separator opens, even if its tokenizer's template adds none, as GPT-2's does not.
+    opens_texts: bool = True
+
+    def trained_columns(self) -> dict[str, str]:
+        """By role. A model that has learnt single texts reads no second one, whatever columns a file has."""
+        return ({"pair": ABSENT} if self.reads_pairs is False else {}) | dict(self.columns)
 
     def usual_tokens(self, model: ModelConfig) -> int:
         """The length of the rows that the model was made for."""
@@ -78,6 +87,8 @@ class Usage(NamedTuple):
             columns=tuple((role, name) for role, name in vars(config.data.fields).items() if name),
             label_names=config.data.label_names,
             regresses=objective.option_name in REGRESSIONS,
+            reads_pairs=task.has_pairs if objective.head == "sequence" else None,
+            chat_date=config.data.chat_date if chats else None,
         )
 
     @classmethod

@@ -18,6 +18,7 @@ from jaxformer.core.validate import flatten
 from jaxformer.evaluation import generated_rows
 from jaxformer.evaluation.columns import with_trained_columns
 from jaxformer.evaluation.folder import EvalFolder, fresh_name, identity, name_for
+from jaxformer.evaluation.former_results import chats_otherwise, has_same_ids
 from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluation, Scored
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.stored_intervals import with_current_intervals
@@ -82,7 +83,7 @@ def prepare(
         scored = architecture or request.architecture()
         of_records = dataclasses.replace(config.model, family=scored.family, multi_label=scored.multi_label)
         config = dataclasses.replace(config, model=of_records)
-    if trained := dict(request.usage().columns) if model and request.is_local else {}:
+    if trained := request.usage().trained_columns() if model and request.is_local else {}:
         config = with_trained_columns(config, os.fspath(sources[0]), trained)
     return request, Evaluation.of(config, list(map(os.fspath, sources)))
 
@@ -96,9 +97,20 @@ def run(
     """`checked` adds to a result what is known of the model's training data. A stored result's file stays as it is."""
     trust.remember_own(request.config)
     facts = identity(evaluation, request.identity())
+    facts |= {"chat_rules": "transformers"} if chats_otherwise(request, evaluation) else {}
     of_model, inputs = request.choices(), evaluation.config.user_inputs
-    place = _default_folder(request, evaluation, facts, of_model) if workdir is None else storage.path(workdir)
-    folder = EvalFolder(place)
+
+    def folder_for(facts: dict[str, Any]) -> EvalFolder:
+        place = _default_folder(request, evaluation, facts, of_model) if workdir is None else storage.path(workdir)
+        return EvalFolder(place)
+
+    # A result from before tokenizers were rebuilt stands, if its texts get the ids that they got then.
+    former = facts | {"model": request.identity(rebuilt=False), "models": evaluation.hashes(rebuilt=False)["models"]}
+    if former != facts and (older := hosts.run_on_main(folder_for(former).result)):
+        is_former = all(older["identity"].get(key) == former[key] for key in ("model", "models"))
+        if is_former and has_same_ids(request, evaluation, older):
+            facts = former
+    folder = folder_for(facts)
     if stored := hosts.run_on_main(lambda: folder.answer(folder.as_stored(facts, evaluation, of_model), inputs)):
         return hosts.run_on_main(lambda: checked(with_current_intervals(stored)))
     hosts.run_on_main(folder.check_files, evaluation)

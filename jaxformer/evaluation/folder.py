@@ -15,6 +15,7 @@ from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.core.used_code import Choices, changed_files, choices_of
 from jaxformer.core.user_inputs import UserInputs
+from jaxformer.evaluation.former_results import template_fields
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.scoring import Evaluation, Scored, choices_of_judges
 
@@ -30,6 +31,7 @@ def identity(evaluation: Evaluation, model: Any) -> dict[str, Any]:
         evaluation.config, ("data.unlabelled", "data.label_separators")
     )
     facts = {"model": model, "settings": settings, "code": code} | evaluation.hashes()
+    facts |= {"template_fields": given} if (given := template_fields(evaluation)) else {}
     return json.loads(storage.to_json(facts))
 
 

@@ -47,7 +47,7 @@ class Prompted(EvalTask):
     def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         config.prompt.require_chat(config.prompt.chat)
         roles = self._question_roles(config)
-        return *roles, *(_for_chat_template(roles) if config.prompt.chat else ())
+        return *roles, *(_for_chat_template(roles) if config.prompt.chat and config.data.chat_rules != "legacy" else ())
 
     def _prompt(self, job: EvalJob, shots: list[tuple[str, str]], item: Item, question: str) -> str:
         settings = job.config.prompt
@@ -57,7 +57,8 @@ class Prompted(EvalTask):
         first, *rest = *(text for shot in shots for text in shot), question
         given = {role.name: item.fields.get(role.name) for role in _for_chat_template(self._question_roles(job.config))}
         try:
-            options = settings.chat_options(given)
+            is_legacy = job.config.data.chat_rules == "legacy"  # A stored run goes on being scored as it began.
+            options = settings.chat_options({} if is_legacy else given)._replace(legacy=is_legacy)
         except UserError as error:
             raise item.wrong(str(error)) from None
         return as_chat(job.model, conversation(settings.system, opening + first, *rest), options=options)

@@ -25,6 +25,7 @@ from jaxformer.evaluation.summary import Sample
 from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.constraints import read_schema
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import date_used
 from jaxformer.inference.request import identity_of
 from jaxformer.parallel.config import Precision
 from jaxformer.tokenization.tokenizer import Tokenizer
@@ -76,6 +77,11 @@ class Evaluation:
     def task(self) -> EvalTask:
         return self.config.eval.task
 
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it belongs to a run that began under the former chat rules, and goes on being scored by them."""
+        return self.config.data.chat_rules == "legacy"
+
     def settings(self) -> Flat:
         """The config fields that differ from their defaults and decide the result."""
         config = self.config
@@ -83,14 +89,15 @@ class Evaluation:
         changed = record.changed_fields(config, prefixes)
         return {path: value for path, value in changed.items() if path not in OF_TRAINING and not path.startswith(SETS)}
 
-    def hashes(self) -> dict[str, Any]:
-        """Hashes of what else decides the result, apart from the scored model."""
+    def hashes(self, rebuilt: bool = True) -> dict[str, Any]:
+        """Hashes of what else decides the result, apart from the scored model. `rebuilt` is as in `identity_of`."""
+        rebuilt, others = rebuilt and not self.is_legacy, self.task.other_models(self.config)
         schema = self.config.decode.schema or "{"
         return {
             "data": self.records.sha256,
             "examples": self.examples and self.examples.sha256,
             "schema": not schema.lstrip().startswith("{") and record.digest(read_schema(schema)),
-            "models": [identity_of(spec, self.config.cache) for spec in self.task.other_models(self.config)],
+            "models": [identity_of(spec, self.config.cache, rebuilt=rebuilt) for spec in others],
             "source": record.digest(self.config.user_source),
         }
 
@@ -153,6 +160,7 @@ class Evaluation:
             "settings": self.settings(),
             "scale": kept.scale(model.tokenizer),
         }
+        more |= date_used(model, config.prompt.date) if config.prompt.chat and not self.is_legacy else {}
         more["precision"] = Precision.of(model.config)._asdict()
         return Scored(result | task.details(rows) | more, rows)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxformer.core.errors import UserError
 from jaxformer.core.registry import Option, register
-from jaxformer.data.records import TEXT, Record, Role
+from jaxformer.data.records import ABSENT, TEXT, Record, Role
 from jaxformer.evaluation.kinds import Bounds
 from jaxformer.evaluation.metrics import Row, Statistic, means
 from jaxformer.evaluation.records import Item, Records, read_records
@@ -67,6 +67,8 @@ class EvalJob:
         self, texts: Sequence[tuple[str, str | None]], items: Sequence[Item] = (), prompt: str | None = None
     ) -> np.ndarray:
         """A classifier's logits, or an embedding, for each (text, second text or None). `items` are their records."""
+        if items and any(second is None for _, second in texts):
+            check_single_texts(self.model, self.config, items[[second for _, second in texts].index(None)].place)
         outputs, cut = pooled_outputs(self.model, self.model.framing(self.max_tokens), texts, self.batch_size, prompt)
         self.cut |= {items[index].place if items else texts[index] for index in cut}
         return outputs
@@ -96,6 +98,21 @@ class EvalJob:
                 " decode.max_new_tokens."
             )
         return outputs
+
+
+def check_single_texts(model: LoadedModel, config: EvalSettings, place: str) -> None:
+    """Refuses a text with no second one for a model that has learnt from pairs, unless the user asks for that."""
+    column = dict(model.usage.columns).get("pair", ABSENT)
+    if (
+        model.config.head == "sequence"
+        and (model.usage.reads_pairs or column != ABSENT)
+        and config.data.fields.pair != ABSENT
+    ):
+        named = "" if column == ABSENT else f' "{column}"'
+        raise UserError(
+            f"{model.name} was trained on pairs, and {place} has no column{named} for the second text. Name it with"
+            " --config.data.fields.pair=NAME, or read single texts with --config.data.fields.pair=-."
+        )
 
 
 class NumbersForNames(UserError):

@@ -111,7 +111,10 @@ class PromptConfig:
     chat_template_kwargs: str | None = setting(
         None, 'Variables of the chat template as JSON, such as {"enable_thinking": false}. A record\'s own come first.'
     )
-    date: str = setting(DATE, "The day that the chat template takes for today, as YYYY-MM-DD.")
+    date: str | None = setting(
+        None,
+        "The chat template's day, as YYYY-MM-DD. None: a chat run's own, else today in `generate`, else 2024-07-26.",
+    )
     shots: int = setting(0, "Solved examples before each question.", minimum=0)
     examples: tuple[str, ...] = setting((), "The sources that they come from. Empty: the other evaluated records.")
     draws: int = setting(1, "Times that each question is asked, with other examples in another order.", minimum=1)
@@ -119,7 +122,8 @@ class PromptConfig:
     def check(self) -> None:
         if self.system and not self.chat:
             raise UserError("A system message is part of a chat. Add --chat, or set prompt.chat.")
-        check_date(self.date, "prompt.date")
+        if self.date is not None:
+            check_date(self.date, "prompt.date")
         self.chat_options({})
         if not self.shots and (self.examples or self.draws > 1):
             raise UserError("prompt.examples and prompt.draws are for solved examples. Set prompt.shots.")
@@ -130,5 +134,5 @@ class PromptConfig:
         return ChatOptions(for_all | template_variables(record), self.date)
 
     def require_chat(self, chats: bool) -> None:
-        if not chats and (self.chat_template_kwargs or self.date != DATE):
+        if not chats and (self.chat_template_kwargs or self.date not in (None, DATE)):
             raise UserError("Tools, documents, a date and chat_template_kwargs are for a chat of text. Add --chat.")

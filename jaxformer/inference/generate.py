@@ -1,5 +1,6 @@
 """`generate`: from prompts to texts."""
 
+import datetime
 import json
 import logging
 import os
@@ -17,7 +18,7 @@ from jaxformer.inference.generation import TextCallback, generate_from_ids, sett
 from jaxformer.inference.images import describe
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, source_ids
+from jaxformer.inference.prompts import Marked, Messages, as_chat, conversation, date_used, source_ids
 from jaxformer.inference.request import Request
 from jaxformer.inference.settings import InferenceSettings, Settings
 from jaxformer.inference.speech import Clip, transcribe
@@ -88,6 +89,7 @@ def generate(
         return [items[index // samples % len(items)] for index in range(count * samples)]
 
     room, truncated = config.eval.max_tokens or loaded.source_tokens, 0
+    dated: dict[str, str] = {}
     if config.eval.max_tokens and files:
         raise UserError("max_tokens cuts prompts of text alone, so it has no effect with images or audio.")
     if audio is not None:
@@ -98,6 +100,7 @@ def generate(
         texts = [_text_of(loaded, prompt, config) for prompt in listed]
         ids, cut = zip(*(source_ids(loaded, text, room) for text in texts), strict=True)
         replies, truncated = all(isinstance(text, Marked) for text in texts), loaded.warn_of_cut(sum(cut), room)
+        dated = date_used(loaded, config.prompt.date) if any(isinstance(text, Marked) for text in texts) else {}
         outputs = generate_from_ids(
             loaded, for_each_output(ids), config.decode, config.seed, config.eval.batch_size, stream, replies
         )
@@ -109,7 +112,7 @@ def generate(
         "outputs": [{"prompt": index // samples} | output for index, output in enumerate(outputs)],
         "truncated": truncated,
         "cost": loaded.meter.report(loaded.config, loaded.params),
-    }
+    } | dated
 
 
 def _files(images: Any, audio: Any, prompts: list[Any], stream: TextCallback | None) -> list[File]:
@@ -141,6 +144,8 @@ def prepared(
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
     request = Request.of(model, InferenceSettings, fields, FIELDS)
     loaded = request.load().metered()
+    if not loaded.usage.chat_date:  # As in transformers. Only what is stored needs a day that stays.
+        loaded = replace(loaded, usage=loaded.usage._replace(chat_date=datetime.date.today().isoformat()))
     return loaded, as_trained(loaded, request.config, flatten(fields))
 
 

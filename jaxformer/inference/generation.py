@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -81,6 +82,8 @@ def generate_from_ids(
         shared = shared._replace(step_masks=masks, counted_prefix=np.int32(1))
     constraint = constraint_of(settings, tokenizer, vocab_size, ends)
     show = tokenizer.show_after if constraint or (continues(model) and not replies) else tokenizer.show
+    if model.config.family.has_source and not prompt_media:
+        show = partial(_without_opening, show, tokenizer.template(False).before)
     most, outputs = settings.max_new_tokens or USUAL_NEW_TOKENS, []
     for index, ids in enumerate(prompts):
         room = _room(model, ids, f"Prompt {index + 1}" if prompts[1:] else "The prompt") - shared.forced_tokens
@@ -101,6 +104,11 @@ def generate_from_ids(
         model.meter.generating += model.meter.clock() - started
     model.meter.new_tokens += sum(len(output.tokens) for output in outputs)
     return [output.result() for output in outputs]
+
+
+def _without_opening(show: Callable[[Ids], str], opening: Sequence[int], ids: Ids) -> str:
+    """A BART that transformers has trained writes <s> first by itself, if that is not forced."""
+    return show(list(itertools.dropwhile(opening.__contains__, ids)))
 
 
 def settings_for(model: LoadedModel, settings: DecodeConfig, what: str = "Generating") -> DecodeConfig:

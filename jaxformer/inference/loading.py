@@ -51,6 +51,8 @@ def load(model: PathLike, overrides: Mapping[str, Any] | None = None, *, merge: 
 
 def as_loaded(base: Pretrained, config: ModelConfig, values: Values, mesh: Mesh) -> LoadedModel:
     tokenizer, usage = tokenizer_of(base), base.usage
+    if not base.hashes:  # It is no run, so its texts are framed as AutoTokenizer frames them.
+        usage = usage._replace(opens_texts=False)
     # An exported decoder that reads a source says so by the end of its template.
     if tokenizer and not base.hashes and tokenizer.template(False).after:
         usage = usage._replace(ends_source=True, reads_source=True)

@@ -247,10 +247,15 @@ class LoadedModel:
             raise UserError(f"{self.name} gives logits for each token of a text, so max_tokens has no effect.")
         rows: list[tuple[Any, Any]]
         if self.is_autoregressive:
-            rows = [([*present(tokenizer.bos), *ids], []) for ids, _ in encoded]
+            rows = [([*self._opening, *ids], []) for ids, _ in encoded]
         else:
             rows = [tokenizer.frame(*pair) for pair in encoded]
         return _batch_of([Example({"inputs": ids, "types": types}, len(ids)) for ids, types in rows])
+
+    @property
+    def _opening(self) -> Sequence[int]:
+        """What comes before a text that a language model goes on with."""
+        return present(self.text.bos) if self.usage.opens_texts else self.text.template(False).before
 
     def _pairs(self, texts: Texts, second: Texts | None) -> list[tuple[str, str | None]]:
         if not self.config.family.takes_text_alone:
@@ -266,8 +271,12 @@ class LoadedModel:
 
     def _with_targets(self, encoded: Sequence[tuple[np.ndarray, np.ndarray | None]], most: int | None) -> Features:
         tokenizer, family = self.text, self.config.family
-        sources = [framed_source(ids, tokenizer, most) for ids, _ in encoded]
-        whole = [framed_source(ids, tokenizer) for ids, _ in encoded]
+        if family.has_source or self.usage.ends_source:
+            sources = [framed_source(ids, tokenizer, most) for ids, _ in encoded]
+            whole = [framed_source(ids, tokenizer) for ids, _ in encoded]
+        else:  # To this model, a separator after the first text would make the second another document.
+            whole = [[*self._opening, *ids] for ids, _ in encoded]
+            sources = [ids[:most] for ids in whole]
         self.warn_of_cut(sum(map(operator.ne, sources, whole)), most)
         targets = [[*(() if ids is None else ids), *present(tokenizer.eos)] for _, ids in encoded]
         pairs = with_first_token(list(zip(sources, targets, strict=True)), self.config)

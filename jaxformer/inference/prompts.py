@@ -9,7 +9,7 @@ from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.pieces import present
 from jaxformer.objectives.seq2seq import Pair, framed_source
 from jaxformer.tokenization.chat import generation_prompt
-from jaxformer.tokenization.templates import USUAL_OPTIONS, ChatOptions, Messages, rendered
+from jaxformer.tokenization.templates import DATE, USUAL_OPTIONS, ChatOptions, Messages, rendered
 from jaxformer.tokenization.tokenizer import Ids
 
 
@@ -75,9 +75,18 @@ def as_chat(
     """The conversation as the model's chat template renders it, up to the start of its reply."""
     if not model.text.chat_template:
         raise UserError(f"{model.name} has no chat template. Give it a plain prompt, without --chat or prompt.chat.")
-    if open_reply and model.usage.chats:  # It has not learnt to write a header that the template leaves out.
+    options = options._replace(date=options.date or model.usage.chat_date)
+    if open_reply and model.usage.chats and not options.legacy:
+        # It has not learnt to write a header that the template leaves out.
         return Marked(generation_prompt(model.text, messages, options))
     return Marked(rendered(model.text, messages, open_reply, options))
+
+
+def date_used(model: LoadedModel, asked: str | None) -> dict[str, str]:
+    """A result's entry for the day that `as_chat` gave the template, if a template of this model reads it."""
+    templates = model.text.chat_template or "", *model.text.named_templates.values()
+    reads_date = any("strftime_now" in template for template in templates)
+    return {"chat_date": asked or model.usage.chat_date or DATE} if reads_date else {}
 
 
 def conversation(system: str | None, *turns: str) -> list[dict[str, str]]:

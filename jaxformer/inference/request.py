@@ -23,7 +23,9 @@ from jaxformer.models.config import ModelConfig
 from jaxformer.models.fields import model_fields
 from jaxformer.parallel import runtime
 from jaxformer.pretrained.configured import configured_model, run_saved_imports
+from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.opening import open_model
+from jaxformer.tokenization.rebuilding import as_in_file
 
 MODEL_FIELDS = ("model.", "mesh.")
 
@@ -102,8 +104,13 @@ class Request(Generic[Settings]):
         takes_the_rest = any(path.startswith("mesh.") and str(size) == "-1" for path, size in self.changes.items())
         return load(self.model, {"mesh.data": 1 if takes_the_rest else -1} | self.changes)
 
-    def identity(self) -> dict[str, Any]:
-        """A fingerprint that changes whenever the model does."""
+    def opened(self) -> Pretrained | None:
+        """None for a model that came loaded."""
+        base = self.changes.get("model.pretrained")
+        return None if isinstance(self.model, LoadedModel) else open_model(self.name, base and os.fspath(base))
+
+    def identity(self, rebuilt: bool = True) -> dict[str, Any]:
+        """A fingerprint that changes whenever the model does. `rebuilt` is as in `identity_of`."""
         if isinstance(self.model, LoadedModel):
             loaded = self.model
             if "sha256" not in loaded.derived:
@@ -115,7 +122,7 @@ class Request(Generic[Settings]):
                 "fields": record.digest([_as_first_hashed(fields), loaded.usage.hashed()]),
             } | as_hashed(dict(loaded.changes))
         changes = {path: str(value) for path, value in self.changes.items() if path.startswith("model.")}
-        return identity_of(self.name, self.config.cache, changes.get("model.pretrained")) | as_hashed(changes)
+        return identity_of(self.name, self.config.cache, changes.get("model.pretrained"), rebuilt) | as_hashed(changes)
 
 
 def _sampler_of(model: PathLike | LoadedModel, changes: Flat) -> str | None:
@@ -129,11 +136,13 @@ def _sampler_of(model: PathLike | LoadedModel, changes: Flat) -> str | None:
     return name if name in registry.options("sampler") else None
 
 
-def identity_of(spec: str, cache: Path, base: str | None = None) -> dict[str, Any]:
-    """A fingerprint of the weights, the architecture and the tokenizer."""
+def identity_of(spec: str, cache: Path, base: str | None = None, rebuilt: bool = True) -> dict[str, Any]:
+    """A fingerprint of the weights, the architecture and the tokenizer. Older results' is not of the `rebuilt` one."""
     model = open_model(spec, base)
     assert model.weights
-    read = record.digest([_as_first_hashed(model.fields), model.usage.hashed(), (model.tokenizer_model or b"").hex()])
+    tokenizer = model.tokenizer_model or b""
+    tokenizer = tokenizer if rebuilt else as_in_file(tokenizer)
+    read = record.digest([_as_first_hashed(model.fields), model.usage.hashed(), tokenizer.hex()])
     return model.weights.identity(cache) | {"fields": read}
 
 

@@ -11,7 +11,7 @@ from jaxformer.inference.generate import prepared
 from jaxformer.inference.generation import generate_from_ids, with_defaults
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
-from jaxformer.inference.prompts import as_chat, conversation, prompt_ids
+from jaxformer.inference.prompts import as_chat, conversation, date_used, prompt_ids
 
 MAX_RESULT = 2000  # Characters of a tool's result that the model is shown.
 USUAL_NEW_TOKENS = 200
@@ -77,7 +77,7 @@ def use_tools(
         "stop_reason": reason,
         "calls": calls,
         "cost": loaded.meter.report(loaded.config, loaded.params),
-    }
+    } | (date_used(loaded, config.prompt.date) if config.prompt.chat else {})
 
 
 def _described(tools: Sequence[Callable[..., Any]]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

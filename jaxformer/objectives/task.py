@@ -47,6 +47,7 @@ class Task(Generic[Sections]):
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()
     label_shares: tuple[float, ...] = ()  # Of the training records, those that have each label.
+    has_pairs: bool | None = None  # Whether the training records have a second text, if that is known.
 
     @property
     def seq_len(self) -> int:

@@ -21,10 +21,11 @@ from jaxformer.data.values import EMBEDDED
 from jaxformer.evaluation.columns import with_trained_columns
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.settings import EvalSettings
-from jaxformer.evaluation.task import EvalJob
+from jaxformer.evaluation.task import EvalJob, check_single_texts
 from jaxformer.inference.generate import as_trained
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
+from jaxformer.inference.prompts import date_used
 from jaxformer.inference.request import Request
 from jaxformer.parallel import hosts
 from jaxformer.prediction.inputs import InputFile, InputRow, checked_path
@@ -96,6 +97,7 @@ def predict(
     for warning in warnings:
         logger.warning(warning)
     summary = {"model": loaded.name, "file": str(path), "output": written, "inputs": inputs, "columns": names}
+    summary |= date_used(loaded, config.prompt.date) if config.prompt.chat else {}
     return (
         summary | {name: counts[name] for name in ("rows", "empty", "truncated", "cut_short")} | {"warnings": warnings}
     )
@@ -126,7 +128,7 @@ def _prepared(model: PathLike | LoadedModel, fields: dict[str, Any]) -> tuple[Lo
 
 
 def _input_of(path: Path, model: LoadedModel, config: EvalSettings, roles: tuple[Role, ...]) -> InputFile:
-    trained = dict(model.usage.columns)
+    trained = model.usage.trained_columns()
     # As in training, the column of the answers fills no other role.
     answers = {plain_name(name) for role, name in trained.items() if role not in {each.name for each in roles}}
     roles = tuple(
@@ -159,12 +161,8 @@ def _survey(source: InputFile, writer: Writer, model: LoadedModel, config: EvalS
                     raise UserError(f"{row.place}: {error} data.media_dir says where relative names start.") from None
     if not total:
         raise UserError(f"{source.path} has no rows to predict for.")
-    inputs, pair = source.columns_read(list(writer.columns)), dict(model.usage.columns).get("pair", ABSENT)
-    if model.config.head == "sequence" and pair != ABSENT and "pair" not in inputs and not config.data.fields.pair:
-        raise UserError(
-            f'{model.name} was trained on pairs, and {source.path} has no column "{pair}" for the second text. Name it'
-            " with --config.data.fields.pair=NAME, or read single texts with --config.data.fields.pair=-."
-        )
+    if "pair" not in (inputs := source.columns_read(list(writer.columns))):
+        check_single_texts(model, config, str(source.path))
     return total, inputs
 
 

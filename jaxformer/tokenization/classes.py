@@ -38,6 +38,10 @@ _ALIASES = {
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MISTRAL_WORDS = "|".join(rf"[^\r\n\p{{L}}\p{{N}}]?{word}" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*"))
+_MISTRAL_WORDS += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_MISTRALS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _NFC = {"type": "NFC"}
 _BPE = {"type": "BPE", "dropout": None, "unk_token": None, "fuse_unk": False, "byte_fallback": False}
@@ -46,11 +50,32 @@ _BPE |= {"continuing_subword_prefix": None, "end_of_word_suffix": None, "ignore_
 
 def class_of(described: Json, settings: Mapping[str, Any], hf_config: Mapping[str, Any]) -> str:
     """The class that AutoTokenizer chooses. For some model types it overrules the class that the folder names."""
-    named = str(settings.get("tokenizer_class") or hf_config.get("tokenizer_class") or "").removesuffix("Fast")
+    named = named_class(settings, hf_config, "")
     usual = OF_MODEL_TYPE.get(model_type := hf_config.get("model_type", ""))
     if not named or usual == GENERIC or model_type == "qwen2":
         return usual or GENERIC
-    return GENERIC if named == "LlamaTokenizer" and _is_byte_level(described) else _ALIASES.get(named, named)
+    return GENERIC if named == "LlamaTokenizer" and _is_byte_level(described) else named
+
+
+def named_class(settings: Mapping[str, Any], hf_config: Mapping[str, Any], default: str = GENERIC) -> str:
+    named = str(settings.get("tokenizer_class") or hf_config.get("tokenizer_class") or default).removesuffix("Fast")
+    return _ALIASES.get(named, named)
+
+
+def with_mistral_regex(described: Json, found: Json, settings: Mapping[str, Any], hf_config: Mapping[str, Any]) -> Json:
+    """The pre-tokenizer under fix_mistral_regex, which counts only for a large Mistral vocabulary of transformers 4."""
+    given = found.get("pre_tokenizer", described["pre_tokenizer"])
+    is_older = int(str(hf_config.get("transformers_version") or 0).partition(".")[0]) < 5
+    if not (settings.get("fix_mistral_regex") and given and hf_config.get("model_type") in _MISTRALS and is_older):
+        return {}
+    if len(_ids_of(described)) <= 100_000:
+        return {}
+    if given["type"] == "Sequence":
+        rest = given["pretokenizers"][1:]
+    else:
+        rest = [_bytes(use_regex=False) if given["type"] == "Metaspace" else given]
+    fixed = _in_turn(_split({"Regex": _MISTRAL_WORDS}, "Isolated"), *rest)
+    return {} if fixed == given else {"pre_tokenizer": fixed}
 
 
 def parts_of(name: str, described: Json, settings: Mapping[str, Any]) -> Json | None:
@@ -111,12 +136,15 @@ def _in_turn(*steps: Json) -> Json:
     return {"type": "Sequence", "pretokenizers": list(steps)}
 
 
-def _template(described: Json, single: list[str], pair: list[str], second: int = 0) -> Json:
-    """The post-processor, with "$A" and "$B" for the texts. Tokens from "$B" on have the type `second`."""
+def _ids_of(described: Json) -> dict[str, int]:
     vocabulary = described["model"]["vocab"]
     ids = vocabulary if isinstance(vocabulary, dict) else {piece: id_ for id_, (piece, _) in enumerate(vocabulary)}
-    ids = ids | {token["content"]: token["id"] for token in described["added_tokens"]}
-    names = {*single, *pair} - {"$A", "$B"}
+    return ids | {token["content"]: token["id"] for token in described["added_tokens"]}
+
+
+def _template(described: Json, single: list[str], pair: list[str], second: int = 0) -> Json:
+    """The post-processor, with "$A" and "$B" for the texts. Tokens from "$B" on have the type `second`."""
+    ids, names = _ids_of(described), {*single, *pair} - {"$A", "$B"}
     if not names <= ids.keys():  # The class would add tokens that have no embedding.
         return {}
 
@@ -157,7 +185,13 @@ def _bert(described: Json, settings: Mapping[str, Any]) -> Json:
 
 def _gpt2(described: Json, settings: Mapping[str, Any]) -> Json:
     words = _bytes(settings.get("add_prefix_space"))
-    return {"model": _BPE, "normalizer": None, "pre_tokenizer": words, "decoder": _bytes()}
+    parts = {"model": _BPE, "normalizer": None, "pre_tokenizer": words, "decoder": _bytes()}
+    start, end = (
+        [settings.get(role) or "<|endoftext|>"] if settings.get(f"add_{role}") else []
+        for role in ("bos_token", "eos_token")
+    )
+    single = [*start, "$A", *end]
+    return parts | (_template(described, single, [*single, *start, "$B", *end]) if start or end else {})
 
 
 def _roberta(described: Json, settings: Mapping[str, Any]) -> Json:

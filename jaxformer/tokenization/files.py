@@ -14,7 +14,7 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.tokenization.config import TokenizerKind
 from jaxformer.tokenization.portable import USUAL, PortableTokenizer, ids_of, set_template, stored
-from jaxformer.tokenization.rebuilding import differences
+from jaxformer.tokenization.rebuilding import as_in_file, differences
 from jaxformer.tokenization.subword import SentencePieceTokenizer
 from jaxformer.tokenization.tokenizer import Tokenizer, TokenTemplate, default_template
 
@@ -42,9 +42,7 @@ class FromFile(TokenizerKind):
         raise UserError(f"{path} holds no tokenizer.json, vocabulary or SentencePiece model.")
 
     def as_chosen(self, model: bytes) -> bytes:
-        if self.rebuild or not model.startswith(b"{"):
-            return model
-        return json.dumps({key: part for key, part in json.loads(model).items() if key != "rebuilt"}).encode()
+        return model if self.rebuild else as_in_file(model)
 
     def load(self, model: bytes) -> Tokenizer:
         return PortableTokenizer(model) if model.startswith(b"{") else SentencePieceTokenizer(model)
@@ -83,6 +81,8 @@ def read_folder(
 def _stored(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path | None, with_weights: bool) -> bytes:
     content = json.loads(stored(inner, {key: settings[key] for key in _KEPT if settings.get(key) is not None}))
     hf_config = (folder and storage.read_json(folder / "config.json")) or {}
+    if folder and (folder / "tokenizer.json").exists():  # transformers then takes the file's template.
+        settings = {key: x for key, x in settings.items() if key not in ("add_bos_token", "add_eos_token")}
     try:
         found = differences(
             content["tokenizer"], settings, (hf_config.get("text_config") or {}) | hf_config, with_weights

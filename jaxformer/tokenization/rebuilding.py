@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from jaxformer.core.errors import UserError
-from jaxformer.tokenization.classes import CLASSES, GENERIC, Json, changed_parts, class_of, parts_of
+from jaxformer.tokenization.classes import (
+    CLASSES,
+    GENERIC,
+    Json,
+    changed_parts,
+    class_of,
+    named_class,
+    parts_of,
+    with_mistral_regex,
+)
 from jaxformer.tokenization.subword import SPACE
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -47,11 +56,14 @@ def differences(described: Json, settings: Mapping[str, Any], hf_config: Mapping
     name = class_of(described, settings, hf_config)
     if name not in CLASSES and with_weights:  # It is refused on use, since an adapter of ours brings its own.
         return {"unknown_class": name}
+    if with_weights and named_class(settings, hf_config) != GENERIC and parts_of(name, described, settings) is None:
+        return {"unknown_class": name, "unfit": True}
     if name == GENERIC and settings.get("legacy") is False and described["normalizer"] == _OF_SENTENCEPIECE:
         name = "LlamaTokenizer"  # transformers converts a SentencePiece model with no space after special tokens.
     added = _added_tokens(described, settings, hf_config.get("vocab_size") if with_weights else None)
     found: Json = {"added_tokens": added} if added != described["added_tokens"] else {}
     found |= changed_parts(name, described | found, settings) if name in CLASSES else {}
+    found |= with_mistral_regex(described, found, settings, hf_config)
     slots = slots_of(found.get("post_processor", described["post_processor"]))
     if slots == slots_of(described["post_processor"]):
         found.pop("post_processor", None)
@@ -70,6 +82,12 @@ def differences(described: Json, settings: Mapping[str, Any], hf_config: Mapping
 
 def rebuilt(described: Json, found: Json) -> Json:
     """The tokenizer.json with those differences."""
+    if found.get("unfit"):
+        raise UserError(
+            f"transformers reads this model's tokenizer as a {found['unknown_class']}, which does not fit the"
+            f" {described['model']['type']} vocabulary of its tokenizer.json and garbles text. To run that file as it"
+            ' stands, set "tokenizer_class" to "PreTrainedTokenizerFast" in the tokenizer_config.json of a copy.'
+        )
     if name := found.get("unknown_class"):
         raise UserError(
             f"This model's tokenizer_class is {name}, whose pipeline jaxformer cannot build. In a copy of its folder,"
@@ -78,6 +96,14 @@ def rebuilt(described: Json, found: Json) -> Json:
         )
     parts = {key: part for key, part in found.items() if key in described}
     return described | parts | {"model": described["model"] | found.get("model", {})}
+
+
+def as_in_file(model: bytes) -> bytes:
+    """A stored tokenizer without its differences. These are the bytes that older runs and evaluations hashed."""
+    if not model.startswith(b'{"tokenizer":'):
+        return model
+    content = json.loads(model)
+    return json.dumps(content).encode() if content.pop("rebuilt", None) else model
 
 
 def check_export(inner: tokenizers.Tokenizer, settings: Mapping[str, Any], hf_config: Mapping[str, Any]) -> None:

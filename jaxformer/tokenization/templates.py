@@ -17,7 +17,7 @@ from jaxformer.tokenization.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
-# Fixed, so that no result depends on the day. Llama 3's templates fall back on this date when they have no clock.
+# Fixed, so that no stored result depends on the day. Llama 3's templates fall back on this date without a clock.
 DATE = "2024-07-26"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # A message's thinking, under the names that it may have.
 _FAILURES = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
@@ -30,7 +30,7 @@ _THINKING_TAGS = (
 
 class ChatOptions(NamedTuple):
     variables: Mapping[str, Any] = {}  # For the template: tools, documents, and others such as enable_thinking.
-    date: str = DATE
+    date: str | None = None
     legacy: bool = False  # data.chat_rules=legacy
 
 
@@ -66,7 +66,7 @@ def rendered(tokenizer: Tokenizer, messages: Messages, open_reply: bool, options
     template = template_of(tokenizer, options)
     variables = _special_tokens(tokenizer, options.legacy)
     if not options.legacy:
-        now = datetime.fromisoformat(options.date)
+        now = datetime.fromisoformat(options.date or DATE)
         variables |= {"tools": None, "documents": None, "strftime_now": lambda format: now.strftime(format)}
     for name, value in options.variables.items():
         variables[name] = value if name.endswith("_token") else _unmarked(tokenizer, value)

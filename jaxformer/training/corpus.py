@@ -126,6 +126,9 @@ def prepare(
             " second text. Give every file the same columns, or read single texts with --config.data.fields.pair=-."
         )
 
+    if "pairs" in everything:
+        task = replace(task, has_pairs=everything["pairs"] > 0)
+
     counts: dict[str, Any] = {"vocab_size": task.tokenizer.vocab_size, "train": _counts(train)}
     counts |= parts.counts | {"removed": removed, "labels": list(task.labels)}
     old = [filled(make({name: shards}, Split(), False), config, name) for name, shards in replayed.items()]

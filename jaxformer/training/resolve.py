@@ -21,6 +21,9 @@ from jaxformer.objectives.kinds import (
     check_objective,
 )
 from jaxformer.parallel import hosts
+from jaxformer.pretrained.adapted import Adapted
+from jaxformer.pretrained.configured import tokenizer_of
+from jaxformer.pretrained.hf.peft import PeftAdapter
 from jaxformer.pretrained.inherited import OF_EMBEDDERS, architecture_fields, inherited_fields
 from jaxformer.pretrained.kept_models import open_or_copy
 from jaxformer.pretrained.model import Pretrained
@@ -50,7 +53,8 @@ def resolve(
     is_older = "data.layout" in (kept_defaults or {})  # A folder of format 1 or 2 goes on as it began.
     if spec := flatten(fields)["model.pretrained"]:
         base = base or open_or_copy(spec, copies_in)
-        fields = _filled_from(_as_first_read(base, copies_in), fields, merges=not is_older)
+        offered = _with_opened_targets(_as_first_read(base, copies_in), flatten(fields)["train.steps"])
+        fields = _filled_from(offered, fields, merges=not is_older)
     if kept_defaults:
         unset = unset_paths(fields)
         fields = with_overrides(fields, {path: value for path, value in kept_defaults.items() if path in unset})
@@ -119,14 +123,33 @@ def _build(flat: Flat) -> Config:
 
 
 def _as_first_read(base: Pretrained, folder: Path | None) -> Pretrained:
-    """Without its prompts, truncation and similarity, if the run or the sweep in `folder` predates those fields."""
-    if not (folder and base.head == "embedding" and base.fields.keys() & OF_EMBEDDERS):
+    """Without its prompts, truncation and similarity, if the run or the sweep in `folder` predates those fields.
+
+    Nor did such a run read the pooling that sentence-transformers saved beside a LoRA.
+    """
+    if not (folder and base.head == "embedding"):
         return base
     of_run, of_sweep = (hosts.run_on_main(storage.read_json, folder / name) for name in ("config.json", "sweep.json"))
     stored = flatten(of_run) if of_run else (of_sweep or {}).get("base")
     if not stored or stored.keys() & OF_EMBEDDERS:
         return base
-    return dataclasses.replace(base, fields={path: x for path, x in base.fields.items() if path not in OF_EMBEDDERS})
+    fields = base.fields
+    if isinstance(base.weights, Adapted) and isinstance(base.weights.trained, PeftAdapter):
+        pooling, of_base = ("model.embedding_pooling", "model.unit_embeddings"), base.weights.base.fields
+        fields = {path: x for path, x in fields.items() if path not in pooling}
+        fields |= {path: of_base[path] for path in pooling if path in of_base}
+    return dataclasses.replace(base, fields={path: x for path, x in fields.items() if path not in OF_EMBEDDERS})
+
+
+def _with_opened_targets(base: Pretrained, steps: int) -> Pretrained:
+    """transformers trains BART on targets that open with <s>, whether or not its generation forces that token."""
+    if not steps or base.model_type != "bart" or base.hashes or base.fields.get("model.first_token") is not None:
+        return base
+    tokenizer = tokenizer_of(base)
+    opening = tokenizer.template(False).before if tokenizer else ()
+    if len(opening) != 1:
+        return base
+    return dataclasses.replace(base, fields=base.fields | {"model.first_token": opening[0]})
 
 
 def _filled_from(model: Pretrained, fields: ConfigDict, prefix: str = "", merges: bool = False) -> ConfigDict:

@@ -185,6 +185,7 @@ def test_tools_and_the_date_reach_generation_and_evaluation_and_an_export_has_ev
     fields |= {"model.num_layers": 1, "model.width": 16, "train.steps": 1, "data.seq_len": 96}
     jaxformer.train(fields | {"objective.name": "sft"}, "run")
     assert json.loads(Path("run/config.json").read_text())["data"]["chat_date"] == "2024-07-26"
+    assert jaxformer.load("run").usage.chat_date == "2024-07-26"
     jaxformer.export("run", "out")
     calls = [(CHAT[:1], {"add_generation_prompt": True, "mood": "!", "tools": tools}) for tools in (TOOLS, None)]
     theirs = peer("peer_chat.chat_ids", "out", calls, DAY)

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 import scipy
 import soundfile
-from support import loaded, prose
+from support import loaded, prose, tiny_fields
 from tasks import records, write
 
 import jaxformer
@@ -288,3 +288,20 @@ def test_memory_does_not_grow_with_the_rows(classifier, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
+
+
+@pytest.mark.slow
+def test_a_run_reads_pairs_only_if_it_has_learnt_from_pairs():
+    pairs = [{"premise": text, "hypothesis": "a cat", "label": n % 2} for n, text in enumerate(prose(8))]
+    singles = [{"premise": row["premise"], "label": row["label"]} for row in pairs]
+    for name, rows in (("pairs", pairs), ("singles", singles)):
+        fields = tiny_fields(write(f"{name}.jsonl", rows)) | {"data.eval": f"{name}.jsonl", "train.steps": 1}
+        jaxformer.train(fields | ENCODER | {"objective.name": "classify"}, name)
+    with pytest.raises(UserError, match=r"trained on pairs, and singles\.jsonl"):
+        jaxformer.predict("pairs", "singles.jsonl")
+    with pytest.raises(UserError, match=r"trained on pairs, and singles\.jsonl"):
+        jaxformer.evaluate("pairs", "classify", "singles.jsonl")
+    assert len(predicted("pairs", singles, **{"data.fields.pair": "-"})) == len(singles)
+    alone, beside = ([row["confidence"] for row in predicted("singles", rows)] for rows in (singles, pairs))
+    assert alone == beside
+    assert evaluated("singles", "classify")[0]["settings"]["data.fields.pair"] == "-"

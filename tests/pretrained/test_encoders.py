@@ -1,5 +1,6 @@
 """What BART, DINOv2 and ModernBERT have beyond the tests of every family, and their real weights."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -107,6 +108,26 @@ def test_barts_targets_open_with_its_first_token_in_training_and_in_scoring(peer
     inputs = {"input_ids": np.array([[0, 5, 2]]), "decoder_input_ids": np.array([[2, 0, 7]])}
     expected = log_softmax(peer("outputs", "bart", inputs)[0], -1)[[1, 2], [7, 8]]
     assert_close(likelihoods(jaxformer.load("bart"), [([0, 5, 2], [7, 8])], 1)[0].log_probabilities, expected)
+
+
+def test_a_bart_that_forces_no_first_token_is_trained_as_transformers_trains_it(peer):
+    peer("peer_encoders.make_bart", "bart", BART, {"max_length": 8})
+    with_words("bart")
+    Path("bart/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    data = write("pairs.jsonl", [{"source": "w5 w6", "target": "w7 w8"}] * 8)
+    fields = tuning("bart", "seq2seq", data) | {"data.eval": data, "train.steps": 1, "optim.lr": 1e-9}
+    loss = jaxformer.train(fields, "run")["metrics"]["eval/loss"]
+    assert loss == pytest.approx(peer("peer_encoders.loss_of", "bart", "w5 w6", "w7 w8"), abs=1e-4)
+    jaxformer.export("run", "out")
+    [theirs] = peer("peer_encoders.generated", "out", [[0, 5, 6, 2]], [{"forced_eos_token_id": None}])
+    assert with_forced(jaxformer.generate("run", "w5 w6", max_new_tokens=6)) == theirs
+
+    base = jaxformer.load("bart")  # It may write <s> unforced, which is no part of its text.
+    params = base.params | {"readout_bias": 100 * np.eye(50, dtype=np.float32)[0]}
+    [output] = jaxformer.generate(dataclasses.replace(base, params=params), "w5", max_new_tokens=1, force_end=False)[
+        "outputs"
+    ]
+    assert (output["tokens"], output["text"]) == ([0], "")
 
 
 def test_an_evaluation_of_bart_takes_and_records_its_settings(bart):

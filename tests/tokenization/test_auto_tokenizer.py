@@ -1,5 +1,6 @@
 """Ids, token types and text against AutoTokenizer's, on the way in and on the way out."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -10,8 +11,13 @@ from awkward_texts import SENTENCES, assert_same, edit
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from jaxformer import UserError
+from jaxformer.checkpoints.usage import Usage
 from jaxformer.core import registry
+from jaxformer.inference.loading import as_loaded
+from jaxformer.models.fields import model_config
+from jaxformer.parallel.mesh import one_device
 from jaxformer.pretrained.hf import hub
+from jaxformer.pretrained.opening import open_model
 from jaxformer.tokenization.classes import GENERIC, OF_MODEL_TYPE
 from jaxformer.tokenization.files import FromFile, read_folder
 from jaxformer.tokenization.portable import PortableTokenizer
@@ -134,3 +140,48 @@ def test_only_a_legacy_sentencepiece_model_puts_a_space_after_special_tokens(mod
     assert ours.encode("the dog ").tolist() == theirs.encode("the dog ")
     pieces = theirs.id_to_piece(ours.encode_marked("the</s>dog").tolist())
     assert "".join(pieces) == f"▁the</s>{'▁' * legacy}dog"
+
+
+def test_a_named_class_that_does_not_fit_its_file_is_refused():
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a")).save("tokenizer.json")
+    Path("tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(UserError, match="as a GPT2Tokenizer, which does not fit the WordLevel"):
+        PortableTokenizer(read_folder(Path()))
+    edit("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert PortableTokenizer(read_folder(Path())).encode("b").tolist() == [1]
+
+
+def test_add_bos_token_counts_only_without_a_tokenizer_json(peer):
+    peer("peer_tokenizers.save", "saved", "GPT2Tokenizer", "gpt2", SENTENCES)
+    tokenizers.Tokenizer.from_file("saved/tokenizer.json").model.save("saved")
+    edit("saved/tokenizer_config.json", add_bos_token=True)
+    for opening in (0, 1):
+        assert_same(peer, ours := PortableTokenizer(read_folder(Path("saved"))), "saved")
+        assert len(ours.template(False).before) == opening
+        Path("saved/tokenizer.json").unlink(missing_ok=True)
+
+
+def test_fix_mistral_regex_counts_where_transformers_applies_it(peer):
+    peer("peer_tokenizers.save", "saved", "Qwen2Tokenizer", "mistral", [*SENTENCES, *["don't"] * 500])
+    model = json.loads(Path("saved/tokenizer.json").read_text())["model"]
+    spare = {f"spare{id_}": id_ for id_ in range(len(model["vocab"]), 100_001)}
+    edit("saved/tokenizer.json", model=model | {"vocab": model["vocab"] | spare})
+    edit("saved/tokenizer_config.json", fix_mistral_regex=True)
+    counts = []
+    for version in ("5.0.0", "4.57.1"):
+        edit("saved/config.json", transformers_version=version)
+        assert_same(peer, ours := PortableTokenizer(read_folder(Path("saved"))), "saved")
+        counts.append(len(ours.portable().pre_tokenizer.pre_tokenize_str("theDog")))
+    assert counts == [1, 2]
+
+
+def test_a_language_model_gets_no_separator_that_auto_tokenizer_does_not_give(peer):
+    peer("peer_tokenizers.save", "saved", "GPT2Tokenizer", "gpt2", SENTENCES)
+    edit("saved/config.json", n_layer=1, n_embd=8, n_head=2)
+    base = open_model("saved")
+    model = as_loaded(base, model_config(base.fields, base.head), {}, one_device())
+    single, pair = peer("peer_tokenizers.read", "saved", ["the cat"], [" sees"])["ids"]
+    assert model.features("the cat")["inputs"][0].tolist() == single
+    assert model.features("the cat", " sees")["inputs"][0].tolist() == pair
+    of_run = dataclasses.replace(model, usage=Usage())  # Each document of its training began with one.
+    assert of_run.features("the cat")["inputs"][0].tolist() == [model.text.eos, *single]

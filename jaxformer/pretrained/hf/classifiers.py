@@ -1,11 +1,12 @@
 """What config.json says of a classifier: its labels, its kind of problem, and the token at which a decoder reads."""
 
+import json
 from collections import Counter
 
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import Head, ModelConfig
 from jaxformer.pretrained.hf.keys import HfConfig, unsupported
-from jaxformer.tokenization.portable import PortableTokenizer, set_template, stored
+from jaxformer.tokenization.portable import PortableTokenizer, set_template
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
@@ -65,4 +66,7 @@ def without_closing_padding(tokenizer_model: bytes, pad: object) -> bytes:
     while pair.after[-1:] == (pad,):
         pair = pair._replace(after=pair.after[:-1])
     set_template(inner := tokenizer.portable(), single, pair)
-    return stored(inner, tokenizer.settings)
+    content = json.loads(tokenizer_model)  # As a difference from the file, which a run from before it goes without.
+    found = {key: part for key, part in content.get("rebuilt", {}).items() if key != "types"}
+    found["post_processor"] = json.loads(inner.to_str())["post_processor"]
+    return json.dumps(content | {"rebuilt": found}).encode()
