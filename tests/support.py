@@ -17,6 +17,7 @@ from jaxformer.checkpoints.metrics import read_metrics
 from jaxformer.checkpoints.usage import Usage
 from jaxformer.core.validate import flatten
 from jaxformer.data.rows import gather
+from jaxformer.inference.decode import decode_step, prefill
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models import Network
 from jaxformer.models.fields import model_config
@@ -89,6 +90,20 @@ def loaded(fields=None, context=48, scale=0.3, **usage):
 def logits(module, variables, *inputs, **options):
     batch = dict(zip(("inputs", "segment_ids", "positions", "padding_mask"), inputs, strict=False)) | options
     return np.asarray(jax.jit(lambda v: module.apply(v, batch).logits())(variables))
+
+
+def assert_decodes_as_it_reads(model, tokens, atol):
+    """Two steps from the KV cache, after prompts of 8 and 3 tokens, give the logits of reading both rows whole."""
+    config, variables, lengths, rows = model.config, {"params": model.params}, np.array([8, 3]), np.arange(2)
+
+    def decode():
+        prompts = {"inputs": tokens[:, :8], "padding_mask": np.arange(8) < lengths[:, None]}
+        cache = prefill(config, variables, prompts, tokens.shape[1], True)[1]
+        for at in (lengths, lengths + 1):
+            found, cache = decode_step(config, variables, cache, tokens[rows, at], at, tokens.shape[1], True)
+        return found
+
+    np.testing.assert_allclose(jax.jit(decode)(), model.run({"inputs": tokens})[rows, lengths + 1], atol=atol)
 
 
 def all_rows(packed):

@@ -16,14 +16,15 @@ from jaxformer import storage
 from jaxformer.checkpoints import trust as record
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.record import digest
+from jaxformer.core.references import References
 from jaxformer.core.registry import NEWER_NAMES
+from jaxformer.core.statements import Module
 from jaxformer.core.used_code import Source
 from jaxformer.core.validate import flatten
 
 logger = logging.getLogger(__name__)
 
 _LATER_VERSION = re.compile(r"[0-9a-f]{12}/")  # The folder of code that changed while the run was under way.
-_REGISTERED = re.compile(r"""register\([^()]*,\s*(?:name=)?["'](\w+)["']""")
 _versions: dict[str, Source] = {digest(()): ()}  # By hash, since a sweep's trials have the same.
 
 
@@ -63,8 +64,11 @@ class SavedCode:
 
     def _may_replace_a_builtin(self) -> bool:
         """Without the code, the built-in option of that name would silently stand in for the run's own."""
-        named = {name for text in self.texts.values() for name in _REGISTERED.findall(text)}
-        return not named.isdisjoint(NEWER_NAMES)
+        try:
+            code = References(Module(name, text) for name, text in self.texts.items())
+            return not NEWER_NAMES.isdisjoint(code.possible_option_names())
+        except (SyntaxError, ValueError, RecursionError):
+            return True
 
     @cached_property
     def _private_copy(self) -> Path:

@@ -68,6 +68,14 @@ class References:
         """(kind, name) for each `@register("kind", "name")` on a top-level class."""
         return [use.arguments for use, target in self.targets(statement) if _registers(statement, use, target)]
 
+    def possible_option_names(self) -> set[str]:
+        """The names that the code may register. If `register` is not given two literals, that is any of its strings."""
+        uses = (each for statement in self.statements for each in self.targets(statement))
+        # From any of our modules, since saved code may import it from where it once was.
+        calls = [use.arguments for use, to in uses if any(x[:1] + x[-1:] in side_effects.REGISTER for x in to.foreign)]
+        named = [each[1] for each in calls if len(each) == 2 and isinstance(each[1], str)]
+        return set(named).union(*(each.words for each in self.statements if len(named) < len(calls)))
+
     def effects(self, statement: Statement) -> Effects:
         """Of importing it, and those that it evidently has if some other file of the user's calls it."""
         on_import = self._effects_on_import(statement)

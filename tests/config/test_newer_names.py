@@ -7,6 +7,7 @@ from support import typed
 
 import jaxformer
 from jaxformer import UserError, load_config
+from jaxformer.checkpoints.saved_code import SavedCode
 from jaxformer.core import registry
 
 MINE = """
@@ -50,3 +51,25 @@ def test_the_builtin_option_never_stands_in_for_untrusted_code(shared, tiny, for
         jaxformer.load("run")
     jaxformer.trust("run")
     assert type(jaxformer.load("run").config.attention).__name__ == "Mine"
+
+
+@pytest.mark.parametrize(
+    ("code", "replaces"),
+    [
+        ("@add('optimizer', 'soap')\nclass Mine: ...", True),
+        ("add(name='soap', kind='optimizer')(object)", True),
+        ("NAME = 'soap'\n@add('optimizer', NAME)\nclass Mine: ...", True),
+        ("from jaxformer.registry import *\nregister('optimizer', 'soap')(object)", True),
+        ("FIELDS = {'optim.name': 'soap'}\n@add('callback', 'mine')\nclass Mine: ...", False),
+        ("# register('optimizer', 'soap')", False),
+    ],
+)
+def test_a_newer_name_is_seen_in_untrusted_code_however_it_is_registered(code, replaces):
+    Path("source").mkdir()
+    Path("source/mine.py").write_text(f"from jaxformer import register as add\n{code}\n")
+    saved = SavedCode(Path(), Path("source"), ["mine.py"])
+    if replaces:
+        with pytest.raises(UserError, match="needs its own Python code"):
+            saved.imports(needed=False)
+    else:
+        assert saved.imports(needed=False) == []

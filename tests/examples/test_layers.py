@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from reference_decoder import attend, reference_logits
 from scipy.special import expit, log_softmax, softmax
-from support import ROOT, loaded
+from support import ROOT, assert_decodes_as_it_reads, loaded
 
 import jaxformer
-from jaxformer.inference.decode import decode_step, prefill
 from jaxformer.inference.scoring import likelihoods
 from jaxformer.objectives import Model
 
@@ -103,17 +102,7 @@ def test_recalls_rwkv_equals_its_sum_over_earlier_tokens_in_float64():
     ],
 )
 def test_decoding_from_the_cache_after_padded_prompts_equals_reading_the_row(name, fields):
-    model, lengths, rows = example(name, **fields)[0], np.array([8, 3]), np.arange(2)
-    config, variables = model.config, {"params": model.params}
-
-    def decode():
-        prompts = {"inputs": TOKENS[:, :8], "padding_mask": np.arange(8) < lengths[:, None]}
-        cache = prefill(config, variables, prompts, 12, True)[1]
-        for positions in (lengths, lengths + 1):
-            logits, cache = decode_step(config, variables, cache, TOKENS[rows, positions], positions, 12, True)
-        return logits
-
-    np.testing.assert_allclose(jax.jit(decode)(), model.run({"inputs": TOKENS})[rows, lengths + 1], atol=1e-4)
+    assert_decodes_as_it_reads(example(name, **fields)[0], TOKENS, atol=1e-4)
 
 
 def test_a_looped_model_scores_and_generates_as_its_unrolled_copy():

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 import pytest
 from reference_decoder import reference_logits
-from support import assert_trees_close, loaded, logits, model_with_weights
+from support import assert_decodes_as_it_reads, assert_trees_close, loaded, logits, model_with_weights
 
 from jaxformer import UserError, register
-from jaxformer.inference.decode import decode_step, prefill
 from jaxformer.kernels import attention
 from jaxformer.layers.attention import AttentionKind
 from jaxformer.layers.block import Block
@@ -169,17 +168,7 @@ def test_together_they_give_a_packed_document_the_logits_of_float64(fields):
     ids=str,
 )
 def test_decoding_from_the_cache_after_padded_prompts_equals_reading_the_row(fields):
-    model, lengths, rows = build(fields)[0], np.array([8, 3]), np.arange(2)
-    config, variables = model.config, {"params": model.params}
-
-    def decode():
-        prompts = {"inputs": TOKENS[:, :8], "padding_mask": np.arange(8) < lengths[:, None]}
-        cache = prefill(config, variables, prompts, 12, True)[1]
-        for positions in (lengths, lengths + 1):
-            found, cache = decode_step(config, variables, cache, TOKENS[rows, positions], positions, 12, True)
-        return found
-
-    np.testing.assert_allclose(jax.jit(decode)(), model.run({"inputs": TOKENS})[rows, lengths + 1], atol=2e-4)
+    assert_decodes_as_it_reads(build(fields)[0], TOKENS, atol=2e-4)
 
 
 @pytest.mark.parametrize(
