@@ -35,6 +35,7 @@ OUR_NAMES = (
     "bases.json",
     "tensorboard",
     "evaluations",
+    "rollouts",
 )
 
 
@@ -69,6 +70,11 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        """An online run's saved completions, in a file of JSON lines for each step."""
+        return self.path / "rollouts"
 
     def manifest(self) -> Manifest | None:
         return self._parsed(read_versioned(self.path / "manifest.json"))

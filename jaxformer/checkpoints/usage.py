@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from jaxformer.checkpoints.migration import REGRESSIONS
 from jaxformer.data.records import ABSENT
 from jaxformer.models.config import ModelConfig
+from jaxformer.objectives import kinds
 from jaxformer.objectives.kinds import (
     MediaObjective,
-    RecordObjective,
     as_kind,
 )
 from jaxformer.objectives.seq2seq import Seq2SeqObjective
@@ -60,7 +60,7 @@ class Usage(NamedTuple):
     def of_run(cls, task: Task, stop_tokens: tuple[int, ...] = ()) -> "Usage":
         """After training on the task. `stop_tokens` are those of the model that training started from."""
         config, objective = task.config, task.config.objective.name
-        chats, modality = as_kind(objective, RecordObjective).chats, as_kind(objective, MediaObjective).modality
+        chats, modality = kinds.chats(config), as_kind(objective, MediaObjective).modality
         templated = (chats or modality) and task.tokenizer.chat_template
         legacy = config.data.chat_rules == "legacy"
         if templated and (end := end_token(task.tokenizer, legacy)) not in (None, task.tokenizer.eos, *stop_tokens):

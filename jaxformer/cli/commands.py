@@ -47,7 +47,7 @@ def _show_run(result: CommandResult) -> None:
     print(f"{result['status'].capitalize()} at step {result['step']}. {result.get('reason', '')}".strip())
     if "chosen_step" in result:
         print(f"The result is the checkpoint of step {result['chosen_step']}.")
-    prefixes = ("eval/", "test/", "retain/", "train/loss")
+    prefixes = ("eval/", "test/", "retain/", "train/loss", "train/reward", "train/tied_groups")
     shown = {name: x for name, x in result["metrics"].items() if x is not None and name.startswith(prefixes)}
     width = max([21, *map(len, shown)])
     for name, value in sorted(shown.items(), key=lambda item: item[0].rpartition("/")):

@@ -33,9 +33,10 @@ KINDS = {
     "objective": ("objectives.Objective", "objectives.*"),
     "optimizer": ("training.optimizers.Optimizer", "training.matrix_optimizers"),
     "position": ("layers.positions.Position", ""),
+    "reward": ("rewards.Reward", "rewards.answers rewards.form rewards.model"),
     "sampler": ("inference.samplers.Sampler", ""),
     "schedule": ("training.schedules.Schedule", ""),
-    "source": ("data.sources.Source", "rag.cited"),
+    "source": ("data.sources.Source", "data.puzzles rag.cited"),
     "task": ("evaluation.EvalTask", "evaluation.tasks.* rag.task"),
     "tokenizer": ("tokenization.TokenizerKind", "tokenization.*"),
 }
@@ -46,6 +47,7 @@ NEWER_NAMES = frozenset(
         *("gated_deltanet", "mamba2", "transformer_xl", "generated", "soap", "normuon", "inverse_sqrt"),
         *("qwen3", "qwen3_moe", "qwen3_next", "gemma2", "gemma3", "gemma3_text", "olmo2", "gpt_neox", "phi3"),
         *("smollm3", "modernbert", "bart", "dinov2", "longrope", "geglu_exact", "zero_centered_rmsnorm"),
+        *("grpo", "reward", "puzzles"),
     }
 )
 
@@ -71,6 +73,8 @@ def register(kind: str, name: str) -> Callable[[OptionType], OptionType]:
         raise UserError(f"The {kind} name {name!r} is part of config paths: use letters, digits and underscores.")
 
     def add(cls: OptionType) -> OptionType:
+        if not isinstance(cls, type):
+            raise UserError(f"The {kind} {name!r} must be a class: a subclass of jaxformer.{KINDS[kind][0]}.")
         if "__dataclass_params__" not in vars(cls):
             dataclasses.dataclass(frozen=True)(cls)
         if not is_builtin(cls):

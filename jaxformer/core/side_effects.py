@@ -38,7 +38,7 @@ _FUNCTIONS = _any_of(
     r" jax.(numpy|nn|lax|random|scipy|image|tree|Array|vjp|jvp|named_scope|device_count|devices|default_backend)"
     r" jaxformer.(Experiment|Range|UserError|grid|named|zipped|product|search|one_at_a_time|leave_one_out|load_config"
     r"|default_config|add_loss|log_scalar|sweep|train|report|dataframe|plan|plan_sweep|layers|models|objectives"
-    r"|kernels|adaptation|evaluation|tokenization|data|pretrained.hf|inference.samplers"
+    r"|kernels|rewards|adaptation|evaluation|tokenization|data|pretrained.hf|inference.samplers"
     r"|training.(optimizers|schedules|callbacks))"
 )
 # Within those, these change their argument, the library's state or a file.

@@ -67,7 +67,7 @@ def _columns(schema: Any, reading: Reading, path: Path) -> list[str]:
         used = list(dict.fromkeys(filter(None, (find(role, names, "column") for role in reading.roles))))
     except UserError as error:
         raise UserError(f"{path} {error}") from None
-    return list(names) if isinstance(reading, WholeRows) else used
+    return list(names) if isinstance(reading, WholeRows) or reading.keeps_all_columns else used
 
 
 def _rows(batches: Iterable[Any]) -> Placed:

@@ -1,6 +1,7 @@
 """A conversation as data sets spell it, in the one form that chat templates take."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ UNLEARNT = {"weight": 0}  # OpenAI's mark of a reply that is only context.
 ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant"}
 FOR_TEMPLATE = ("tools", "documents", "chat_template_kwargs")  # A record's fields that the chat template is given.
+WHOLE = "whole record"  # The role that holds every field of a record, for rewards to read.
 _READ_HERE = ("role", "from", "content", "value", "weight")
 
 
@@ -146,6 +148,33 @@ def as_conversation(record: dict[str, Any], legacy: bool = False) -> dict[str, A
     opening = next((each.get("content", "") for each in messages if each["role"] == "user"), "")
     variables = template_variables(record)
     return {"opening": opening, "messages": messages} | replies | ({"variables": variables} if variables else {})
+
+
+def as_prompt(record: dict[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
+    """A request to reply to, with the file's `whole` record. A closing reply is no part of it, and is its answer."""
+    conversation, given = as_conversation(record | {"response": ""}), record.get("answers")
+    *earlier, last = conversation["messages"] or [{"role": "assistant"}]
+    messages = earlier if last["role"] == "assistant" else [*earlier, last]
+    if not messages or messages[-1]["role"] in ("system", "assistant"):
+        raise UserError("the record has no request to reply to. Name one with --config.data.fields.prompt=NAME.")
+    if given in (None, "") and last["role"] == "assistant":
+        given = last.get("content")
+    found = {"messages": messages, "prompt": text_of(messages[-1]), "answers": _answers(given), WHOLE: dict(whole)}
+    return record | {"variables": {}} | conversation | found
+
+
+def _answers(value: Any) -> list[str]:
+    """A list of texts gives several right answers, as SQuAD does. Anything else is one."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*['"]""", value):  # Such a list in a table's cell.
+        value = spelt(value)
+    if isinstance(value, Mapping):
+        value = value.get("text", value)
+    elif isinstance(value, list) and value and all(isinstance(each, Mapping) and "content" in each for each in value):
+        value = value[-1]["content"]
+    is_several = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    texts = value if is_several else [] if value is None else [value]
+    texts = [x if isinstance(x, str) else json.dumps(x, ensure_ascii=False, default=str) for x in texts]
+    return [str(text) for text in texts if text.strip()]
 
 
 def _with(before: list[Message], reply: str | list[Message]) -> list[Message]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxformer.core.errors import UserError
 from jaxformer.data.cells import spelt
 from jaxformer.data.config import DataConfig, RecordFields
-from jaxformer.data.messages import as_conversation, text_of
+from jaxformer.data.messages import as_conversation, as_prompt, text_of
 from jaxformer.data.values import Holds, Record, value_of
 
 
@@ -85,6 +85,10 @@ class Reading:
     def medium(self) -> Role | None:
         """The role that is an image or a clip."""
         return next((role for role in self.roles if role.holds == "file"), None)
+
+    @property
+    def keeps_all_columns(self) -> bool:
+        return any(role.holds == "record" for role in self.roles)
 
     @classmethod
     def of(cls, data: DataConfig, reader: str, requested: tuple[Role, ...], keys: tuple[str, ...]) -> "Reading":
@@ -207,7 +211,9 @@ def document_of(raw: Any, reading: Reading) -> str | Keyed:
                     f'the field "{role.usual[0] if path else name}" is empty. Fill it in, or delete the record.'
                 )
             return ""
-    if any(role.holds == "turns" for role in reading.roles):
+    if reading.keeps_all_columns:
+        record = as_prompt(record, raw)
+    elif any(role.holds == "turns" for role in reading.roles):
         record = as_conversation(record, reading.legacy_chats)
     document = Keyed.of(record, reading.keys) if reading.keys or reading.scored else record["text"]
     try:

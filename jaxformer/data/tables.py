@@ -46,7 +46,8 @@ def table_records(lines: Iterator[str], path: Path, reading: Reading, is_csv: bo
     except UserError as error:
         raise UserError(f"{path} {error}") from None
     is_whole = isinstance(reading, WholeRows)
-    kept = {name: place for place, name in enumerate(distinct_names(header))} if is_whole else places
+    every_column = {name: place for place, name in enumerate(distinct_names(header))}
+    kept = every_column if is_whole or reading.keeps_all_columns else places
     # In a table of one column, a blank line is an empty cell, and the header's word may well be a text.
     keeps_all = is_whole and len(header) == 1
     named = max(place for place, name in enumerate(header) if name.strip()) + 1

@@ -30,6 +30,7 @@ Holds = Literal[
     "file",
     "captions",
     "seconds",
+    "record",  # The whole of it, with every column.
 ]
 EMBEDDED = "data:;base64,"  # Before a file's content, in the place of its name.
 

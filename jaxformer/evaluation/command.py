@@ -23,6 +23,7 @@ from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluat
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.stored_intervals import with_current_intervals
 from jaxformer.evaluation.tasks.classification import ClassifyTask
+from jaxformer.evaluation.trained_rewards import with_trained_rewards
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
@@ -56,6 +57,7 @@ def prepare(
     fields = flatten(overrides)
     if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task") or path.startswith("eval.sets")]:
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
+    fields = with_trained_rewards(model, fields) if task == "reward" else fields
     run_imports_in(fields)
     if task == "generated":
         if data:

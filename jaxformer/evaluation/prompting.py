@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2 import meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxformer.core.errors import UserError
+from jaxformer.data.prompt_templates import as_text, compiled_template
 from jaxformer.data.records import Role
 from jaxformer.evaluation.metrics import Row
 from jaxformer.evaluation.records import Item
@@ -66,7 +63,7 @@ class Prompted(EvalTask):
     def _question_roles(self, config: EvalSettings) -> tuple[Role, ...]:
         if config.prompt.template is None:
             return *self.asks, *self.answer_roles()
-        names, answers = _compiled(config.prompt.template)[1], self.answer_roles()
+        names, answers = compiled_template(config.prompt.template)[1], self.answer_roles()
         for role in (role for role in answers if role.name in ("label", "target", "answers")):
             named = getattr(config.data.fields, role.name)
             nested = _paths_to(named, config.prompt.template) if named else set()
@@ -85,7 +82,7 @@ class Prompted(EvalTask):
         return self.template if continues(job.model) else f"{{{{ {self.asks[0].name} }}}}"
 
     def render(self, job: EvalJob, item: Item) -> str:
-        template = _compiled(job.config.prompt.template or self.own_template(job))[0]
+        template = compiled_template(job.config.prompt.template or self.own_template(job))[0]
         try:
             text = template.render(item.fields)
         except Exception as error:  # An expression of the user's.
@@ -129,7 +126,7 @@ class Prompted(EvalTask):
             prompt = self._prompt(job, [], item, self.render(job, item))
             if (excess := len(prompt_ids(job.model, prompt)) - room) <= 0:
                 return prompt
-            names = _compiled(job.config.prompt.template or self.own_template(job))[1]
+            names = compiled_template(job.config.prompt.template or self.own_template(job))[1]
             texts = _texts_by_path({name: item.fields.get(name) for name in names})
             path, text = max(texts, key=lambda pair: len(pair[1]))
             if len(text) < 2:
@@ -143,7 +140,7 @@ class Prompted(EvalTask):
 
 def _texts_by_path(value: Any, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], str]]:
     if not (isinstance(value, dict) and value):
-        return [(path, _as_text(value))]
+        return [(path, as_text(value))]
     return [found for name, inner in value.items() for found in _texts_by_path(inner, (*path, name))]
 
 
@@ -185,24 +182,6 @@ def _spaced(question: str, answer: str) -> str:
 def _for_chat_template(roles: Sequence[Role]) -> list[Role]:
     """Tools and the like, but for those that the question shows by itself."""
     return [role for role in TEMPLATE_ROLES if role.name not in {each.name for each in roles}]
-
-
-def _as_text(value: Any) -> str:
-    """Nothing for a null, and a list of sentences as one text."""
-    return " ".join(map(_as_text, value)) if isinstance(value, list) else "" if value is None else str(value)
-
-
-@lru_cache(32)
-def _compiled(template: str) -> tuple[jinja2.Template, list[str]]:
-    """And its variables. A shell passes \\n on as two characters, which stand for a line break here."""
-    environment = ImmutableSandboxedEnvironment(
-        undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_as_text
-    )
-    template = template.replace("\\n", "\n")
-    try:
-        return environment.from_string(template), sorted(meta.find_undeclared_variables(environment.parse(template)))
-    except jinja2.TemplateError as error:
-        raise UserError(f"prompt.template is no Jinja template: {error}.") from None
 
 
 def _paths_to(field: str, template: str) -> set[str]:

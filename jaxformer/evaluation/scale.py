@@ -14,4 +14,6 @@ def obstacle(metric: str, scales: Sequence[Scale | None]) -> str:
     names = dict.fromkeys(name for scale in known for name in scale["fixed"])
     if differing := [name for name in names if len({repr(scale["fixed"].get(name)) for scale in known}) > 1]:
         return differing[0]
+    if len({repr(scale.get("meanings", {}).get(metric)) for scale in known}) > 1:
+        return "reward"
     return "tokenizer" if metric in known[0]["per_token"] and len({s["tokenizer"] for s in known}) > 1 else ""

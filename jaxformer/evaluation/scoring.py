@@ -27,6 +27,7 @@ from jaxformer.inference.constraints import read_schema
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.prompts import date_used
 from jaxformer.inference.request import identity_of
+from jaxformer.objectives.online import is_online
 from jaxformer.parallel.config import Precision
 from jaxformer.tokenization.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ READING = (  # The fields that say how files are read.
     *("data.fields.", "data.columns", "data.format", "data.encoding", "data.quoting", "data.text_unit"),
     *("data.media_dir", "data.name_pattern", "data.class_caption"),
 )
-SECTIONS = ("eval.", "prompt.", "decode.", "rag.")
+SECTIONS = ("eval.", "prompt.", "decode.", "reward.", "rag.")
 OF_SELECTION = ("eval.every", "eval.metric", "eval.choose", "eval.patience")
 OF_TRAINING = (*OF_SELECTION, "eval.data", "eval.test_data")
 
@@ -92,14 +93,14 @@ class Evaluation:
     def hashes(self, rebuilt: bool = True) -> dict[str, Any]:
         """Hashes of what else decides the result, apart from the scored model. `rebuilt` is as in `identity_of`."""
         rebuilt, others = rebuilt and not self.is_legacy, self.task.other_models(self.config)
-        schema = self.config.decode.schema or "{"
+        schema, inputs = self.config.decode.schema or "{", self.task.other_inputs(self.config)
         return {
             "data": self.records.sha256,
             "examples": self.examples and self.examples.sha256,
             "schema": not schema.lstrip().startswith("{") and record.digest(read_schema(schema)),
             "models": [identity_of(spec, self.config.cache, rebuilt=rebuilt) for spec in others],
             "source": record.digest(self.config.user_source),
-        }
+        } | ({} if inputs is None else {"task_inputs": record.digest(inputs)})
 
     def scale(self, tokenizer: Tokenizer | None) -> Scale:
         """What a result must share with another to be compared. Prompts and ways to decode are free to differ."""
@@ -107,6 +108,7 @@ class Evaluation:
         fixed = record.changed_fields(self.config, ("eval.task", "eval.limit", prefix, *READING))
         fixed = {path: value for path, value in fixed.items() if path.removeprefix(prefix) not in self.task.methods}
         fixed.pop("data.media_dir", None)  # The files' hashes say what was found there.
+        meanings = {name: record.digest(x) for name, x in self.task.meanings(self.config).items()}
         some_pieces = record.digest(
             tokenizer and [tokenizer.vocab_size, tokenizer.pieces(range(0, tokenizer.vocab_size, 97))]
         )
@@ -114,7 +116,7 @@ class Evaluation:
             "fixed": fixed | {"data": self.records.sha256},
             "per_token": list(self.task.per_token),
             "tokenizer": some_pieces,
-        }
+        } | ({"meanings": meanings} if meanings else {})
 
     def limited(self, limit: int | None) -> "Evaluation":
         settings = dataclasses.replace(self.config.eval, limit=limit)
@@ -193,6 +195,7 @@ def check_fields(config: EvalSettings) -> None:
     """A prompt or a way of decoding that the task would not use is a mistake, not something to pass over."""
     task = config.eval.task
     usable = ("eval.", *task.reads) if task.metrics else (*OF_SELECTION, SETS)
+    usable += ("reward.",) if is_online(config) else ()  # A held-out set with another task keeps the run's.
     for path in record.changed_fields(config, SECTIONS):
         if not path.startswith(usable):
             raise UserError(f"{path} has no effect under eval.task={task.option_name}. Leave it out.")

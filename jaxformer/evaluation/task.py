@@ -190,6 +190,10 @@ class EvalTask(Option):
         """Those of `metrics` that it can give for this model. It must not need the weights."""
         return list(self.metrics)
 
+    def metrics_under(self, model: LoadedModel, config: EvalSettings) -> list[str]:
+        """`metrics_of`, for a task whose metrics depend on other sections of the config too."""
+        return self.metrics_of(model)
+
     def known_labels(self, model: LoadedModel) -> tuple[str, ...]:
         """Labels that are classes, even if they look like the mark of a record that has none."""
         return model.labels
@@ -201,6 +205,14 @@ class EvalTask(Option):
     def other_models(self, config: EvalSettings) -> tuple[str, ...]:
         """The names of the other models that it runs. A stored result is stale once one of them changes."""
         return ()
+
+    def other_inputs(self, config: EvalSettings) -> Any:
+        """Whatever else it reads, as JSON can hold it. A stored result is stale once this changes."""
+        return None
+
+    def meanings(self, config: EvalSettings) -> dict[str, Any]:
+        """By metric, the settings that define it. Two results are compared on a metric only if these agree."""
+        return {}
 
     def predict(self, job: EvalJob) -> list[Row]:
         """A dict that JSON can hold for each prediction. Every item needs at least one."""

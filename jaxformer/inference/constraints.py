@@ -57,7 +57,7 @@ def constraint_of(settings: DecodeConfig, tokenizer: Tokenizer, size: int, ends:
     matcher = llguidance.LLMatcher
     if settings.schema:
         schema = read_schema(settings.schema)
-        check, grammar = _schema_check(schema), matcher.grammar_from_json_schema(json.dumps(schema), defaults=_SPACING)
+        check, grammar = schema_check(schema), matcher.grammar_from_json_schema(json.dumps(schema), defaults=_SPACING)
     else:
         pattern = re.sub(r"^\^|(?<!\\)\$$", "", settings.regex or "")  # It always matches whole.
         # Left to Unicode, \d would let a model generate the digits of any script.
@@ -87,7 +87,7 @@ def read_schema(given: str) -> dict[str, Any]:
     return schema
 
 
-def _schema_check(schema: dict[str, Any]) -> Check:
+def schema_check(schema: dict[str, Any]) -> Check:
     jsonschema = from_extra("jsonschema", "constrained")
     kind = jsonschema.validators.validator_for(schema)
     try:

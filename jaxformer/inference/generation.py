@@ -64,8 +64,14 @@ def generate_from_ids(
     stream: TextCallback | None = None,
     replies: bool = False,
     prompt_media: PromptMedia | None = None,
+    group_size: int = 1,
+    log_probs: bool = False,
 ) -> list[dict[str, Any]]:
-    """An output for each prompt. Copies of a prompt get different samples. `replies` do not continue their prompts."""
+    """An output for each prompt. Copies of a prompt get different samples. `replies` do not continue their prompts.
+
+    With a `group_size`, each prompt is read once and has so many outputs in a row: those that as many copies would get.
+    With `log_probs`, an output has each token's under the distribution that it was drawn from.
+    """
     settings = settings_for(model, settings)
     if stream and settings.beams > 1:
         raise UserError("Beam search knows its output only at the end, so it cannot stream. Set beams to 1.")
@@ -80,27 +86,33 @@ def generate_from_ids(
         masks = np.ones((3, vocab_size), bool)
         masks[0] = np.arange(vocab_size) == first
         shared = shared._replace(step_masks=masks, counted_prefix=np.int32(1))
+    shared = shared._replace(keeps_log_probs=np.True_) if log_probs else shared
     constraint = constraint_of(settings, tokenizer, vocab_size, ends)
     show = tokenizer.show_after if constraint or (continues(model) and not replies) else tokenizer.show
     if model.config.family.has_source and not prompt_media:
         show = partial(_without_opening, show, tokenizer.template(False).before)
-    most, outputs = settings.max_new_tokens or USUAL_NEW_TOKENS, []
-    for index, ids in enumerate(prompts):
-        room = _room(model, ids, f"Prompt {index + 1}" if prompts[1:] else "The prompt") - shared.forced_tokens
+    most, outputs = settings.max_new_tokens or USUAL_NEW_TOKENS, list[Output]()
+    origins = np.arange(len(prompts)).repeat(group_size).tolist()  # Each output's prompt.
+    for index, origin in enumerate(origins):
+        name = f"Prompt {origin + 1}" if prompts[1:] else "The prompt"
+        room = _room(model, prompts[origin], name) - shared.forced_tokens
         limit, sink = "length" if most <= room else "context", partial(stream, index) if stream else None
         its_constraint, forces_end = constraint and constraint.copy(), shared.forced_end is not None
         outputs.append(Output(show, ends, settings.stop, min(most, room), limit, its_constraint, sink, forces_end))
-    keys = _keys(prompts, prompt_media.identities if prompt_media else [""] * len(prompts), seed)
-    for chosen, rows in batches(model, list(map(len, prompts)), batch_size):
-        batch, spare = [(prompts[index], outputs[index]) for index in chosen], (0, rows - len(chosen))
+    identities = [prompt_media.identities[origin] if prompt_media else "" for origin in origins]
+    keys = _keys([prompts[origin] for origin in origins], identities, seed)
+    for groups, rows in batches(model, list(map(len, prompts)), batch_size):
+        chosen = [origin * group_size + place for origin in groups for place in range(group_size)]
+        batch = [(prompts[origins[index]], outputs[index]) for index in chosen]
+        spare = 0, rows * group_size - len(chosen)
         budgets = np.array([output.budget and output.budget + shared.forced_tokens for _, output in batch], np.int32)
         params = shared._replace(budgets=np.pad(budgets, spare), keys=np.pad(keys[chosen], (spare, (0, 0))))  # type: ignore[arg-type]
-        features = prompt_media.features(chosen, rows) if prompt_media else {}
+        features = prompt_media.features(groups, rows) if prompt_media else {}
         started = model.meter.clock()
         if settings.sampler.replaces_loop:
             _fill(model, settings, batch, params)
         else:
-            _decode(model, settings, batch, params, features)
+            _decode(model, settings, batch, params, features, group_size)
         model.meter.generating += model.meter.clock() - started
     model.meter.new_tokens += sum(len(output.tokens) for output in outputs)
     return [output.result() for output in outputs]
@@ -183,7 +195,12 @@ def _holding(tokenizer: Tokenizer, stops: tuple[str, ...]) -> list[int]:
 
 
 def _decode(
-    model: LoadedModel, settings: DecodeConfig, batch: list[tuple[Ids, Output]], params: SearchParams, extra: Features
+    model: LoadedModel,
+    settings: DecodeConfig,
+    batch: list[tuple[Ids, Output]],
+    params: SearchParams,
+    extra: Features,
+    group_size: int,
 ) -> None:
     """Generates one batch's outputs token by token: a prefill, and then decode steps over the KV cache."""
     family: Any = model.config.family
@@ -195,9 +212,9 @@ def _decode(
     max_cache_len = min(padded_length(model, max(needed + forced, SMALLEST_CACHE), most, steps=2), most)
     model = verified(model, "kv_cache", max_cache_len)
     lengths = Lengths(1, length) if family.has_source else Lengths(length, predicted=1)
-    features = rows_of(model, [(ids, [0]) for ids in prompts], rows, lengths) | extra
+    features = rows_of(model, [(ids, [0]) for ids in prompts[::group_size]], rows // group_size, lengths) | extra
     shape = loop.DecodeShape(
-        split_traced(settings.sampler)[0], settings.beams, max_cache_len, model.config.allows("kv_cache")
+        split_traced(settings.sampler)[0], settings.beams, max_cache_len, model.config.allows("kv_cache"), group_size
     )
     # The loop stays on the device, unless the host must see each token.
     stepwise = settings.beams == 1 and bool(settings.stop or outputs[0].constraint or outputs[0].stream)
@@ -232,6 +249,9 @@ def _decode(
             loop.advance, (shape,), state, variables, params, allowed(), halted, np.int32(until), donate=0
         )
     update_outputs()
+    if state.search.log_probs is not None:
+        for output, row in zip(outputs, whole(state.search.log_probs), strict=False):
+            output.log_probs = row[forced : forced + len(output.tokens)].tolist()
     for ids, output in batch:
         new = len(output.tokens)
         row = (

@@ -23,6 +23,7 @@ class Output:
     stop_reason: str | None = None
     score: float | None = None  # A sampler with its own loop gives none.
     forced: list[int] | None = None  # The forced prefix, which comes before `tokens`.
+    log_probs: list[float] | None = None  # Of each token, if they were asked for.
     _streamed: int = 0
 
     def update(self, tokens: list[int], score: float | None) -> None:
@@ -53,4 +54,5 @@ class Output:
     def result(self) -> dict[str, Any]:
         result = {"text": self.text, "stop_reason": self.stop_reason, "tokens": self.tokens, "score": self.score}
         result |= {} if self.forced is None else {"forced": self.forced}
+        result |= {} if self.log_probs is None else {"log_probs": self.log_probs}
         return result | (self.constraint.verdict(self.text, self.stop_reason == "eos") if self.constraint else {})

@@ -32,6 +32,7 @@ class SearchParams(NamedTuple):
     min_new_tokens: Any = None
     forced_end: Any = None  # The token that an output takes at the last step of its budget.
     ngram_offsets: Any = None  # arange(n), if no n-gram may come twice. A shape is static, as n must be.
+    keeps_log_probs: Any = None
 
     @property
     def forced_tokens(self) -> int:
@@ -58,6 +59,7 @@ class SearchState(NamedTuple):
     lengths: Int[Array, "prompts"]  # its number of tokens,
     scores: Float[Array, "prompts beams"]  # and its score, before those of the next best.
     prompts: Int[Array, "rows length"] | None = None  # Padded on the left with -1, for the ban on n-grams.
+    log_probs: Float[Array, "rows max_cache_len"] | None = None  # Of each token, as it was drawn.
 
 
 def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int, max_cache_len: int) -> SearchState:
@@ -69,6 +71,8 @@ def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int,
     totals = jnp.tile(jnp.where(jnp.arange(beams) == 0, 0.0, -jnp.inf), count)  # The beams start as one.
     scores, done = jnp.full((count, beams), -jnp.inf, jnp.float32), params.budgets == 0
     state = SearchState(jnp.int32(0), empty.repeat(beams, 0), totals, seen, done, empty, empty[:, 0], scores)
+    if params.keeps_log_probs is not None:
+        state = state._replace(log_probs=jnp.zeros(state.tokens.shape, jnp.float32))
     if params.ngram_offsets is None:
         return state
     to_the_right = jax.vmap(jnp.roll)(jnp.where(padding_mask, prompts, -1), (~padding_mask).sum(1))
@@ -92,8 +96,11 @@ def pick_step(
     candidates = _ruled(_penalised(logits, state, params), state, params)
     candidates = candidates if allowed is None else jnp.where(allowed, candidates, -jnp.inf)
     previous = jnp.where(jnp.arange(state.tokens.shape[1]) < state.step, state.tokens, -1)
-    token = jax.vmap(pick)(warped(candidates, params), params.keys_at(state.step), previous)
+    token = jax.vmap(pick)(drawn_from := warped(candidates, params), params.keys_at(state.step), previous)
     rows, live = jnp.arange(len(token)), ~state.done
+    if state.log_probs is not None:
+        log_probs = drawn_from[rows, token] - jax.nn.logsumexp(drawn_from, axis=-1)
+        state = state._replace(log_probs=state.log_probs.at[:, state.step].set(log_probs))
     gained = logits[rows, token] - jax.nn.logsumexp(logits, axis=-1)
     is_ruled_out = (candidates[rows, token] == -jnp.inf) & (candidates.max(-1) > -jnp.inf)
     token = jnp.where(is_ruled_out | (token < 0) | (token >= logits.shape[1]), INVALID, token)

@@ -179,6 +179,34 @@ def log_likelihoods(
     return _on_each_device(of_tokens, (hidden, targets, weights), _gathered(readout, jnp.float32)).sum(1).reshape(-1)
 
 
+def token_log_probs(
+    readout: Readout,
+    hidden: Float[Array, "batch length width"],
+    targets: Int[Array, "batch length"],
+    scale: Float[Array, "batch length"],
+    chunk_logits: int | None = None,
+) -> tuple[Float[Array, "batch length"], Float[Array, "batch length"]]:
+    """Under softmax(scale x logits), each target's log-probability, and the entropy, which carries no gradient."""
+    count = _chunk_count(readout, hidden, chunk_logits)
+
+    def of_chunk(readout: Readout, chunk: tuple[Array, Array, Array]) -> Array:
+        logits = _logits(readout, chunk[0]) * chunk[2][..., None]
+        shifted = logits - jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+        total = (weights := jnp.exp(shifted)).sum(-1)
+        entropy = jax.lax.stop_gradient(jnp.log(total) - (weights * shifted).sum(-1) / total)
+        return jnp.stack([_of_target(shifted, chunk[1]) - jnp.log(total), entropy], -1)
+
+    def of_tokens(tokens: tuple[Array, Array, Array], readout: Readout) -> Array:
+        if count == 1:
+            return of_chunk(readout, tokens)
+        chunks = jax.lax.map(partial(jax.checkpoint(of_chunk), readout), jax.tree.map(partial(_chunked, count), tokens))
+        return jnp.moveaxis(chunks, 0, 2).reshape(len(tokens[1]), -1, 2)[:, : tokens[1].shape[1]]
+
+    by_shard = _on_each_device(of_tokens, (hidden, targets, scale), _gathered(readout, jnp.float32))
+    both = by_shard.swapaxes(1, 2).reshape(*targets.shape, 2)
+    return both[..., 0], both[..., 1]
+
+
 def _gathered(readout: Readout, dtype: DTypeLike) -> Readout:
     """All-gathers the width of the readout's table. The table is cast first, which halves the traffic."""
     return readout.replace(table=constrain(readout.table.astype(dtype), "vocab", None))  # type: ignore[attr-defined]

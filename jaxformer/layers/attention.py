@@ -15,6 +15,7 @@ from jaxformer.kernels import dispatch
 from jaxformer.kernels.blockwise import largest_logit
 from jaxformer.kernels.call import AttentionCall, DistanceBias, Mask
 from jaxformer.kernels.step_attention import step_attention
+from jaxformer.layers import groups
 from jaxformer.layers.cache import of_source
 from jaxformer.layers.config import StackConfig
 from jaxformer.layers.context import Context, States
@@ -109,12 +110,16 @@ class AttentionKind(Mixer):
             past = updated_cache(inputs.state, context, *kept, config.window, config.global_tokens)
             if context.decoding:
                 return self.recall(module, q, past, inputs)
-        mask = Mask(context.causal, config.window, context.segment_ids, context.segment_ids, context.prefix)
+        segments, positions = context.segment_ids, context.positions
+        if (completions := context.features.get(groups.COMPLETIONS)) is not None:
+            q, k, v, segments, positions = (groups.apart(x, completions) for x in (q, k, v, segments, positions))
+        mask = Mask(context.causal, config.window, segments, segments, context.prefix)
         mask = dataclasses.replace(mask, shared=context.shared)
         if config.window and config.global_tokens:
-            first = jnp.broadcast_to(context.positions < config.global_tokens, q.shape[:2])
+            first = jnp.broadcast_to(positions < config.global_tokens, q.shape[:2])
             mask = dataclasses.replace(mask, global_queries=first, global_keys=first)
-        return attend(module, q, k, v, mask, context)
+        mixed, scores = attend(module, q, k, v, mask, context)
+        return mixed if completions is None else groups.together(mixed, completions), scores
 
     def kept(self, config: StackConfig, k: Heads, v: Heads, inputs: Inputs) -> tuple[Heads, Heads]:
         """What the cache holds of each token, for `recall` to attend over."""

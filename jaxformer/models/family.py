@@ -113,6 +113,10 @@ class Family(Option):
         """Whether one trained prompt can stand before all the documents of a packed row."""
         return False
 
+    def reads_groups(self, config: Any, length: int) -> bool:
+        """Whether a row of this length can hold a prompt once for several completions, as in `layers/groups.py`."""
+        return False
+
     def check_model(self, config: Any) -> None:
         """Raises UserError if the other fields do not suit this family."""
         if config.encoder_layers and not self.has_source:

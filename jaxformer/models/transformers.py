@@ -9,6 +9,7 @@ from jaxformer.core.registry import register
 from jaxformer.layers.cache import of_source
 from jaxformer.layers.context import Context, Memory, States
 from jaxformer.layers.dropout import Dropout
+from jaxformer.layers.positions import Learned, LongRope
 from jaxformer.layers.scores import Scores, pooled
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.family import EncoderInput, Family
@@ -25,6 +26,15 @@ class Decoder(Family):
             layer.attention.goes_by_mask and not (layer.window or layer.position.acts_on_logits)
             for layer in config.layers
         )
+
+    def reads_groups(self, config: ModelConfig, length: int) -> bool:
+        """Only if tokens meet nowhere but in masked attention."""
+        if config.user_parts or config.prompt_tokens or config.ngram_length > 1:
+            return False
+        checks_length = any(isinstance(layer.position, Learned | LongRope) for layer in config.layers)
+        if checks_length and length > (config.max_positions or 0):
+            return False
+        return all(layer.attention.goes_by_mask and not layer.position.acts_on_logits for layer in config.layers)
 
 
 @register("model", "prefix_decoder")

@@ -8,9 +8,9 @@ from jaxformer.tokenization.templates import ChatOptions, Messages
 
 _CHATS = ("messages", "conversations", "conversation")
 # Beside an instruction, a field called "prompt" has usually been through another project's template.
-_PROMPT = Role("prompt", ("instruction", "prompt", "question", "query"), "turns", unless=("input", *_CHATS))
+PROMPT = Role("prompt", ("instruction", "prompt", "question", "query"), "turns", unless=("input", *_CHATS))
 TEMPLATE_ROLES = tuple(Role(name, (name,), "any", required=False) for name in FOR_TEMPLATE)
-_BESIDE = (
+BESIDE_PROMPT = (
     Role("context", ("input", "context"), required=False),
     Role("system", ("system", "system_prompt"), required=False),
     Role("history", ("history",), "any", required=False),
@@ -18,13 +18,13 @@ _BESIDE = (
     *TEMPLATE_ROLES,
 )
 OF_DEMONSTRATIONS = (
-    _PROMPT,
-    *_BESIDE,
+    PROMPT,
+    *BESIDE_PROMPT,
     Role("response", ("response", "output", "completion", "answer"), "turns", unless=_CHATS),
 )
 OF_PREFERENCES = (
-    _PROMPT._replace(unless=(*_PROMPT.unless, "chosen")),
-    *_BESIDE,
+    PROMPT._replace(unless=(*PROMPT.unless, "chosen")),
+    *BESIDE_PROMPT,
     Role("chosen", ("chosen",), "turns"),
     Role("rejected", ("rejected",), "turns"),
 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jaxformer.core import registry, user_code
 from jaxformer.core.errors import UserError
@@ -23,8 +23,9 @@ from jaxformer.data.row_source import source_of
 from jaxformer.data.rows import Packed, gather
 from jaxformer.data.split import Split
 from jaxformer.data.text import TextShard
-from jaxformer.objectives.kinds import MediaObjective, RecordObjective, StreamObjective, as_kind
+from jaxformer.objectives.kinds import MediaObjective, RecordObjective, StreamObjective, as_kind, chats
 from jaxformer.objectives.objective import Objective
+from jaxformer.objectives.online import is_online
 from jaxformer.objectives.tagging import Tag, untagged
 from jaxformer.objectives.task import RunSections, Task
 from jaxformer.tokenization.chat import end_token, plain_template
@@ -53,7 +54,7 @@ def tokenizer_of(config: RunSections, model: bytes) -> Tokenizer:
             " Raise it, or set it to None."
         )
     tokenizer = load_tokenizer(kind, model, specials_of(config), config.tokenizer.chat_template)
-    if not as_kind(config.objective.name, RecordObjective).chats:
+    if not chats(config):
         return tokenizer
     if not tokenizer.chat_template:
         return load_tokenizer(
@@ -143,8 +144,9 @@ def _usual_fields(config: RunSections) -> _SomeFields:
     model = _SomeFields(
         **prompts, family=config.model.family, first_token=config.model.first_token, labels=config.model.labels
     )
+    of_prompts = {"prompt": cast(Any, config).prompt} if is_online(config) else {}
     data = {name: getattr(config.data, name) for name in ("seq_len", "unlabelled", "chat_date", "chat_rules")}
-    return _SomeFields(data=_SomeFields(**data), model=model)
+    return _SomeFields(data=_SomeFields(**data), model=model, **of_prompts)
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,7 @@ class _Maker:
             family_code = cache.code_hash("models/*.py"), user_code.code_of(type(family))
             fields: Any = vars(config.data), config.model.labels, config.model.first_token, repr(family), family_code
             fields += tuple(getattr(config.model, name) for name in _OF_PROMPTS)
+            fields += (repr(vars(config).get("prompt")),)
         else:
             code = used_code(user_code.source_behind((), config), choices_of(config))
             fields = to_flat(config), code, cache.code_hash("**/*.py")

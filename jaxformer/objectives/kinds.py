@@ -29,7 +29,8 @@ class StreamObjective(Objective):
 class RecordObjective(Objective):
     """An objective that learns from examples made of each record. It has `keys`, `roles` and `examples`."""
 
-    chats: ClassVar[bool] = False  # Its rows are written by the chat template, or by a plain one if there is none.
+    # Its rows are written by the chat template, or by a plain one if there is none. None: as prompt.chat says.
+    chats: ClassVar[bool | None] = False
     replays_text: ClassVar[bool] = False  # Among replayed records, `examples` takes those with just a text too.
 
     def packed_size(self, config: RunSections) -> int | None:
@@ -76,6 +77,12 @@ class _WithDefaults:
 def as_kind(objective: Objective, kind: type[Kind]) -> Kind:
     """The objective, with the kind's default for each member that it lacks."""
     return cast(Kind, _WithDefaults(objective, kind()))
+
+
+def chats(config: Any) -> bool:
+    """Whether the chat template writes the run's rows."""
+    choice = as_kind(config.objective.name, RecordObjective).chats
+    return config.prompt.chat if choice is None else choice
 
 
 def reads_labels(objective: Objective) -> bool:

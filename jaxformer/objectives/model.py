@@ -20,11 +20,12 @@ class Model:
     forward: Callable[..., ModelOutput]
     frozen_models: Mapping[str, "Model"] = field(default_factory=dict)  # From `other_models`. No dropout.
     extra_head: Callable[..., Any] | None = None  # The objective's own module, with its weights bound.
+    config: ModelConfig | None = None
 
     @classmethod
     def of(cls, config: ModelConfig, params: Any) -> "Model":
         """The model with these weights, and no dropout."""
-        return cls(partial(Network(config).apply, {"params": params}))  # type: ignore[arg-type]
+        return cls(partial(Network(config).apply, {"params": params}), config=config)  # type: ignore[arg-type]
 
     def __call__(self, inputs: Any = None, **features: Any) -> ModelOutput:
         """On tokens, with any other features by name."""

@@ -134,6 +134,15 @@ class Dpo(Pairwise):
         return self.beta * (likelihood(model) - likelihood(model.frozen_models["reference"]))
 
 
+def prompt_text(record: Record) -> str:
+    """All that comes before a reply, as a reward model reads it."""
+    given = {kind: x for kind, x in record.get("variables", {}).items() if kind in ("tools", "documents")}
+    earlier = [{"role": kind, "content": json.dumps(x, ensure_ascii=False)} for kind, x in given.items()]
+    earlier += record["messages"]
+    turns = [f"{each['role'].capitalize()}: {text_of(each)}" for each in earlier]
+    return text_of(earlier[0]) if len(earlier) == 1 else "\n\n".join(turns)
+
+
 @register("objective", "reward")
 class Reward(Pairwise):
     """A reward model. It reads a prompt and a reply as a pair of texts, as a classifier does, and gives one score."""
@@ -144,11 +153,7 @@ class Reward(Pairwise):
         return Lengths(config.data.seq_len, passes=2)
 
     def side(self, record: Record, name: str, task: Task) -> Example:
-        given = {kind: x for kind, x in record.get("variables", {}).items() if kind in ("tools", "documents")}
-        earlier = [{"role": kind, "content": json.dumps(x, ensure_ascii=False)} for kind, x in given.items()]
-        earlier += record["messages"]
-        turns = [f"{each['role'].capitalize()}: {text_of(each)}" for each in earlier]
-        return framed(task, text_of(earlier[0]) if len(earlier) == 1 else "\n\n".join(turns), record[name])
+        return framed(task, prompt_text(record), record[name])
 
     def side_features(self, batch: Batch, task: Task) -> Features:
         return inputs_of(batch, task)

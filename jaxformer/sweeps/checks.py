@@ -185,7 +185,7 @@ def _may_be_users(plan: Plan, benchmarks: Benchmarks) -> bool:
     parts: list[Any] = [evaluation.task for evaluation in benchmarks.values()]
     for config in (trial.config for trial in plan.kinds.values()):
         parts += [each.eval.task for each in (config, *set_configs(config).values())]
-        parts += [config.objective, *config.train.callbacks]
+        parts += [config.objective, *config.train.callbacks, *config.reward.functions]
     return not all(registry.is_builtin(type(part)) for part in parts)
 
 
@@ -199,7 +199,7 @@ def _directions(plan: Plan, benchmarks: Benchmarks) -> dict[str, bool | None]:
     tasks += [(name, evaluation.task) for name, evaluation in benchmarks.items()]
     found = {f"{part}/{name}": rises for part, task in tasks for name, rises in task.metrics.items()}
     for trial in plan.kinds.values():
-        found |= {name: rises for callback in trial.config.train.callbacks for name, rises in callback.metrics.items()}
+        found |= {name: rises for callback in trial.config.callbacks for name, rises in callback.metrics.items()}
     metric, given = plan.experiment.metric, plan.experiment.higher_is_better
     return found | {metric: found.get(metric, direction(metric)) if given is None else given}
 

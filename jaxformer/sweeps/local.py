@@ -114,7 +114,7 @@ class Local:
         config = trial.config
         if so_far:
             config = pacing.with_copies(config, checked_mesh(config).shape["data"] if so_far == -1 else so_far)
-        if (self._stack or 1) > 1 and not config.train.callbacks:
+        if (self._stack or 1) > 1 and not config.callbacks:
             copies = pacing.copies_for(config, jax.device_count())
             if (size := checked_mesh(pacing.with_copies(config, copies)).size) == 1:
                 return Pace(self._stack or 1, stacked=True, copies=copies)
@@ -125,7 +125,7 @@ class Local:
             count = min(self._parallel, len(jobs))
             return pacing.side_by_side(config, count, pacing.copies_for(config, count))
         if (key := (trial.kind, so_far)) not in self._paces and len(jobs) * config.train.steps >= pacing.FEWEST_STEPS:
-            may_stack = self._stack is None and not (sweep.plan.experiment.halving or config.train.callbacks)
+            may_stack = self._stack is None and not (sweep.plan.experiment.halving or config.callbacks)
             self._paces[key] = pacing.fastest(config, len(jobs), may_stack, partial(sweep.set_up, trial), trial.name)
         return self._paces.get(key, Pace())
 

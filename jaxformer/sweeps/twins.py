@@ -112,7 +112,7 @@ class Twins:
     def _has_tasks(self, config: Config) -> bool:
         """Whether more than the objective reads the model."""
         last = self._arms[0].config  # A stage hands its architecture on.
-        readers = (x.eval.task.metrics or x.eval.sets or x.retain.data or x.train.callbacks for x in (config, last))
+        readers = (x.eval.task.metrics or x.eval.sets or x.retain.data or x.callbacks for x in (config, last))
         return bool(self._plan.experiment.benchmarks or any(readers))
 
     def _beyond_training(self, config: Config) -> Flat:

@@ -31,6 +31,7 @@ class Step:
     number: int  # Counted from 1.
     batch: Features = field(default_factory=dict, repr=False)
     lr: float = 0.0
+    rollouts: Features = field(default_factory=dict, repr=False)  # An online objective's batch, as it was sampled.
     metrics: Metrics = field(default_factory=dict)
     values: Any = field(default=None, repr=False)  # The metrics on the devices, until `finish` reads them.
     divergence: str | None = None  # Why the run has diverged.

@@ -25,7 +25,7 @@ from jaxformer.parallel.runtime import compiler_options
 from jaxformer.parallel.target import target_of, tracing_on
 from jaxformer.training.start import initial_params
 from jaxformer.training.static_config import Hyperparams, StaticConfig
-from jaxformer.training.step import TrainState, eval_step, initial_state, train_step
+from jaxformer.training.step import TrainState, eval_step, gradient_params, initial_state, train_step
 
 HashableShapes = tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]  # A tree of shapes, in a form that can be hashed.
 
@@ -108,6 +108,10 @@ class CompiledSteps:
         """(state, features, hyperparams, lr) -> (state, the values of `metric_names`). The old state is consumed."""
         CompiledSteps.compilations += 1
         return self.compile(self.traced_step)
+
+    @cached_property
+    def gradient_params(self) -> Callable[[TrainState, Hyperparams], Tree]:
+        return jax.jit(partial(gradient_params, self.static), out_shardings=self._shardings.params)
 
     @property
     def step_bytes(self) -> int:

@@ -14,9 +14,12 @@ from jaxformer.evaluation.config import EvalConfig
 from jaxformer.inference.config import DecodeConfig, PromptConfig
 from jaxformer.models.config import ModelConfig
 from jaxformer.objectives.config import ObjectiveConfig
+from jaxformer.objectives.online import is_online
 from jaxformer.parallel.config import MeshConfig
 from jaxformer.rag.config import RagConfig, RagSettings
+from jaxformer.rewards.config import RewardConfig
 from jaxformer.tokenization.config import TokenizerConfig
+from jaxformer.training.rollouts import Rollouts
 from jaxformer.training.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -122,12 +125,18 @@ class Config(RagSettings):
     eval: EvalConfig = field(default_factory=EvalConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     prompt: PromptConfig = field(default_factory=PromptConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
     rag: RagConfig = field(default_factory=RagConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     card: CardConfig = field(default_factory=CardConfig)
     settled: tuple[str, ...] = derived(())  # The fields of the model's precision that were "auto" and now have a value.
+
+    @property
+    def callbacks(self) -> "tuple[Callback, ...]":
+        """All that run on the host around each step: an online objective's sampling, and then the user's."""
+        return (Rollouts(), *self.train.callbacks) if is_online(self) else self.train.callbacks
 
     def evaluates_at(self, step: int) -> bool:
         return step == self.train.steps or (self.eval.every > 0 and step % self.eval.every == 0)

@@ -14,7 +14,7 @@ from jaxformer.training.set_configs import set_configs
 
 def higher_is_better(config: Config, metric: str) -> bool | None:
     """None if nothing says which way the metric is better."""
-    declared = {name: rises for callback in config.train.callbacks for name, rises in callback.metrics.items()}
+    declared = {name: rises for callback in config.callbacks for name, rises in callback.metrics.items()}
     scored_under = set_configs(config).get(name, config) if (name := set_of(metric)) else config
     return declared.get(metric, direction(metric, scored_under.eval.task))
 

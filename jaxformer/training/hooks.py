@@ -23,7 +23,9 @@ from jaxformer.training.early_stopping import EarlyStopping
 from jaxformer.training.guards import UserCallbacks
 from jaxformer.training.profile import Profiling
 from jaxformer.training.progress import ProgressDisplay
+from jaxformer.training.rollouts import TIED_STEPS, why_tied
 from jaxformer.training.run import Run
+from jaxformer.training.samples import SavingSamples
 from jaxformer.training.signals import StopRequest
 
 
@@ -52,7 +54,8 @@ class BuiltIn(contextlib.ExitStack):
         """A step's line in the log has its evaluation, and is written before its checkpoint."""
         trainer = self._first.trainer
         added = [UserCallbacks(trainer, self._first.state)] if trainer.callbacks else []
-        return [self._profiling, *added, self.stopping, self._evaluating, self._logging, self._saving]
+        writing = [self._logging, SavingSamples(self._run), self._saving]
+        return [self._profiling, *added, self.stopping, self._evaluating, *writing]
 
     def result(self, last: Step) -> RunResult:
         """Saves the last state, and says how the run ended."""
@@ -161,6 +164,8 @@ class Evaluating(Callback):
             reason = "A callback stopped the run."
         elif status == "done" and number < self._config.train.steps:
             reason = f"{self.early_stopping.metric} had no new best in {settings.patience} evaluations."
+        if status == "done" and number and last.metrics.get(TIED_STEPS) == number:
+            reason = f"{reason or ''} In every step, {why_tied(last.metrics)}".strip()
         metrics = {name: x for name, x in last.metrics.items() if name != "step" and not name.startswith("speed/")}
         had = self._run.manifest.sets or {}
         if chosen := self.early_stopping.step if status == "done" else None:

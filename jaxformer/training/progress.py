@@ -30,9 +30,12 @@ class ProgressDisplay:
     def update(self, step: int, metrics: Metrics) -> None:
         latest = self._latest
         latest |= metrics
-        words = [f"loss {latest['train/loss']:.3f}"]
-        if "eval/loss" in latest:
-            words.append(f"eval {latest['eval/loss']:.3f}")
+        name = "reward" if "train/tied_groups" in latest else "loss"
+        words = [f"{name} {latest[f'train/{name}']:.3f}"]
+        if f"eval/{name}" in latest:
+            words.append(f"eval {latest[f'eval/{name}']:.3f}")
+        if name == "reward":
+            words += [f"{latest['train/tied_groups']:.0%} tied", f"length {latest['train/length']:.1f}"]
         words.append(f"{latest['speed/tokens_per_second']:,.0f} tokens/s")
         words.append(f"{latest['speed/utilisation']:.0%} util")
         self.advance(step, words, "eval/loss" in metrics)

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from jaxformer import storage
 from jaxformer.checkpoints import trust
-from jaxformer.core import user_code
+from jaxformer.core import registry, user_code
 from jaxformer.core.editable import unset_paths
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike, warn_of_unused
@@ -20,6 +20,7 @@ from jaxformer.objectives.kinds import (
     as_kind,
     check_objective,
 )
+from jaxformer.objectives.online import OnlineObjective
 from jaxformer.parallel import hosts
 from jaxformer.pretrained.adapted import Adapted
 from jaxformer.pretrained.configured import tokenizer_of
@@ -58,7 +59,7 @@ def resolve(
     if kept_defaults:
         unset = unset_paths(fields)
         fields = with_overrides(fields, {path: value for path, value in kept_defaults.items() if path in unset})
-    typed = validate(fields)
+    typed = validate(fields := _with_chat_settled(fields, base))
     if typed.retain.replay and not (typed.retain.replay_from or is_older):
         raise UserError(
             "retain.replay would train on retain.data, whose score then could not show forgetting. Name other"
@@ -120,6 +121,17 @@ def _build(flat: Flat) -> Config:
     if sampler not in (None, "auto") and config.decode.sampler.option_name == "auto" and config.eval.generates:
         return _build(flat | {"decode.sampler": sampler})  # So that its settings count.
     return dataclasses.replace(config, model=model_config(flat, config.objective.name.head))
+
+
+def _with_chat_settled(fields: ConfigDict, base: Pretrained | None) -> ConfigDict:
+    """Online training asks in a chat if the model has a chat template, unless prompt.chat is set."""
+    flat = flatten(fields)
+    objective = registry.options("objective").get(flat["objective.name"], object)
+    if not issubclass(objective, OnlineObjective) or "prompt.chat" not in unset_paths(fields):
+        return fields
+    tokenizer = base and tokenizer_of(base)
+    has_template = flat["tokenizer.chat_template"] or (tokenizer and tokenizer.chat_template)
+    return with_overrides(fields, {"prompt.chat": True}) if has_template else fields
 
 
 def _as_first_read(base: Pretrained, folder: Path | None) -> Pretrained:

@@ -26,6 +26,7 @@ from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.frozen import arrays_of, read_frozen
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.pretrained.weight_matching import to_read
+from jaxformer.rewards.config import RewardConfig
 from jaxformer.training.validation import REHEARSED, sharing_compiled
 
 USUAL_TASKS = {
@@ -69,7 +70,7 @@ class Retention:
         data = config.data.for_other_files()
         usual = dataclasses.replace(config, data=data, eval=eval_config, prompt=PromptConfig(), decode=DecodeConfig())
         as_base = dataclasses.replace(config.model, multi_label=self._unloaded.config.multi_label)
-        usual = dataclasses.replace(usual, model=as_base)
+        usual = dataclasses.replace(usual, model=as_base, reward=RewardConfig())
         try:
             scored.check_model(self._unloaded, usual)
             self.evaluation = Evaluation.of(usual, settings.data)

@@ -44,7 +44,7 @@ def train_step(
     static: StaticConfig, state: TrainState, features: Features, hyperparams: Hyperparams, lr: Float[Array, ""]
 ) -> tuple[TrainState, dict[str, Array]]:
     rule, before = UpdateRule(static, hyperparams), _trained(static, state.params)
-    at = _with(state.params, rule.gradient_params(before, state.optimizer))
+    at = gradient_params(static, state, hyperparams)
     gradients, scores = accumulate(static, state._replace(params=at), features, hyperparams)
     grad_norm = optax.tree.norm(gradients)
     clipped = optax.tree.scale(jnp.minimum(1, hyperparams["clip_norm"] / grad_norm), gradients)
@@ -66,6 +66,12 @@ def train_step(
         for name, tree in (("weight_norm", params), ("grad_norm", gradients), ("update_norm", updates)):
             metrics |= {f"{name}/{layer}": value for layer, value in _layer_norms(tree).items()}
     return TrainState(_with(state.params, params, running), optimizer, state.step + accepted, ~accepted), metrics
+
+
+def gradient_params(static: StaticConfig, state: TrainState, hyperparams: Hyperparams) -> Tree:
+    """The state's weights where the gradient is taken, which under an optimizer that averages is not the average."""
+    trained = UpdateRule(static, hyperparams).gradient_params(_trained(static, state.params), state.optimizer)
+    return _with(state.params, trained)
 
 
 def eval_step(static: StaticConfig, params: Tree, features: Features, hyperparams: Hyperparams) -> dict[str, Term]:
@@ -97,7 +103,7 @@ def compute_scores(
     module = objective.extra_head(static.model)
     extra_head = None if module is None else partial(module.apply, {"params": params.get(EXTRA_HEAD, {})})
     with collecting(features.get("padding_mask")) as reported:
-        scores = objective(Model(forward, frozen, extra_head), features)
+        scores = objective(Model(forward, frozen, extra_head, static.model), features)
     return pooled([scores, *of_passes, *(each.within(EXTRA_HEAD) for each in reported)])
 
 

@@ -99,7 +99,7 @@ class Trainer:
         self.manifest = dataclasses.replace(manifest, started_from=origin, kept_defaults=kept)
         self.batches = TrainingBatches(corpus.train, corpus.weights, config.seed, config.train.batch_size)
         self._static, self._hyperparams = separate(corpus.task, opened)
-        self.callbacks, self._is_checked = config.train.callbacks, False
+        self.callbacks, self._is_checked = config.callbacks, False
         self.edits = guards.EditWatch(config.optim.averages)
         runtime.use_compilation_cache(config.cache)
 
@@ -143,10 +143,18 @@ class Trainer:
         """For generating and scoring. It has a copy of the trained weights, so later steps leave it as it is."""
         return self.validation.model(self.variables(jax.tree.map(jnp.copy, guards.live(state).params)))
 
+    def policy(self, state: TrainState) -> LoadedModel:
+        """The model whose gradient the next step takes. It shares the state's weights, so that step consumes it."""
+        params = state.params
+        if self.config.optim.averages:
+            params = self.compiled.gradient_params(state._replace(extra=None), self.hyperparams)
+        return self.validation.model(self.variables(params))
+
     def evaluate(self, state: TrainState, keep_in: Path | None = None) -> Metrics:
         """The metrics of the held-out data. Given a run's folder, it saves the predictions of eval.task there."""
         metrics = self.validation.loss(self.compiled, self.hyperparams, guards.live(state).params, "eval")
-        if math.isfinite(metrics["eval/loss"]):  # A task would refuse other weights, and hide that they diverged.
+        # A task would refuse other weights, and hide that they diverged. An online objective's loss is its task's.
+        if math.isfinite(metrics.get("eval/loss", 0)):
             check_run(self, state.params, int(state.step))
             metrics |= self.validation.metrics(self.variables(state.params), "eval", keep_in, int(state.step))
             for callback in self.callbacks:

@@ -25,6 +25,7 @@ from jaxformer.evaluation.sets import SETS, predictions_of, set_of
 from jaxformer.inference.model import LoadedModel
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.online import is_online
 from jaxformer.parallel import hosts, spanning
 from jaxformer.pretrained.opening import OpenedModels
 from jaxformer.training.compiled import CompiledSteps
@@ -126,7 +127,8 @@ class Validation:
 
     def loss(self, compiled: CompiledSteps, hyperparams: Hyperparams, params: Tree, part: str) -> dict[str, float]:
         """The objective's metrics of "eval" or "test"."""
-        if not (data := self._corpus.held_out.get(part)):  # A set that has only a task.
+        # A set may have only a task. And an online objective's loss takes samples, so `metrics` gives it.
+        if not (data := self._corpus.held_out.get(part)) or is_online(self.config):
             return {}
         config, objective, size = self.config, self.config.objective.name, self._rows
         is_small = data.count * objective.lengths(config).tokens <= KEPT_TOKENS
@@ -147,15 +149,20 @@ class Validation:
         return spanning.from_own_rows(features, compiled.by_rows, self._rows)
 
     def loss_names(self, compiled: CompiledSteps) -> list[str]:
-        return [
-            f"{self._label(part)}/{name}"
-            for part, data in self._corpus.held_out.items()
-            for name in (*compiled.scored_names, *derived_names(self.config.objective.name, data))
-        ] + [name for each in self.sets.values() for name in each.loss_names(compiled)]
+        return (
+            []
+            if is_online(self.config)
+            else [
+                f"{self._label(part)}/{name}"
+                for part, data in self._corpus.held_out.items()
+                for name in (*compiled.scored_names, *derived_names(self.config.objective.name, data))
+            ]
+            + [name for each in self.sets.values() for name in each.loss_names(compiled)]
+        )
 
     def check_set_names(self, compiled: CompiledSteps) -> None:
         """A set's figures are known by their prefix, so no other metric may have it."""
-        others = [*self._task_names(), *(name for each in self.config.train.callbacks for name in each.metrics)]
+        others = [*self._task_names(), *(name for each in self.config.callbacks for name in each.metrics)]
         others += [f"eval/{name}" for name in compiled.scored_names]
         if clashing := [name for name in others if set_of(name) in self.sets]:
             raise UserError(f"The run has a metric {clashing[0]}, so give {SETS}{set_of(clashing[0])} another name.")
@@ -164,7 +171,9 @@ class Validation:
         return self._task_names() + [name for each in self.sets.values() for name in each.metric_names()]
 
     def _task_names(self) -> list[str]:
-        return [f"{self._label(part)}/{name}" for part in self.parts for name in self.task.metrics_of(self._unloaded)]
+        names = self.task.metrics_under(self._unloaded, self.config) if self.parts else []
+        names += ["loss"] if is_online(self.config) and "reward" in names else []
+        return [f"{self._label(part)}/{name}" for part in self.parts for name in names]
 
     def described(self, manifest: Manifest) -> Manifest:
         """The manifest, with what tells whether two runs' task metrics are on one scale."""
@@ -235,7 +244,7 @@ class Validation:
         """One batch of each, so that rows too long for the memory or for a teacher show before the next step."""
 
         def first_batch(each: Validation) -> dict[str, float]:
-            if data := each._corpus.held_out.get("eval"):
+            if (data := each._corpus.held_out.get("eval")) and not is_online(self.config):
                 rows = evaluation_batch(data, spanning.own_rows(compiled.by_rows, each._rows) or range(each._rows), 0)
                 positions = each._corpus.task.model.max_positions
                 jax.block_until_ready(compiled.evaluate(params, hyperparams, each._features(compiled, rows), positions))
@@ -256,6 +265,8 @@ class Validation:
             folder = EvalFolder(keep_in / predictions_of(self._label(part)))
             hosts.run_on_main(folder.write, evaluation, scored, identity(evaluation, {"step": str(step)}))
         values = scored.result["metrics"] | {"examples": scored.result["count"]}
+        if is_online(self.config) and "reward" in values:
+            values["loss"] = -values["reward"]
         if truncated := scored.result["truncated"]:
             values["examples_truncated"] = truncated
         return {f"{self._label(part)}/{name}": value for name, value in values.items()} | of_sets

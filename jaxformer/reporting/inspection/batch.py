@@ -11,6 +11,7 @@ from jaxformer.checkpoints.saved_code import where_started
 from jaxformer.core.errors import UserError
 from jaxformer.inference.loading import load
 from jaxformer.objectives.model import Features, Model
+from jaxformer.objectives.online import is_online
 from jaxformer.reporting.inspection.data import described, training_features
 from jaxformer.reporting.inspection.weights import stored_fields
 from jaxformer.training.corpus import Corpus, prepare
@@ -23,6 +24,8 @@ def batch_of(spec: str, step: int) -> dict[str, Any]:
     run, saved = checkpoints.locate(spec)
     corpus, manifest = _corpus_of(run), run.required_manifest()
     config = corpus.task.config
+    if is_online(config):
+        raise UserError(f"The batches of {run.path} were sampled from its weights. Some are saved in {run.samples}.")
     if config.train.callbacks:
         raise UserError(f"The batches of {run.path} went through its train.callbacks, so they cannot be rebuilt.")
     if not (first := manifest.first_step + 1) <= step <= config.train.steps:

@@ -1,0 +1,135 @@
+"""The task `reward`: the model completes each prompt, and the functions under `reward` score that."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxformer.core import record
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.data.records import Role
+from jaxformer.evaluation.kinds import POSITIVE, SHARE, UNBOUNDED
+from jaxformer.evaluation.metrics import Row, Statistic, ratio_of_sums, together
+from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.settings import EvalSettings
+from jaxformer.evaluation.task import EvalJob, EvalTask
+from jaxformer.inference.generation import generate_from_ids, with_defaults
+from jaxformer.inference.model import LoadedModel
+from jaxformer.objectives.online import PART, USUAL_NEW_TOKENS
+from jaxformer.objectives.prompts import OF_PROMPTS, prompt_ids
+from jaxformer.rewards.config import RewardConfig
+from jaxformer.rewards.reward import Completion
+
+MAX_SAMPLES = 1024
+KS = sorted({*(2**power for power in range(11)), 5, 10, 100})
+
+
+@dataclass(frozen=True)
+class RewardSettings(EvalSettings):
+    """What `eval` can be told under this task."""
+
+    reward: RewardConfig = field(default_factory=RewardConfig)
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that any of k of the samples passes, if they are drawn without replacement. It is unbiased."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+@register("task", "reward")
+@dataclass(frozen=True)
+class RewardTask(EvalTask):
+    """The mean reward of the model's completions, and pass@k. Nothing that the model writes is executed."""
+
+    metrics = {"reward": True} | {f"pass@{k}": True for k in KS} | {"length": None, "truncated_share": False}
+    per_token = ("length",)
+    reads = ("prompt.", "decode.", "reward.")
+    settings_class = RewardSettings
+    methods = ("samples", "greedy")
+    samples: int = setting(1, "Completions of each prompt, and so the largest k.", minimum=1, maximum=MAX_SAMPLES)
+    greedy: bool = setting(False, "Take the likeliest tokens, whatever decode.temperature a run samples at.")
+    passes_at: float = setting(1.0, "A completion passes if the first of reward.functions gives it at least this.")
+
+    def roles(self, config: EvalSettings) -> tuple[Role, ...]:
+        return OF_PROMPTS
+
+    def check_model(self, model: LoadedModel, config: Any) -> None:
+        super().check_model(model, config)
+        if not config.reward.functions:
+            raise UserError("Nothing scores the completions. Name what does, as in --config.reward.functions=exact.")
+        if model.config.family.has_source or model.usage.ends_source:
+            raise UserError(f"The task reward is for a model that goes on with its prompt, and {model.name} does not.")
+        if config.prompt.shots:
+            raise UserError("The task reward takes no prompt.shots. Write solved examples into prompt.instruction.")
+        config.prompt.require_chat(config.prompt.chat)
+        if self.samples > 1 and (self.greedy or not config.decode.resolved(model.usage.sampler).sampler.stochastic):
+            raise UserError("Without sampling, all of eval.reward.samples would be the same. Set decode.temperature.")
+
+    def metrics_under(self, model: LoadedModel, config: Any) -> list[str]:
+        passes = [f"pass@{k}" for k in KS if k <= self.samples]
+        return ["reward", *passes, "length", "truncated_share", *(PART + name for name in config.reward.parts)]
+
+    def other_models(self, config: Any) -> tuple[str, ...]:
+        return tuple(name for function in config.reward.functions for name in function.models())
+
+    def other_inputs(self, config: Any) -> Any:
+        return [function.inputs() for function in config.reward.functions]
+
+    def meanings(self, config: Any) -> dict[str, Any]:
+        def of(function: Any) -> list[Any]:
+            return [function.option_name, record.deciding(function), function.inputs(), config.reward.score_truncated]
+
+        each = {PART + function.option_name: of(function) for function in config.reward.functions}
+        passes = {f"pass@{k}": next(iter(each.values())) for k in KS if k <= self.samples}
+        return {"reward": [list(each.values()), list(config.reward.weights or [1.0] * len(each))]} | each | passes
+
+    def predict(self, job: EvalJob) -> list[Row]:
+        config: Any = job.config
+        model, decode = job.model, with_defaults(config.decode, USUAL_NEW_TOKENS)
+        if self.greedy:
+            decode = dataclasses.replace(decode, temperature=None, top_k=None, top_p=None)
+        room = config.eval.max_tokens or model.context - min(decode.max_new_tokens or 0, model.context // 2)
+        prompts = [self._prompt(job, item, room) for item in job.items]
+        outputs = generate_from_ids(
+            *(model, prompts, decode, config.seed, max(job.batch_size // self.samples, 1)),
+            replies=config.prompt.chat,
+            group_size=self.samples,
+        )
+        completions = list(map(Completion.of, outputs))
+        rewards = config.reward.score([item.fields for item in job.items for _ in range(self.samples)], completions)
+        is_finished = np.array([config.reward.score_truncated or each.finished for each in completions])
+        passes = ((next(iter(rewards.each.values())) >= self.passes_at) & is_finished).reshape(-1, self.samples)
+        rows = []
+        for place, completion in enumerate(completions):
+            index = place // self.samples
+            row = {"record": index, "prompt": job.items[index].fields["prompt"], "prediction": str(completion)}
+            row |= {"target": job.items[index].fields["answers"], "reward": float(rewards.total[place])}
+            row |= {PART + name: float(rewards.each[name][place]) for name in config.reward.parts}
+            row |= {"length": len(completion.tokens), "truncated_share": int(not completion.finished)}
+            passed = int(passes[index].sum())
+            rows.append(row | {f"pass@{k}": pass_at(k, self.samples, passed) for k in KS if k <= self.samples})
+        return rows
+
+    def _prompt(self, job: EvalJob, item: Item, room: int) -> list[int]:
+        """One that is too long loses its beginning, as a conversation does in `generate`."""
+        config: Any = job.config
+        config.reward.check_record(item.fields)
+        try:
+            ids = prompt_ids(job.model.text, item.fields, config.prompt)
+        except UserError as error:
+            raise item.wrong(str(error)) from None
+        if len(ids) > room:
+            job.cut.add(item.place)
+        return ids[-room:]
+
+    def statistic(self, rows: Sequence[Row]) -> Statistic:
+        def mean(name: str) -> Statistic:
+            bounds = POSITIVE if name == "length" else UNBOUNDED if name.startswith("reward") else SHARE
+            return ratio_of_sums(name, [(row[name], 1) for row in rows], bounds)
+
+        return together(*(mean(name) for name in rows[0] if name in self.metrics or name.startswith(PART)))

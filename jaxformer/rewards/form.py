@@ -1,0 +1,67 @@
+"""Rewards for a completion's form: a pattern, a JSON Schema, and its length."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxformer.core.errors import UserError
+from jaxformer.core.registry import register
+from jaxformer.core.settings import setting
+from jaxformer.data.records import Record
+from jaxformer.inference.constraints import read_schema, schema_check
+from jaxformer.rewards.reward import Completion, Reward
+
+
+@register("reward", "regex")
+@dataclass(frozen=True)
+class Regex(Reward):
+    """1 if the whole completion matches, apart from the white space around it, and else 0."""
+
+    pattern: str | None = setting(None, "A regular expression. Its dot matches line breaks too.")
+
+    def check(self) -> None:
+        if not self.pattern:
+            raise UserError("The reward regex needs reward.regex.pattern.")
+        try:
+            re.compile(self.pattern)
+        except re.error as error:
+            raise UserError(f"reward.regex.pattern is no regular expression: {error}.") from None
+
+    def __call__(self, record: Record, completion: Completion) -> float:
+        return float(bool(re.fullmatch(self.pattern or "", completion.strip(), re.DOTALL)))
+
+
+@register("reward", "json")
+@dataclass(frozen=True)
+class Json(Reward):
+    """1 if the completion is JSON that follows a schema, and else 0."""
+
+    schema: str = setting("{}", "A JSON Schema: a file, or the JSON itself. The default takes any JSON.")
+
+    def inputs(self) -> Any:
+        return read_schema(self.schema)
+
+    def many(self, records: Sequence[Record], completions: Sequence[Completion]) -> list[float]:
+        check = schema_check(self.inputs())
+
+        def follows(text: str) -> bool:
+            try:
+                check(text)
+            except (ValueError, RecursionError):
+                return False
+            return True
+
+        return [float(follows(completion)) for completion in completions]
+
+
+@register("reward", "length")
+@dataclass(frozen=True)
+class Length(Reward):
+    """A penalty, so it is never above 0: so much for each token beyond those that are free."""
+
+    free_tokens: int = setting(0, "Tokens that cost nothing.", minimum=0)
+    per_token: float = setting(0.01, "What each further one costs.", above=0)
+
+    def __call__(self, record: Record, completion: Completion) -> float:
+        return self.per_token * min(self.free_tokens - len(completion.tokens), 0)
