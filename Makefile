@@ -116,6 +116,7 @@ bench: $(VENV)/.dev $(TORCH_VENV)/.installed
 	$(BIN)/python benchmarks/predict_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/senses_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/adaptation.py speed --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/reinforcement.py speed --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/grounding.py speed
 	$(BIN)/python benchmarks/sweeping.py speed size --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/data_speed.py
@@ -140,6 +141,7 @@ results: $(VENV)/.harness $(TORCH_VENV)/.installed $(COMPILER_VENV)/.installed
 	$(BIN)/python benchmarks/senses_learning.py
 	$(BIN)/python benchmarks/grounding.py scifact answerers handbook squad
 	$(BIN)/python benchmarks/adaptation.py quantization tuning
+	$(BIN)/python benchmarks/reinforcement.py tiny pretrained
 	$(BIN)/python benchmarks/studies.py
 	$(BIN)/python benchmarks/replications.py
 	$(BIN)/python benchmarks/sweeping.py halving mup

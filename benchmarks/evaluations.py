@@ -48,10 +48,10 @@ CASES = {
 
 
 class Transformers(subprocess.Popen[str]):
-    """Calls the functions of reference_scores.py under another Python."""
+    """Calls the functions of a script under another Python."""
 
-    def __init__(self, python: str) -> None:
-        script = Path(__file__).with_name("reference_scores.py")
+    def __init__(self, python: str, name: str = "reference_scores.py") -> None:
+        script = Path(__file__).with_name(name)
         super().__init__([python, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __call__(self, *call: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 STUDIES = [
     *("positions", "norms", "feed_forwards", "attention", "experts", "lstm", "vocabularies", "optimizers", "scaling"),
     *("pretraining", "adaptation", "distillation", "translation", "decoding", "retrieval", "modern"),
+    "reinforcement",
 ]
 MORE_METRICS = {"positions": ["eval/nats_per_token"]}
 MORE_TABLES = {"norms": "Effects", "scaling": "Scaling"}

@@ -26,7 +26,7 @@ def make_policies(vocab_size):
 
 
 def loss_and_gradient(kind, sampler, prompts, completions, rewards, **settings):
-    """`sampler` drew the completions, and "new" learns. The gradient is saved as the weights of the model "gradient"."""
+    """`sampler` drew the completions, and "new" learns. The gradient is saved as the model "gradient"."""
     config = getattr(trl, f"{kind}Config")(
         "unused",
         per_device_train_batch_size=len(completions),

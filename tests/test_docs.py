@@ -40,6 +40,7 @@ SHRINK = {
     **dict.fromkeys(("generate HuggingFaceTB/", " google/flan", " openai-community/"), ONE_LAYER),
     "--config=sft --config.data": ONE_LAYER,
     "--config=sft --config.model": "--config.model.pretrained=one-layer",
+    "--config=grpo ": f"--config.eval.limit=2 --config.decode.max_new_tokens=3 {ONE_LAYER}",
     "--task=translate": "--max_new_tokens=3",
     "--task=transcribe": "--max_new_tokens=3",
     "--config=sst2": f"--config.data.train=train.tsv --config.data.eval=dev.tsv {ONE_LAYER}",
@@ -107,6 +108,7 @@ def write_readers_files():
     soundfile.write("interview.mp3", *soundfile.read(min(REAL_DATA.glob("librispeech/**/*.flac"))))
     turns = [[{"role": "user", "content": line}, {"role": "assistant", "content": "Yes."}] for line in prose(20)]
     write("mine.jsonl", [{"messages": messages} for messages in turns])
+    Path("sums.csv").write_text("question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(40)))
     Path("policies").mkdir()
     Path("policies/on-call.md").write_text("# On-call\nThe on-call stipend is $2000 a quarter.")
     Path("policies/leave.md").write_text("# Leave\nStaff get 25 days of annual leave.")

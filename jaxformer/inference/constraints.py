@@ -96,8 +96,11 @@ def schema_check(schema: dict[str, Any]) -> Check:
         raise UserError(f"This is no JSON Schema: {getattr(error, 'message', 'it nests too deeply')}.") from None
     validator = kind(schema, registry=from_extra("referencing", "constrained").Registry())  # It fetches no $ref.
 
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON.")
+
     def check(text: str) -> Any:
-        value = json.loads(text)
+        value = json.loads(text, parse_constant=refuse)
         for error in validator.iter_errors(value):
             raise ValueError(error.message)
         return value

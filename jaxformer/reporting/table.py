@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxformer.reporting import classes
+from jaxformer.reporting import classes, completions
 from jaxformer.reporting.evaluation import bracketed
 from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.statistics import POWER
@@ -71,7 +71,8 @@ def narrowed(summary: Summary, most: int) -> tuple[Summary, str]:
         return summary, ""
     kept: Summary = {key: [summary[key][place] for place in places] for key in ("arms", "costs") if key in summary}
     labels = {arm["label"] for arm in kept["arms"]}
-    kept["by_class"] = [each for each in summary.get("by_class", ()) if each["label"] in labels]
+    for key in ("by_class", "completions"):
+        kept[key] = [each for each in summary.get(key, ()) if each["label"] in labels]
     kept["benchmarks"] = [row for row in summary.get("benchmarks", ()) if row["untrained"] or row["label"] in labels]
     kept |= {key: summary[key][:most] for key in ("effects", "tuning") if key in summary}
     some = f"These are the baseline and the best {most - 1} of {count:,} arms. The Markdown has every table whole."
@@ -231,6 +232,7 @@ def more_tables(summary: Summary) -> dict[str, tuple[TextTable, str]]:
     tables = {
         "Effects": (effect_rows(summary), EFFECTS),
         "Classes": classes.arm_rows(summary["by_class"]) if summary.get("by_class") else ([], ""),
+        "Completions": (completions.rows(summary.get("completions", [])), completions.NOTE),
         "Tuning": (tuning_rows(summary), TUNING),
         "Scaling": (scaling_rows(summary), f"The final {summary['metric']}{SCALING}"),
         "Benchmarks": (benchmark_rows(summary), f"± gives a 95% t interval over seeds. {OVER_EXAMPLES}"),

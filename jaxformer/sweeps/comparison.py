@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 from jaxformer.evaluation.stored_intervals import current_warnings, with_current_intervals
+from jaxformer.sweeps import completions
 from jaxformer.sweeps.answer import answer
 from jaxformer.sweeps.arms import labels
 from jaxformer.sweeps.classes import of_arms
@@ -43,6 +44,8 @@ def compare(results: Results) -> dict[str, Any]:
     started = [each for arm in present.arms for each in arm.started]
     flattered = [FLATTERED.format(metric)] if results.tuning and metric.startswith("eval/") else []
     classes, of_classes = of_arms(results, called)
+    sampled, of_ties = completions.of_arms(results, called)
+    doubts = of_classes + of_ties + results.warnings + flattered
     summary = {
         "question": results.question,
         "metric": metric,
@@ -61,8 +64,9 @@ def compare(results: Results) -> dict[str, Any]:
         "compilations": results.compilations,
         "benchmarks": _benchmark_table(results, called),
         "command": results.origin.get("command"),
-        "warnings": of_classes + results.warnings + flattered + _warnings(started, present.arms) + of_effects + of_laws,
+        "warnings": doubts + _warnings(started, present.arms) + of_effects + of_laws,
     } | ({"by_class": classes} if classes else {})
+    summary |= {"completions": sampled} if sampled else {}
     return {"answer": answer(summary)} | summary
 
 

@@ -26,6 +26,10 @@ ASKABLE = ("seeds", "max_seeds", "metric", "higher_is_better", "margin", "solved
 WIDEN, MAX_WIDEN = 4, 20
 
 
+class UsualMetric(str):
+    """A metric that nobody asked for. An online objective puts eval/reward in its place."""
+
+
 @dataclass(frozen=True)
 class Experiment:
     """Each arm is a dict of overrides by dotted path, and runs once for each seed. The first arm is the baseline."""
@@ -33,7 +37,7 @@ class Experiment:
     config: ConfigLike
     arms: Sequence[Mapping[str, Any]]  # Or a dict of them, by name.
     seeds: Sequence[int] | Literal["auto"] = range(3)  # "auto" adds seeds in rounds, until each arm is decided.
-    metric: str = "eval/loss"
+    metric: str = UsualMetric("eval/loss")
     higher_is_better: bool | None = None  # Needed for a metric that an objective of your own logs.
     question: str = ""  # The report's title. An experiment file's docstring by default.
     # Runs that come first, by name and in order. Each starts from the weights of the one before, and `config` from the
@@ -114,8 +118,8 @@ class Experiment:
         is_new = metric not in (None, self.metric)
         design = self.design.restated(is_new, **levels)
         changes: dict[str, Any] = {name: getattr(design, name) for name in levels}
-        if is_new:
-            changes |= {"metric": metric, "higher_is_better": None}
+        if metric:
+            changes |= {"metric": metric} | ({"higher_is_better": None} if is_new else {})
         if seeds is not None:
             changes |= {"seeds": seeds, "max_seeds": self.max_seeds if isinstance(seeds, str) else None}
         if max_seeds is not None:

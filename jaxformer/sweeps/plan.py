@@ -20,6 +20,7 @@ from jaxformer.core.validate import Flat, flatten
 from jaxformer.evaluation.scoring import draws
 from jaxformer.evaluation.sets import set_of, split_metric
 from jaxformer.models.params import param_infos
+from jaxformer.objectives.online import is_online
 from jaxformer.parallel import hosts
 from jaxformer.parallel.config import AUTO, Precision
 from jaxformer.sweeps import halving
@@ -27,7 +28,7 @@ from jaxformer.sweeps.arms import NAME, describe_arm, labels
 from jaxformer.sweeps.budgets import Budget, Matcher
 from jaxformer.sweeps.candidates import Addition, Candidates, is_former, listed_candidates, stored_additions, widened
 from jaxformer.sweeps.design import Design
-from jaxformer.sweeps.experiment import Experiment
+from jaxformer.sweeps.experiment import Experiment, UsualMetric
 from jaxformer.sweeps.results import INDEX
 from jaxformer.sweeps.trials import Maker, Trial
 from jaxformer.sweeps.unused import without_repeats
@@ -152,6 +153,8 @@ def make_plan(
     typed, arms = ([_without(each[number], unused) for number, unused in distinct.items()] for each in (typed, arms))
     names, firsts = [names[number] for number in distinct], [firsts[number] for number in distinct]
     former = is_former(stored_index) if stored_index else bool(kept)
+    if isinstance(experiment.metric, UsualMetric) and is_online(firsts[0].config):
+        experiment = dataclasses.replace(experiment, metric="eval/reward")
     listed = listed_candidates(experiment, typed, arms, names, firsts, maker, former)
     candidates = widened(listed, [*additions, *stored_additions(stored_index or {}, listed)], matcher.matched)
     arms, groups = candidates.arms, candidates.groups

@@ -80,7 +80,9 @@ def _read_folder(folder: Path) -> Results:
         config = RunFolder(folder).config() if RunFolder(folder).manifest() else None
         if config is None:
             raise UserError(f"{folder} holds neither a sweep nor a run. Give the folder that --workdir named.")
-        return Results([Arm({}, [_Reader(folder).outcome(folder, {"seed": config["seed"]})])])
+        arms = [Arm({}, [_Reader(folder).outcome(folder, {"seed": config["seed"]})])]
+        is_rewarded = config.get("eval.task") == "reward"
+        return Results(arms, metric="eval/reward", higher_is_better=True) if is_rewarded else Results(arms)
     return results_of(folder, index)
 
 

@@ -41,7 +41,7 @@ def with_overrides(config: ConfigDict | Mapping[str, Any], overrides: Mapping[st
     """A copy with new values at dotted paths. Text is read as the field's type, and references follow."""
     imports = overrides["imports"] or () if "imports" in overrides else None  # They may define the other fields.
     config = config if isinstance(config, ConfigDict) else upgraded_fields(flatten(config))
-    config = editable(Config, config, imports, tracked=(*INHERITED, *FORMER_DEFAULTS))
+    config = editable(Config, config, imports, tracked=(*INHERITED, *FORMER_DEFAULTS, "prompt.chat"))
     changes = typed_overrides(overrides)
     if changes.get("model.pretrained") and not flatten(config)["model.pretrained"]:
         _forget_architecture(config, changes)

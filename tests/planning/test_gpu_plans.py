@@ -57,6 +57,12 @@ def test_llama_1b_on_eight_h100s_from_the_command_line():
     assert sum(each["bytes"] for each in plan["collectives"].values()) * 8 / 7 <= 10 * GIB
 
 
+def test_an_online_update_with_a_reference_compiles_for_eight_h100s():
+    fields = {"train.batch_size": 64, "decode.max_new_tokens": 192, "objective.grpo.kl_weight": 0.04}
+    plan = jaxformer.plan("grpo", "h100-8", overrides=fields | {"model.num_layers": 4})
+    assert (plan["estimated"], plan["fits"], plan["attention_backends"]) == ([], True, ["flash_gpu"])
+
+
 def test_a_sigmoid_mixture_with_a_balancing_bias_compiles_for_eight_h100s():
     fields = {"model.num_layers": 4, "model.num_experts": 32, "model.experts_per_token": 4, "model.mlp_dim": 512}
     fields |= {"model.router": "sigmoid", "model.expert_balancing": "bias", "model.shared_experts": 1}
