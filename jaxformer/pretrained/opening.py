@@ -19,7 +19,6 @@ from jaxformer.core import registry
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import Head
-from jaxformer.models.params import param_infos
 from jaxformer.objectives.objective import Objective
 from jaxformer.objectives.speech import Transcribe
 from jaxformer.objectives.task import Task
@@ -148,12 +147,13 @@ def _run(spec: str, base: str | None) -> Pretrained:
 def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     base = open_model(named or peft.base_named(spec, folder))
     described = _with_sentence_files(base, spec, folder)
-    file = peft.PeftAdapter(spec, folder, described.fields, described.head, base.labels, base.model_type)
+    file = peft.PeftAdapter(spec, folder, described)
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
-    offered = base.offers(file.head, file.labels).keys()
-    base_paths = frozenset(offered & param_infos(file.model).keys() - file.shapes.keys())
-    fields = dict(described.fields)
+    fields, base_paths = dict(file.fields), file.base_paths
+    if tokenizer_model := file.tokenizer_model():
+        fields = {path: value for path, value in fields.items() if not path.startswith("tokenizer.")}
+        fields["tokenizer.kind"] = "file"
     if fields.get("model.multi_label") and not base.has_head(file.head, file.labels):
         fields["model.multi_label"] = False
     if notes.get("multi_label") or ("multi_label" in notes and "model.multi_label" in fields):
@@ -162,6 +162,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
         base,
         spec=spec,
         fields=fields | ({"tokenizer.chat_template": file.chat_template} if file.chat_template else {}),
+        tokenizer_model=tokenizer_model or base.tokenizer_model,
         has_update=True,
         head=file.head,
         labels=file.labels,

@@ -115,6 +115,17 @@ def test_evaluation_gives_each_text_its_prompt_and_compares_as_the_model_does(pe
     assert np.array(ranked, int).tolist() == np.argsort(-theirs["search"]).tolist()
 
 
+@pytest.mark.parametrize("kind", ["prompts", "base"])
+def test_an_exported_adapter_pools_prompts_and_cuts_there_as_its_run_does(peer, saved, kind):
+    fields = {"model.pretrained": saved(kind), "objective.name": "contrastive", "data.seq_len": 10, "mesh.data": 1}
+    fields |= {"data.train": pairs_file(TEXTS), "data.eval": "pairs.jsonl", "train.batch_size": 6, "train.steps": 2}
+    fields |= {"adapt.method": "lora", "optim.lr": 0.05, "model.embedding_pooling": "max", "model.query_prompt": "a "}
+    jaxformer.train(fields, "run")
+    jaxformer.export("run", "adapter", adapter=True)
+    agree(jaxformer.load("run"), theirs := peer("peer_sentence.embeddings", "adapter", TEXTS))
+    agree(jaxformer.load("adapter"), theirs)
+
+
 def test_training_gives_queries_and_documents_their_prompts_and_its_export_keeps_them(peer, saved):
     fields = {"model.pretrained": saved("prompts"), "objective.name": "contrastive", "data.seq_len": 12}
     fields |= {"data.train": pairs_file(TEXTS), "data.eval": "pairs.jsonl", "train.batch_size": 6, "train.steps": 1}

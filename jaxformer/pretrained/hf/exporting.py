@@ -68,7 +68,7 @@ def export(
 ) -> dict[str, Any]:
     """`weights` read each array when it is needed. `preferred` is the model type that the weights came from."""
     stop_tokens, came_with = usage.stop_tokens, json.loads(usage.hf_keys)
-    inner, settings = _tokenizer_files(tokenizer, model, usage.ends_source) if tokenizer else (None, {})
+    inner, settings = tokenizer_files(tokenizer, model, usage.ends_source) if tokenizer else (None, {})
     ids = {
         f"{role}_token_id": inner and settings.get(f"{role}_token") and inner.token_to_id(settings[f"{role}_token"])
         for role in ("bos", "eos", "pad")
@@ -204,7 +204,7 @@ def _differences(model: ModelConfig, hf_model: HfModel, hf_config: HfConfig) -> 
     return list(dict.fromkeys(lines))
 
 
-def _tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, ends_source: bool) -> tuple[Any, HfConfig]:
+def tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, ends_source: bool) -> tuple[Any, HfConfig]:
     inner, settings = exported(tokenizer, with_types=model.token_types > 1)
     single, pair = tokenizer.template(False), tokenizer.template(True)
     alone = model.family.causal and not model.family.has_source

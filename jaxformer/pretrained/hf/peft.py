@@ -1,54 +1,40 @@
-"""LoRA adapters in PEFT's format, read and written."""
+"""Reading a LoRA adapter in PEFT's format as arrays by our paths."""
 
-import dataclasses
 import itertools
-import json
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from safetensors.numpy import save_file
 
 from jaxformer import storage
-from jaxformer.adaptation.arrays import Values
-from jaxformer.adaptation.lora import scale_of, updated
 from jaxformer.checkpoints import bases
 from jaxformer.core.errors import UserError
 from jaxformer.core.record import digest
 from jaxformer.core.validate import Flat
 from jaxformer.data.files import identify
-from jaxformer.layers.projection import Projection
 from jaxformer.models import heads
-from jaxformer.models.config import Head, ModelConfig
 from jaxformer.models.fields import model_config
-from jaxformer.pretrained.hf.exporting import choose, new_folder
-from jaxformer.pretrained.hf.names import WHOLE, Fused, HfTensor
-from jaxformer.pretrained.hf.tensors import TensorFiles
-from jaxformer.tokenization.files import settings_of
+from jaxformer.models.params import param_infos
+from jaxformer.parallel.mesh import one_device, sharding
+from jaxformer.pretrained.hf import peft_tables
+from jaxformer.pretrained.hf.classifiers import without_closing_padding
+from jaxformer.pretrained.hf.exporting import choose
+from jaxformer.pretrained.hf.hf_model import hf_model_of
+from jaxformer.pretrained.hf.importing import Imported
+from jaxformer.pretrained.hf.names import WHOLE, HfTensor
+from jaxformer.pretrained.hf.peft_files import ENDINGS, MERGE, SETTINGS, WEIGHTS, PeftFiles
+from jaxformer.pretrained.hf.peft_tables import AdaptedTable
+from jaxformer.pretrained.hf.tensors import Shape
+from jaxformer.pretrained.model import Pretrained
+from jaxformer.tokenization.files import read_folder, settings_of
 from jaxformer.tokenization.tokenizer import default_template
 
-SETTINGS, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-NOTES = "jaxformer"  # In the weights' metadata: what PEFT has no setting for, such as the base's hash.
-HEADS: dict[str, Head] = {
-    "CAUSAL_LM": "vocabulary",
-    "SEQ_2_SEQ_LM": "vocabulary",
-    "SEQ_CLS": "sequence",
-    "TOKEN_CLS": "token",
-    "QUESTION_ANS": "span",
-    "FEATURE_EXTRACTION": "embedding",
-}
-_ENDINGS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "lora_magnitude": "lora_magnitude_vector"}
-# Any other setting must be off. These are read, or show in the stored tensors, or matter only in training.
-_UNDERSTOOD = (
-    *("peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "alpha_pattern", "bias"),
-    *("use_rslora", "use_dora", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save"),
-    *("layers_to_transform", "layers_pattern", "fan_in_fan_out", "lora_dropout", "inference_mode", "auto_mapping"),
-    *("peft_version", "megatron_core", "qalora_group_size", "runtime_config", "init_lora_weights"),
-)
+READOUT = "readout/kernel"
+_OF_STACKS = re.compile(r"\b(embed_tokens|shared)\.")
 
 
 def base_named(spec: str, folder: Path) -> str:
@@ -62,72 +48,238 @@ def base_named(spec: str, folder: Path) -> str:
 
 
 class PeftAdapter:
-    """The arrays of a PEFT folder by our paths, given what its base is."""
+    """The arrays that a PEFT folder adds to its base, or has in place of the base's.
 
-    def __init__(
-        self, spec: str, folder: Path, fields: Flat, head: Head, labels: tuple[str, ...], model_type: str | None
-    ) -> None:
-        self.spec, self.folder, self.settings = spec, folder, _understood(spec, storage.read_json(folder / SETTINGS))
-        if fields.get("model.family") == "vit" and "classifier" in (self.settings.get("modules_to_save") or ()):
-            head, labels = "sequence", labels if head == "sequence" else ()  # PEFT has no task_type for images.
-        self.head = HEADS.get(self.settings.get("task_type") or "", head)
-        self.model = model_config(fields, self.head)
-        hf_model, hf_config = choose(self.model, 1, model_type)
-        if not (folder / WEIGHTS).exists():
-            raise UserError(f"{spec} has no {WEIGHTS}. Pickled weights can run code, so jaxformer never opens them.")
-        prefix = hf_model.prefix_under(self.head) or f"{hf_model.prefix}."
-        self._stored = stored = TensorFiles([folder / WEIGHTS], (PREFIX, prefix))
-        self.notes = json.loads(stored.metadata.get(NOTES, "{}"))
-        self.chat_template = default_template(settings_of(folder))
+    `fields` are the base's, but where the adapter needs more tokens, a readout of its own, or biases.
+    """
+
+    def __init__(self, spec: str, folder: Path, base: Pretrained) -> None:
+        self.spec, self.folder, self._base = spec, folder, base
+        self.fields: Flat = dict(base.fields)
+        self._files = files = PeftFiles(spec, folder)
+        self.settings, self.notes = files.settings, files.notes
         self.quantization = self.notes.get("quantization", "none")
+        self.chat_template = default_template(settings_of(folder))
+        kind = base.model_type or choose(model_config(base.fields, base.head), 1, None)[0].option_name
+        self.head = files.head(hf_model_of(kind), base.head)
+        self.model = model_config(base.fields, self.head)
+        self._hf_model, hf_config = choose(self.model, 1, base.model_type)
+        files.name_tensors(self._hf_model, self.head)
+        # A file has the names of the transformers that wrote it.
+        places = (self._hf_model.places(self.model, hf_config, renamed).items() for renamed in (False, True))
+        self._places = [(path, prefix, tensor) for path, (prefix, tensor) in itertools.chain(*places)]
 
-        self._tensors: dict[str, HfTensor] = {}
-        names = {}
-        places = (hf_model.places(self.model, hf_config, renamed).items() for renamed in (False, True))
-        for path, (hf_prefix, tensor) in itertools.chain(*places):
-            name, _, ending = tensor.names[0].rpartition(".")
-            spellings = [(path, tensor.names[0], tensor), (path, f"{name}.base_layer.{ending}", tensor)]
-            for leaf, hf_leaf in _ENDINGS.items() if path.endswith("/kernel") and not tensor.stacked else ():
-                # Projections that they keep in one matrix share an A, and each has its part of B.
-                how = HfTensor((), transposed=leaf != "lora_magnitude", part=WHOLE if leaf == "lora_a" else tensor.part)
-                spellings.append((path.removesuffix("kernel") + leaf, f"{name}.{hf_leaf}", how))
-            if f"{name}.{_ENDINGS['lora_a']}" in stored.shapes and path.endswith("/kernel"):
-                names[path.removesuffix("kernel")] = hf_prefix + name
-            self._tensors |= {at: how._replace(names=(key,)) for at, key, how in spellings if key in stored.shapes}
-        self.shapes = {path: stored.shape_of(tensor) for path, tensor in self._tensors.items()}
-        self._check()
-        self.constants = {f"{path}lora_scale": self._scale(path, names[path]) for path in updated(self.shapes)}
+        self.shapes: dict[str, Shape] = {}
+        self.constants: dict[str, float] = {}
+        self._tensors: dict[str, HfTensor] = {}  # Read as they are stored.
+        self._computed: dict[str, Callable[[], np.ndarray]] = {}
+        self._used: set[str] = set()
+        self._of_base = base.weights.shapes if base.weights else {}
+        self._take_projections()
+        self._take_tables()
+        self._take_biases_of_updates()
+        self.model = model_config(self.fields, self.head)
 
-        outputs = self.shapes.get("classifier/kernel", (len(labels) or 1,))[-1]
-        named = self.notes.get("labels") or (labels if self.head == head else ())
+        outputs = self.shapes.get("classifier/kernel", (len(base.labels) or 1,))[-1]
+        named = self.notes.get("labels") or (base.labels if self.head == base.head else ())
         has_labels = self.head in ("sequence", "token") and outputs > 1
         numbered = [f"LABEL_{id_}" for id_ in range(outputs)] if has_labels else []
         self.labels = tuple(named if len(named) == len(numbered) else numbered)
+        needed = set(param_infos(self.model))
+        is_bare_body = self.head == "embedding" and self.settings.get("auto_mapping") and base.head == "vocabulary"
+        if is_bare_body and self.model.vocab_size == base.fields.get("model.vocab_size"):
+            needed |= self._of_base.keys()  # A run that trains it on as a language model borrows the base's head.
+        self.base_paths = frozenset(base.offers(self.head, self.labels).keys() & needed - self.shapes.keys())
+        self._check()
+
+    def _take(self, path: str, name: str, how: HfTensor) -> None:
+        self._used.add(name)
+        # An embedding model of BERT's has a pooler, and one of T5's a decoder, which give nothing that we return.
+        unused: tuple[str, ...] = () if self.head == "sequence" else ("pooler/",)
+        unused += ("decoder/",) if self.model.family.has_source and self.head != "vocabulary" else ()
+        if not path.startswith(unused):
+            self._tensors[path] = how._replace(names=(self._files.needed(name),))
+            self.shapes[path] = self._files.stored.shape_of(self._tensors[path])
+
+    def _compute(self, path: str, shape: Shape, how: Callable[[], np.ndarray]) -> None:
+        self._tensors.pop(path, None)
+        self.shapes[path], self._computed[path] = shape, how
+
+    def _modules(self) -> list[tuple[str, str, HfTensor]]:
+        """Each `Linear`'s path, with its name in transformers."""
+        found = [(path, x) for path, _, x in self._places if path.endswith("/kernel") and not x.stacked]
+        found += [(READOUT, HfTensor((self._hf_model.readout,)))] if self.head == "vocabulary" else []
+        return [(path.removesuffix("kernel"), x.names[0].removesuffix(".weight"), x) for path, x in found]
+
+    def _take_projections(self) -> None:
+        """Their updates, and every plain weight that is saved whole."""
+        keys = self._files.keys
+        # BERT has two names for its readout's bias, and computes with the one in the readout.
+        for path, _, tensor in sorted(self._places, key=lambda place: place[0] == "readout/bias"):
+            if tensor.names[0] in keys and not tensor.stacked:
+                self._take("readout_bias" if path == "readout/bias" else path, tensor.names[0], tensor)
+        for module, name, tensor in self._modules():
+            if f"{name}.lora_A.weight" not in keys and f"{name}.lora_B.weight" not in keys:
+                continue
+            for leaf, ending in ENDINGS.items():
+                # Projections that they keep in one matrix share an A, and each has its part of B.
+                how = HfTensor((), transposed=leaf != "lora_magnitude", part=WHOLE if leaf == "lora_a" else tensor.part)
+                if leaf != "lora_magnitude" or self.settings.get("use_dora"):
+                    self._take(module + leaf, f"{name}.{ending}", how)
+            if f"{module}lora_a" in self.shapes:
+                self.constants[f"{module}lora_scale"] = self._files.scale(keys[f"{name}.lora_A.weight"])
+
+    def _take_tables(self) -> None:
+        files, model, modules, tables = self._files, self.model, {}, {}
+        for path, _, tensor in self._places:
+            is_table = path in ("embedding", "token_types") or path.endswith(("/table", "/positions"))
+            if is_table and tensor.names[0].endswith(".weight") and path in self._of_base:
+                modules[path] = tensor.names[0].removesuffix(".weight")
+                tables[path] = AdaptedTable.of(files, modules[path], path == "embedding", tensor.skipped)
+        origins = {path: path for path in (*tables, READOUT)}
+        if self.head == "vocabulary" and "embedding" in tables:
+            modules[READOUT] = self._hf_model.readout.removesuffix(".weight")
+            tables[READOUT] = AdaptedTable.of(files, modules[READOUT], False)
+            if model.tie_embeddings:
+                origins[READOUT] = "embedding"
+                first, last = peft_tables.tied_tables(files, modules["embedding"], modules[READOUT])
+                tables |= {"embedding": first, READOUT: last}
+                if first.equals(last, files) and "readout/lora_a" not in self.shapes:
+                    del tables[READOUT]
+                    self._tensors.pop(READOUT, None)
+                    self.shapes.pop(READOUT, None)
+                else:
+                    self.fields["model.tie_embeddings"] = False
+        self._used |= {f"{module}.{ending}" for module in modules.values() for ending in peft_tables.ENDINGS}
+        if "embedding" not in tables:
+            return
+        self._check_both_stacks_agree(tables["embedding"])
+        before = self._of_base["embedding"][0]
+        tokens = self._tokens([tables[path] for path in ("embedding", READOUT) if path in tables], before)
+        for path, table in tables.items():
+            origin = origins[path]
+            if origin not in self._of_base:  # The base has another head.
+                continue
+            of_base = self._of_base[origin][:: -1 if origin == READOUT else 1]
+            shape = (tokens, *of_base[1:]) if path in ("embedding", READOUT) else of_base
+            if table.changes or origin != path or shape != of_base:
+                table.check(files, modules[path], shape, of_base)
+                if not table.saved or table.update or table.indices or path not in self._tensors:
+                    read = partial(self._table, path, table, origin, shape[0])
+                    self._compute(path, shape[::-1] if path == READOUT else shape, read)
+        if tokens != before:
+            self.fields["model.vocab_size"] = tokens
+            lacks_bias = self.head == "vocabulary" and "readout_bias" in self._of_base.keys() - self.shapes.keys()
+            if lacks_bias and (tokens < before or self._hf_model.bias_buffer):  # As transformers resizes it.
+                self._compute("readout_bias", (tokens,), lambda: _resized(self._from_base("readout_bias"), tokens))
+
+    def _tokens(self, tables: list[AdaptedTable], before: int) -> int:
+        """The size of the vocabulary, which resize_token_embeddings may have changed."""
+        shown = [*(table.rows(self._files) for table in tables), self.shapes.get("readout/lora_b", (None,))[-1]]
+        return next(filter(None, shown), max([before, *(index + 1 for table in tables for index in table.indices)]))
+
+    def _check_both_stacks_agree(self, table: AdaptedTable) -> None:
+        """T5 and BART have a module for each stack's embeddings, and a third. We have one table."""
+        names = [name for name in self._hf_model.copies if name.endswith("embed_tokens.weight")]
+        is_replaced = any(self._files.is_replaced(key) for key in self._files.stored.shapes if _OF_STACKS.search(key))
+        of_one_stack = (table.indices and not self.model.tie_embeddings) or any(
+            "embed_tokens" in name for name in map(str, self.settings.get("trainable_token_indices") or ())
+        )
+        if names and (table.update or is_replaced or of_one_stack):
+            raise UserError(
+                f"{self.spec} adapts the embeddings of an encoder-decoder, where peft keeps the encoder's apart from"
+                " the decoder's. jaxformer has one table for both. Train it without the embeddings."
+            )
+
+    def _table(self, path: str, table: AdaptedTable, origin: str, rows: int) -> np.ndarray:
+        def of_base() -> np.ndarray:
+            return self._from_base(origin).T if origin == READOUT else self._from_base(origin)
+
+        array = table.read(self._files, rows, of_base)
+        return array.T if path == READOUT else array
+
+    def _take_biases_of_updates(self) -> None:
+        """Under lora_bias each B has a bias, which adds to the projection's. A base with none gets zeros."""
+        if not self.settings.get("lora_bias"):
+            return
+        added, had = {}, param_infos(model_config(self.fields, self.head))
+        for module, name, tensor in self._modules():
+            self._used.add(name := f"{name}.lora_B.bias")
+            if name.replace("B.bias", "A.weight") in self._files.keys and f"{module}lora_a" in self.shapes:
+                path = "readout_bias" if module == "readout/" else f"{module}bias"
+                bias = self._files.array(self._files.needed(name), HfTensor((), part=tensor.part))
+                added[path] = self.constants[f"{module}lora_scale"] * bias
+                if path not in had:
+                    self.fields["model.readout_bias" if path == "readout_bias" else "model.bias"] = True
+        infos = param_infos(model_config(self.fields, self.head))
+        if homeless := added.keys() - infos.keys():
+            raise UserError(f"{self.spec} has lora_bias=True, and this model can have no {min(homeless)}.")
+        for path in infos.keys() - had.keys():
+            self._compute(path, infos[path].shape, partial(np.zeros, infos[path].shape, np.float32))
+        for path, bias in added.items():
+            if path in self.shapes or path in self._of_base:
+                saved = self._tensors.get(path)
+                before = partial(self._files.array, saved.names[0], saved) if saved else partial(self._from_base, path)
+                self._compute(path, bias.shape, partial(_plus, self._computed.get(path, before), bias))
+
+    def _from_base(self, path: str) -> np.ndarray:
+        like = jax.ShapeDtypeStruct(self._of_base[path], np.float32, sharding=sharding(one_device()))
+        return np.asarray(self._base.read({path: like})[path])
 
     def _check(self) -> None:
-        if unknown := self._stored.shapes.keys() - {tensor.names[0] for tensor in self._tensors.values()}:
-            raise UserError(f"{self.spec} is for another base, or updates what jaxformer does not: {min(unknown)}.")
-        if "embedding" in self.shapes and self.model.tie_embeddings and self.head == "vocabulary":
-            raise UserError(
-                f"{self.spec} has embeddings of its own, and does not say whether the readout follows them."
-            )
-        promised = [f"{module}lora_magnitude" for module in updated(self.shapes) if self.settings.get("use_dora")]
-        promised += [path[:-1] + "a" for path in self.shapes if path.endswith("/lora_b")]
-        if self.settings.get("modules_to_save") and "classifier" in heads.PARTS[self.head]:
-            promised.append("classifier/kernel")
-        if not updated(self.shapes):
-            promised.append("LoRA")
-        if lacking := [path for path in promised if path not in self.shapes]:
-            raise UserError(f"{self.spec} is damaged: its settings promise {lacking[0]}, and its file has none.")
+        files, hf_model, infos = self._files, self._hf_model, param_infos(self.model)
+        ignored = hf_model.ignored_weights
+        if self.head == "embedding":  # It may have been trained within a language model.
+            ignored += tuple(f"{name}*" for name in hf_model.head_weights.get("vocabulary", {}).values())
+        for name in sorted(files.keys.keys() - self._used):
+            if not any(fnmatchcase(name, pattern) for pattern in ignored):
+                raise UserError(f"{self.spec} holds {files.keys[name]}. {self._why_unknown(name)}")
+        if not self.shapes:
+            raise UserError(f"{self.spec} is damaged: its file has no weight of this model.")
+        for path, prefix, tensor in self._places:
+            is_promised = files.is_replaced(prefix + tensor.names[0]) and (path == READOUT or path in infos)
+            is_saved = path in self.shapes or (path == READOUT and tensor.names[0] in files.keys)
+            if is_promised and not is_saved and (not self.notes or path == "classifier/kernel"):
+                raise UserError(f"{self.spec} is damaged: its settings promise {path}, and its file has none.")
+        for path in (path.replace("lora_scale", "kernel") for path in self.constants):
+            if heads.is_head(path) and path not in self.base_paths | self.shapes.keys():
+                raise UserError(
+                    f"{self.spec} updates {path}, which {self._base.spec} lacks: it started at random, and peft did not"
+                    " save it. Train with that module in modules_to_save."
+                )
 
-    def _scale(self, module: str, name: str) -> float:
-        patterns = (self.settings.get("alpha_pattern") or {}).items()
-        matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-        alpha = next(matching, self.settings.get("lora_alpha", 8))
-        return scale_of(alpha, self.shapes[f"{module}lora_a"][-1], bool(self.settings.get("use_rslora")))
+    def _why_unknown(self, name: str) -> str:
+        tables = self._hf_model.head_weights.items()
+        owners = [head for head, table in tables if name.startswith(tuple(f"{x}." for x in table.values()))]
+        if owners and self.head not in owners:
+            return f"That is of a {owners[0]} head, and this is a {self.head} head. Set task_type in its {SETTINGS}."
+        if ".experts." in name:
+            return f"jaxformer reads no adapter of experts. {MERGE}"
+        modules = [tensor.names[0].removesuffix("weight") for _, _, tensor in self._places]
+        if ".lora_" in name and name.rpartition("lora_")[0] in modules:
+            return f"jaxformer has no such update of that module. {MERGE}"
+        return (
+            f"{self._base.spec} has no such weight, so the adapter is for another base, or was trained within a"
+            " larger model. Name its base with --config.model.pretrained=MODEL."
+        )
+
+    def tokenizer_model(self) -> bytes | None:
+        """The tokenizer that was saved beside it, which may have more tokens. A run of ours used its base's."""
+        if self.notes.get("sha256"):
+            return None
+        hf_config = self._base.weights.hf_config if isinstance(self._base.weights, Imported) else {}
+        rows = self.model.vocab_size if self._hf_model.has_spare_tokens else None
+        found = read_folder(self.folder, hf_config.get("bos_token_id"), hf_config.get("eos_token_id"), rows)
+        if found and self.head == "sequence" and self.model.family.pooling == "last":
+            return without_closing_padding(found, (hf_config.get("text_config") or hf_config).get("pad_token_id"))
+        return found
 
     def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        return self._stored.on_devices(self._tensors, shapes)
+        arrays = self._files.stored.on_devices(self._tensors, {p: x for p, x in shapes.items() if p in self._tensors})
+        for path in sorted(shapes.keys() - arrays.keys()):
+            whole = np.ascontiguousarray(self._computed[path](), np.float32)
+            arrays[path] = jax.make_array_from_callback(whole.shape, shapes[path].sharding, whole.__getitem__)
+        return arrays
 
     def identity(self, cache: Path) -> dict[str, str]:
         [file] = identify({self.folder / WEIGHTS: storage.stamp_of(self.folder / WEIGHTS)}, cache)
@@ -137,107 +289,9 @@ class PeftAdapter:
         return str(storage.absolute(self.folder))
 
 
-def _understood(spec: str, settings: dict[str, Any]) -> dict[str, Any]:
-    odd = {key: value for key, value in settings.items() if value and key not in _UNDERSTOOD}
-    # The other ways to start change the base itself.
-    for key, usual in (
-        ("peft_type", ["LORA"]),
-        ("init_lora_weights", [None, True, False, "gaussian", "eva", "orthogonal"]),
-    ):
-        odd |= {} if settings.get(key) in usual else {key: settings.get(key)}
-    if odd:
-        key = "peft_type" if "peft_type" in odd else min(odd)
-        raise UserError(f"{spec} has {key}={odd[key]!r}, which jaxformer does not support. It reads LoRA and DoRA.")
-    return settings
+def _resized(vector: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(vector[:size], (0, max(size - len(vector), 0)))
 
 
-def write(
-    model: ModelConfig,
-    values: Values,
-    added: Sequence[str],
-    base: str,
-    copy_of_base: str,
-    model_type: str | None,
-    notes: dict[str, Any],
-    chat_template: str | None,
-    out: Path,
-) -> dict[str, Any]:
-    """`values` are all the model's variables, and `added` the paths of the plain weights that the base lacks."""
-    hf_model, hf_config = choose(dataclasses.replace(model, quantization="none"), 1, model_type)
-    places, tensors, saved = hf_model.places(model, hf_config, renamed=True), {}, set()
-    for path in added:
-        if not heads.is_head(path) or model.head == "vocabulary" or f"{path.rpartition('/')[0]}/lora_a" in values:
-            raise UserError(f"PEFT's format has no place for {path}, which was trained too. Leave out --adapter.")
-        prefix, tensor = places[path]
-        tensors[prefix + tensor.names[0]] = values[path].T if tensor.transposed else values[path]
-        saved.add(tensor.names[0].rpartition(".")[0] if prefix else tensor.names[0].partition(".")[0])
-
-    parts, ranks, alphas, moved = defaultdict(list), {}, {}, set(updated(values))
-    for path, (prefix, tensor) in sorted(places.items(), key=lambda item: item[1][1].part.part):
-        if tensor.stacked and path.removesuffix("kernel") in moved:
-            raise UserError(
-                "PEFT's format has no updates of single experts. Leave out --adapter to merge them, or train with"
-                " adapt.lora.targets=attention."
-            )
-        if path.endswith("/kernel"):
-            parts[prefix + tensor.names[0].removesuffix(".weight")].append(path.removesuffix("kernel"))
-    for name, modules in parts.items():
-        if moved.intersection(modules):
-            if name.endswith(hf_model.peft_refuses):
-                raise UserError(
-                    f"PEFT takes no update of {name}. Leave out --adapter to merge it, or train with"
-                    f" adapt.lora.targets that leave out {modules[0].split('/')[-2]}."
-                )
-            layout = places[f"{modules[0]}kernel"][1].part
-            joined = _side_by_side([Projection.of(values, module) for module in modules], layout)
-            arrays = {hf_leaf: getattr(joined, leaf) for leaf, hf_leaf in _ENDINGS.items()}
-            tensors |= {f"{name}.{ending}": x.T for ending, x in arrays.items() if x is not None}
-            ranks[name] = len(joined.lora_b)
-            alphas[name] = float(joined.lora_scale) * ranks[name]
-
-    usual = min(ranks, key=ranks.__getitem__)
-    name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")
-    task = next(task for task, head in HEADS.items() if head == model.head)
-    if model.head == "vocabulary":
-        task = "SEQ_2_SEQ_LM" if model.family.has_source else task if model.family.causal else ""
-    settings: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": None if model.family.modality else task or None,  # PEFT's tasks all pass on input_ids.
-        "base_model_name_or_path": name,
-        "revision": revision or None,
-    }
-    settings |= {"r": ranks[usual], "rank_pattern": {key: x for key, x in ranks.items() if x != ranks[usual]}}
-    settings |= {
-        "lora_alpha": alphas[usual],
-        "alpha_pattern": {key: x for key, x in alphas.items() if x != alphas[usual]},
-    }
-    settings |= {"target_modules": sorted(ranks), "modules_to_save": sorted(saved) or None}
-    settings |= {"use_dora": any("magnitude" in key for key in tensors), "fan_in_fan_out": hf_model.inputs_first}
-    with new_folder(out, SETTINGS) as (folder, written):
-        contiguous = {PREFIX + key: np.array(x, np.float32, order="C") for key, x in tensors.items()}
-        save_file(contiguous, folder / WEIGHTS, {"format": "pt", NOTES: json.dumps(notes)})
-        storage.write_json(folder / SETTINGS, settings)
-        if copy_of_base != base:
-            bases.record(folder, "base", base, [copy_of_base])
-        if chat_template:
-            (folder / "chat_template.jinja").write_bytes(chat_template.encode())
-    return {"folder": str(out), "model_type": hf_model.option_name, "class": "PeftModel", "files": written}
-
-
-def _side_by_side(parts: Sequence[Projection], layout: Fused) -> Projection:
-    """One update for the matrix that holds all these projections, with the sum of their ranks."""
-    from scipy.linalg import block_diag
-
-    moved = [part for part in parts if part.lora_a is not None]
-    scale, lengths = moved[0].lora_scale, None
-    blocks = [
-        np.zeros((0, *jax.eval_shape(part.norms).shape))
-        if part.lora_a is None
-        else part.lora_b * (part.lora_scale / scale)
-        for part in parts
-    ]
-    if moved[0].lora_magnitude is not None:
-        each = [part.norms() if part.lora_a is None else part.lora_magnitude for part in parts]
-        lengths = layout.in_stored_order(np.concatenate(each))
-    a, b = np.hstack([part.lora_a for part in moved]), layout.in_stored_order(block_diag(*blocks))
-    return Projection(moved[0].kernel, a, b, scale, lengths)
+def _plus(read: Callable[[], np.ndarray], more: np.ndarray) -> np.ndarray:
+    return read() + more

@@ -4,8 +4,8 @@ from jaxformer.core.registry import register
 from jaxformer.models.config import ModelConfig
 from jaxformer.pretrained.hf.families.gpt2 import Gpt2
 from jaxformer.pretrained.hf.hf_model import HfModel, classes_of
-from jaxformer.pretrained.hf.keys import UNGATED, ConfigKey, sizes
-from jaxformer.pretrained.hf.names import QKV, Table, fused, in_layers, mlp
+from jaxformer.pretrained.hf.keys import UNGATED, ConfigKey, HfConfig, sizes
+from jaxformer.pretrained.hf.names import QKV, HfTensor, Table, fused, in_layers, mlp
 from jaxformer.pretrained.hf.rope import Rope
 
 _BLOCK: Table = {
@@ -49,3 +49,8 @@ class GptNeoX(HfModel):
 
     def layer_weights(self, layer: ModelConfig) -> Table:
         return in_layers("decoder", "layers", fused("attention.query_key_value", QKV, groups=layer.num_heads))
+
+    def places(self, model: ModelConfig, hf_config: HfConfig, renamed: bool = False) -> dict[str, tuple[str, HfTensor]]:
+        """transformers renames the readout as it loads a file."""
+        head = self.tensors({"readout": "lm_head"}, model, hf_config) if renamed and model.head == "vocabulary" else ()
+        return super().places(model, hf_config, renamed) | {path: ("", tensor) for path, tensor in head}

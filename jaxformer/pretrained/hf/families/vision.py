@@ -88,6 +88,12 @@ class HfVit(WithPatches):
     ignored_keys: ClassVar[tuple[str, ...]] = ("encoder_stride", "pooler_output_size", "pooler_act")
     ignored_weights = ("pooler.dense.*",)
 
+    def renamed_weights(self, model: ModelConfig) -> Table:
+        projections = attention("attention", "q_proj", "k_proj", "v_proj", "o_proj")
+        return in_layers(
+            "vision", "layers", {**_VIT_BLOCK, **projections, **mlp("layernorm_after", "mlp.fc1", "mlp.fc2")}
+        )
+
 
 @register("hf_model", "clip")
 class HfClip(WithPatches):
