@@ -102,11 +102,14 @@ def shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return {name.replace(".", "/"): tuple(array.shape) for name, array in stored.tree.items()}
 
 
-def restore(path: Path, like: Tree, partial: bool = False) -> Tree:
-    """A checkpoint's arrays, read straight into the shapes and shardings of `like`. A host reads only its parts."""
+def restore(path: Path, like: Tree, partial: bool = False, stored: dict[str, tuple[int, ...]] | None = None) -> Tree:
+    """A checkpoint's arrays, read straight into the shapes and shardings of `like`. A host reads only its parts.
+
+    `stored` are its `shapes`, if the caller has them. Finding them opens every array, however few are read.
+    """
     import orbax.checkpoint as ocp
 
-    stored, expected = shapes(path), {name: array.shape for name, array in by_path(like).items()}
+    stored, expected = stored or shapes(path), {name: array.shape for name, array in by_path(like).items()}
     surplus = {name for name in stored.keys() - expected.keys() if partial or name.startswith(EXTRA)}
     for name in sorted((stored.keys() | expected.keys()) - surplus):
         there, here = (tree.get(name, "absent") for tree in (stored, expected))

@@ -36,15 +36,22 @@ class Checkpoint:
     path: Path
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def _all_shapes(self) -> dict[str, tuple[int, ...]]:
         with self._reading():
-            stored = checkpoints.shapes(self.path)
+            return checkpoints.shapes(self.path)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        stored = self._all_shapes
         params = {path.removeprefix("params/"): shape for path, shape in stored.items() if path.startswith("params/")}
         return {path: shape for path, shape in params.items() if not path.startswith(f"{EXTRA_HEAD}/")}
 
     def read(self, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        if not shapes:
+            return {}
+        stored = self._all_shapes
         with self._reading():
-            return checkpoints.restore(self.path, {"params": shapes}, partial=True)["params"] if shapes else {}
+            return checkpoints.restore(self.path, {"params": shapes}, partial=True, stored=stored)["params"]
 
     def identity(self, cache: Path) -> dict[str, str]:
         return {"step": self.path.name, "sha256": checkpoints.stamp(self.path)}
