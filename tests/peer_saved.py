@@ -15,6 +15,11 @@ class WithoutHead(transformers.Trainer):
         return model(**inputs).last_hidden_state[..., 0].mean()
 
 
+class Contrastive(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs, return_loss=True).loss
+
+
 def _labels(model, ids):
     name, rows = type(model).__name__, len(TEXTS)
     if "QuestionAnswering" in name:
@@ -57,7 +62,8 @@ def with_trainer(model, out, labels=None):
 def with_trainer_on(model, out, inputs, files=None):
     """A model of images or of speech. Its processor's file is the caller's to copy."""
     batch = _tensors(inputs) | (dict(_pixels(model, files)) if files else {})
-    _run(_trainer(transformers.Trainer, transformers.TrainingArguments(**ONE_STEP), _load(model), batch), out)
+    kind = Contrastive if (loaded := _load(model)).config.model_type == "clip" else transformers.Trainer
+    _run(_trainer(kind, transformers.TrainingArguments(**ONE_STEP), loaded, batch), out)
 
 
 def with_trl(model, out, method):
@@ -77,9 +83,10 @@ def each_from_text(model, texts, targets=None):
     return [_output(loaded(**tokenizer(a, text_target=b, return_tensors="pt")))[0].numpy() for a, b in pairs]
 
 
-def classified(model, texts):
+def classified(model, texts, **options):
     """By label, the scores of `pipeline` for a padded batch."""
-    found = transformers.pipeline("text-classification", model, device="cpu")(texts, top_k=None, batch_size=len(texts))
+    pipeline = transformers.pipeline("text-classification", model, device="cpu")
+    found = pipeline(texts, top_k=None, batch_size=len(texts), **options)
     return [{each["label"]: each["score"] for each in row} for row in found]
 
 

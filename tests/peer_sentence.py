@@ -25,10 +25,10 @@ def make_base(folder, words):
     transformers.BertTokenizer(vocab={word: id_ for id_, word in enumerate(vocabulary)}).save_pretrained(folder)
 
 
-def train_embedder(base, folder, texts, limit=None, pooling=None, unit=False, dense=False, lora=False, **options):
+def train_embedder(base, folder, texts, limit=None, pooling=None, unit=False, dense=(), lora=False, **options):
     torch.manual_seed(0)
     parts = [modules.Transformer(base), modules.Pooling(16, **(pooling or {}))]
-    parts += [modules.Dense(16, 8)] if dense else []
+    parts += [modules.Dense(*arguments) for arguments in dense]
     model = st.SentenceTransformer(modules=parts + ([modules.Normalize()] if unit else []), device="cpu", **options)
     if limit:
         model.max_seq_length = limit

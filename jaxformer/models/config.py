@@ -16,7 +16,7 @@ Head = Literal["vocabulary", "sequence", "token", "span", "embedding"]
 # first_and_mean joins the first state and the mean of the others, as DINOv2 does.
 ClassifierPooling = Literal[Pooling, "first_and_mean"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
-# The fields that say how an embedding model is used, as opposed to what its weights compute.
+# The fields that only a model that embeds text alone may change. sentence-transformers' files have them.
 EMBEDDING_DEFAULTS: dict[str, Any] = {
     "query_prompt": "",
     "document_prompt": "",
@@ -24,6 +24,9 @@ EMBEDDING_DEFAULTS: dict[str, Any] = {
     "pool_prompt": True,
     "embedding_dim": None,
     "similarity": "cosine",
+    "projection_dims": None,
+    "projection_activation": "none",
+    "projection_bias": False,
 }
 _OF_EXPERTS = re.compile(r"(?!num_experts).*(expert|capacity_factor|_gates|balance_loss|route)")
 
@@ -66,6 +69,11 @@ class ModelConfig(StackConfig):
     )
     pooler: Literal["none", "tanh", "relu"] = setting("none", "A hidden layer between that state and the classifier.")
     embedding_pooling: Pooling = setting("mean", "How a text's states become its embedding.")
+    projection_dims: tuple[int, ...] | None = setting(
+        None, "Outputs of each dense layer between the pooled state and the embedding. None: no such layer.", minimum=1
+    )
+    projection_activation: Literal["none", "tanh"] = setting("none", "Applied after each of those layers.")
+    projection_bias: bool = setting(False, "Those layers have biases.")
     unit_embeddings: bool = setting(False, "Scale a text's embedding to length 1.")
     embedding_dim: int | None = setting(
         None, "Keep only so many of an embedding's first features, after any scaling. None: all.", minimum=1
@@ -93,6 +101,8 @@ class ModelConfig(StackConfig):
         """Such a field is not refused, since a sweep's dense arm shares it with the others."""
         if _OF_EXPERTS.match(name) and not self.user_parts and all(x.num_experts == 1 for x in (self, *self.layers)):
             return "the model is dense. Set model.num_experts above 1"
+        if name in ("projection_activation", "projection_bias") and not self.projection_dims:
+            return "the embedding has no dense layer. Set model.projection_dims"
         return None
 
     def check_stack(self) -> None:

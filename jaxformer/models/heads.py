@@ -17,13 +17,14 @@ from jaxformer.layers.scores import Scores
 from jaxformer.models.config import ClassifierPooling, ModelConfig
 from jaxformer.models.family import OutputHead
 
+PROJECTION = "embedding_projection"
 # The names at the top of each head's paths. A head of the user's has its weights under "head".
 PARTS = {
     "vocabulary": ("readout", "readout_transform", "readout_norm", "readout_bias", "head"),
     "sequence": ("pooler", "classifier", "head"),
     "token": ("classifier", "head"),
     "span": ("classifier", "head"),
-    "embedding": ("text_projection", "image_projection", "logit_scale", "logit_bias", "head"),
+    "embedding": (PROJECTION, "text_projection", "image_projection", "logit_scale", "logit_bias", "head"),
 }
 
 
@@ -108,6 +109,20 @@ class SequenceHead(OutputHead):
         return _classifier(config, hidden, context, biased=config.family.pooling != "last")
 
 
+class EmbeddingProjection(nn.Module):
+    """activation(dense(x)) for each of model.projection_dims, as sentence-transformers' Dense modules."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... features"]:
+        config = self.config
+        for index, size in enumerate(config.projection_dims or ()):
+            x = Linear(config, x.shape[-1], size, biased=config.projection_bias, name=f"dense_{index}")(x)
+            x = jnp.tanh(x) if config.projection_activation == "tanh" else x
+        return x
+
+
 @register("head", "embedding")
 class EmbeddingHead(OutputHead):
     """One vector for each text."""
@@ -117,6 +132,8 @@ class EmbeddingHead(OutputHead):
     def __call__(self, module: Any, hidden: States, table: Array, context: Context) -> tuple[Array, Readout]:
         config = module.config
         vector = pool(hidden, tokens_of_texts(hidden, context), config.embedding_pooling)
+        if config.projection_dims:
+            vector = EmbeddingProjection(config, name=PROJECTION)(vector)
         return (unit(vector) if config.unit_embeddings else vector)[..., : config.embedding_dim], Readout(table)
 
 

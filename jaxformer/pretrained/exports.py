@@ -59,6 +59,8 @@ def _export_adapter(source: Pretrained, config: ModelConfig, arrays: Arrays, out
         raise UserError(
             f"{source.spec} has no low-rank update of a pretrained model. --adapter is for adapt.method=lora or qlora."
         )
+    if config.head == "embedding" and config.projection_dims:
+        raise UserError("PEFT's format has no place for the layers of model.projection_dims. Leave out --adapter.")
     free: tuple[str, ...] = ("model.max_positions", "model.multi_label")
     free += ("model.vocab_size",) if config.family.option_name == "vit" else ()
     if config.head == "embedding" and not config.family.modality:  # sentence-transformers' files have these.

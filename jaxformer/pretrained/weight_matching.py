@@ -48,6 +48,8 @@ def to_read(
     stored, offered, new_head = base.weights.shapes, base.offers(model.head, model.labels), new is not None
     may_be_new = () if new is None else (*new, *base.lacks)
     may_be_new += tuple(path for path, info in infos.items() if new_head and info.role == "state")
+    if new_head and not base.fields.get("model.projection_dims"):
+        may_be_new += (heads.PROJECTION,)
     shapes = {path: info.shape for path, info in infos.items() if path in offered or not matches(path, may_be_new)}
     same_head = base.has_head(model.head, model.labels)
     problems, fresh = [], []

@@ -18,6 +18,7 @@ from jaxformer.inference.request import Request
 from jaxformer.inference.settings import command_settings
 from jaxformer.inference.texts import pooled_outputs
 from jaxformer.models.config import EMBEDDING_DEFAULTS
+from jaxformer.models.fields import model_fields
 from jaxformer.parallel import hosts
 from jaxformer.rag.config import RagConfig, RagSettings
 from jaxformer.rag.store import KEPT
@@ -94,7 +95,8 @@ class Models:
         probe = self.embed([_PROBE])[0][0].tolist()
         facts = {"name": model.name, "sha256": self.weights_of(model), "tokens": length, "probe": probe}
         # These count even if no passage's embedding changes, since questions are read by the index's copy of the model.
-        fields = {name: getattr(model.config, name) for name in EMBEDDING_DEFAULTS}
+        described = model_fields(model.config)
+        fields = {name: described[f"model.{name}"] for name in EMBEDDING_DEFAULTS}
         return facts | {"dtype": model.config.dtype, "fields": fields}
 
     def for_index(self, stored: dict[str, Any] | None) -> "Models":
@@ -133,7 +135,7 @@ def same_embedder(current: dict[str, Any] | None, stored: dict[str, Any] | None)
         return current is stored
     if len({each["dtype"] for each in (current, stored) if "dtype" in each}) > 1:  # Early indexes do not record it.
         return False
-    if current["fields"] != stored.get("fields", EMBEDDING_DEFAULTS):
+    if current["fields"] != EMBEDDING_DEFAULTS | stored.get("fields", {}):
         return False
     # Another device rounds differently.
     return bool(

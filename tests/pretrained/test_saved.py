@@ -11,7 +11,8 @@ import tokenizers
 from pretrained import test_parity as parity
 from pretrained.test_encoders import OF_CNN, changed, files, make_dino, tuning  # noqa: F401
 from pretrained.test_families import FAMILIES, GROUPED, SIZES, SPECIALS, TOKENS, assert_close
-from pretrained.test_senses import TOWER
+from pretrained.test_gemma_neox import VISION
+from pretrained.test_senses import STACK, TOWER
 from scipy.special import expit, softmax
 from tasks import write
 
@@ -20,6 +21,7 @@ from jaxformer.core import registry
 from jaxformer.pretrained.hf.common_keys import COMMON_KEYS, FIXED_KEYS
 from jaxformer.pretrained.hf.decoding import read_decoding
 from jaxformer.pretrained.hf.keys import GENERATION
+from jaxformer.tokenization.tokenizer import IMAGE
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +43,7 @@ def classes():
 
 def make(peer, model_type, name, closes=None, pad="<pad>", **more):
     """The folder `fresh`, with a tokenizer of letters. That of a lone decoder closes no text, unless it is asked to."""
-    peer("make", "fresh", name, SETTINGS[model_type] | more)
+    peer("make", "fresh", name, SETTINGS.get(model_type, {}) | more)
     letters = {token: id_ for id_, token in enumerate((*SPECIALS, "Ġ", *string.ascii_lowercase))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -79,11 +81,13 @@ def check_both_ways(peer):
 @pytest.mark.parametrize(("model_type", "name"), list(classes()))
 @pytest.mark.sampled(4)
 def test_what_trainer_saved_comes_in_and_goes_out(peer, model_type, name):
-    make(peer, model_type, name, **LABELS if "Classification" in name else {})
+    spread = {"t5": {}, "bart": {"init_std": 0.05}}.get(model_type, {"initializer_range": 0.05})
+    make(peer, model_type, name, **spread, **LABELS if "Classification" in name else {})
     if model_type == "bart":  # As the published ones do. Without it, our targets do not open with <s>.
         changed(f"fresh/{GENERATION}", {"forced_bos_token_id": 0})
     peer("peer_saved.with_trainer", "fresh", "theirs")
     check_both_ways(peer)
+    assert spread.items() <= read("ours").items()
 
 
 def test_every_type_of_text_model_is_among_the_cases():
@@ -134,7 +138,30 @@ def test_a_regression_of_ours_is_not_put_through_a_sigmoid(peer):
     jaxformer.train(tuning("fresh", "regress", data) | {"train.steps": 1, "data.seq_len": 32}, "run")
     jaxformer.export("run", "ours")
     found = peer("peer_saved.classified", "ours", TEXTS)
-    assert_close(jaxformer.load("run")(TEXTS), [[row["LABEL_0"]] for row in found])
+    model = jaxformer.load("run")
+    assert_close(model(TEXTS), [[row["LABEL_0"]] for row in found])
+    assert_close(model(TEXTS, TARGETS)[:, 0], peer("peer_sentence.scores", "ours", TEXTS, TARGETS))
+
+
+@pytest.mark.parametrize(("model_type", "name"), [("bert", "BertForMaskedLM"), ("llama", "LlamaForCausalLM")])
+def test_pipeline_cuts_a_long_text_where_training_did(peer, model_type, name):
+    make(peer, model_type, name)
+    data = write("texts.jsonl", ({"text": "a" * (n % 7) + " b" * (n // 7), "label": "xy"[n % 2]} for n in range(1, 60)))
+    jaxformer.train(tuning("fresh", "classify", data) | {"train.steps": 1, "data.seq_len": 12}, "run")
+    jaxformer.export("run", "ours")
+    found = peer("peer_saved.classified", "ours", TEXTS, truncation=True)
+    assert_close(softmax(jaxformer.load("run")(TEXTS), -1), [[row["x"], row["y"]] for row in found])
+
+
+def test_a_classifier_keeps_the_length_limit_of_its_tokenizer(peer):
+    make(peer, "bert", "BertForSequenceClassification", **LABELS)
+    changed("fresh/tokenizer_config.json", {"model_max_length": 9})
+    peer("peer_saved.with_trainer", "fresh", "theirs")
+    jaxformer.export("theirs", "ours")
+    for folder in ("theirs", "ours"):
+        found = peer("peer_saved.classified", folder, TEXTS, truncation=True)
+        expected = [[row[label] for label in LABELS["id2label"].values()] for row in found]
+        assert_close(softmax(jaxformer.load("theirs")(TEXTS), -1), expected)
 
 
 def test_a_decoder_that_is_not_causal_sees_both_ways(peer):
@@ -193,6 +220,47 @@ def test_an_image_classifier_that_trainer_saved(peer, files, name):  # noqa: F81
     jaxformer.export("theirs", "ours")
     assert_close(peer("of_images", "ours", files), expected)
     assert all(read("ours")[key] == read("theirs")[key] for key in ("id2label", "problem_type"))
+
+
+def test_a_clip_that_trainer_saved(peer, files):  # noqa: F811
+    text = STACK | {"vocab_size": 30, "max_position_embeddings": 8, "eos_token_id": 29}
+    peer("make", "fresh", "CLIPModel", {"text_config": text, "vision_config": TOWER, "projection_dim": 6})
+    peer("processor", "fresh", "CLIPImageProcessorPil", size={"shortest_edge": 16}, crop_size=16)
+    ids = np.array([[1, 5, 6, 29], [1, 9, 8, 29]])
+    peer("peer_saved.with_trainer_on", "fresh", "theirs", {"input_ids": ids}, files[:2])
+    shutil.copy("fresh/preprocessor_config.json", "theirs")
+    jaxformer.export("theirs", "ours")
+    model = jaxformer.load("theirs")
+    ours = model(images=files) @ model.run({"inputs": ids}).T * np.exp(np.asarray(model.params["logit_scale"]))
+    for folder in ("theirs", "ours"):
+        assert_close(ours, peer("of_images", folder, files, {"input_ids": ids}))
+
+
+def test_an_idefics3_that_trainer_saved(peer, files):  # noqa: F811
+    text = STACK | TOKENS | {"model_type": "llama", "vocab_size": 32, "num_key_value_heads": 1}
+    settings = {"text_config": text, "vision_config": TOWER, "scale_factor": 2, "image_token_id": 31}
+    peer("make", "fresh", "Idefics3ForConditionalGeneration", settings | {"pad_token_id": 1})
+    sizes = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}, "do_image_splitting": False}
+    peer("processor", "fresh", "Idefics3ImageProcessorPil", **sizes)
+    ids = np.array([[0, 31, 31, 31, 31, 5, 6], [0, 7, 31, 31, 31, 31, 8]])
+    pixels = np.random.default_rng(0).normal(size=(2, 1, 3, 16, 16)).astype(np.float32)
+    inputs = {"input_ids": ids, "pixel_values": pixels}
+    peer("peer_saved.with_trainer_on", "fresh", "theirs", inputs | {"labels": ids})
+    shutil.copy("fresh/preprocessor_config.json", "theirs")
+    jaxformer.export("theirs", "ours")
+    ours = jaxformer.load("theirs").run(
+        {"inputs": np.where(ids == 31, IMAGE, ids), "pixels": np.moveaxis(pixels, 2, -1)}
+    )
+    for folder in ("theirs", "ours"):
+        assert_close(ours, peer("outputs", folder, inputs))
+
+
+@pytest.mark.parametrize("name", ["Gemma3ForConditionalGeneration", "Gemma3ForSequenceClassification"])
+def test_a_gemma_3_that_sees_images_and_that_trainer_saved(peer, name):
+    text = SETTINGS["gemma3_text"] | {"final_logit_softcapping": None}
+    make(peer, "gemma3", name, text_config=text, vision_config=VISION, **LABELS if "Classification" in name else {})
+    peer("peer_saved.with_trainer", "fresh", "theirs")
+    check_both_ways(peer)
 
 
 def test_a_whisper_that_trainer_saved(peer):

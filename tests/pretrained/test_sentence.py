@@ -50,6 +50,8 @@ KINDS = {
         "pooling": {"pooling_mode": "max"},
         "similarity_fn_name": "dot",
     },
+    "dense": {"dense": [(16, 12), (12, 8)], "unit": True, "truncate_dim": 6},
+    "linear": {"dense": [(16, 8, False, None)]},
 }
 
 
@@ -126,6 +128,32 @@ def test_an_exported_adapter_pools_prompts_and_cuts_there_as_its_run_does(peer, 
     agree(jaxformer.load("adapter"), theirs)
 
 
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("dense", {}), ("dense", {"adapt.method": "lora"}), ("plain", {"model.projection_dims": [5]})],
+    ids=["full", "lora", "new"],
+)
+def test_dense_layers_are_trained_and_exported(peer, saved, kind, more):
+    fields = {"model.pretrained": saved(kind), "objective.name": "contrastive", "data.seq_len": 10, "mesh.data": 1}
+    fields |= {"data.train": pairs_file(TEXTS), "data.eval": "pairs.jsonl", "train.batch_size": 6, "train.steps": 2}
+    jaxformer.train(fields | {"optim.lr": 0.05} | more, "run")
+    jaxformer.export("run", "out")
+    agree(jaxformer.load("run"), theirs := peer("peer_sentence.embeddings", "out", TEXTS))
+    assert theirs["vectors"][None].shape[1] == (6 if kind == "dense" else 5)
+    if "adapt.method" in more:
+        with pytest.raises(UserError, match=r"no place for the layers of model\.projection_dims"):
+            jaxformer.export("run", "adapter", adapter=True)
+
+
+def test_a_classifier_leaves_the_dense_layers_behind(peer, saved):
+    rows = [{"text": f"{text} {word}", "label": "xy"[n % 2]} for n, text in enumerate(TEXTS) for word in WORDS[:4]]
+    Path("texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    fields = {"model.pretrained": saved("dense"), "objective.name": "classify", "data.seq_len": 12, "mesh.data": 1}
+    jaxformer.train(fields | {"data.train": "texts.jsonl", "data.eval": "texts.jsonl", "train.steps": 1}, "run")
+    jaxformer.export("run", "out")
+    close(jaxformer.load("run")(TEXTS[:4]), peer("from_text", "out", TEXTS[:4])[0])
+
+
 def test_training_gives_queries_and_documents_their_prompts_and_its_export_keeps_them(peer, saved):
     fields = {"model.pretrained": saved("prompts"), "objective.name": "contrastive", "data.seq_len": 12}
     fields |= {"data.train": pairs_file(TEXTS), "data.eval": "pairs.jsonl", "train.batch_size": 6, "train.steps": 1}
@@ -176,6 +204,13 @@ def test_an_index_uses_the_prompts_and_the_similarity(peer, saved):
         jaxformer.rag.index("docs", "other", overrides={"rag.embedder": saved("prompts"), "rag.similarity": "cosine"})
 
 
+def test_an_index_of_a_model_with_dense_layers_can_be_added_to(peer, saved):
+    theirs = peer("peer_sentence.embeddings", saved("linear"), TEXTS)["vectors"]["document"]
+    for _ in range(2):
+        vectors, _ = searched(saved("linear"), "index")
+        close(*(each / np.linalg.norm(each, axis=1, keepdims=True) for each in (vectors, theirs)))
+
+
 def test_an_index_from_before_they_were_read_keeps_its_numbers(saved):
     shutil.copytree(saved("prompts"), "model")
     Path("model/config_sentence_transformers.json").unlink()
@@ -216,17 +251,25 @@ def test_a_cross_encoder_comes_in_and_goes_out(peer, saved):
         ("tokenizer_config.json", {"truncation_side": "left"}),
         ("1_Pooling/config.json", {"of_a_later_version": 1}),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.ReLU"}),
+        ("2_Dense/config.json", {"use_residual": True}),
     ],
 )
 def test_a_key_that_is_not_honoured_is_refused_by_name(saved, file, keys):
-    edit(shutil.copytree(saved("prompts"), Path("model")) / file, **keys)
+    edit(shutil.copytree(saved("dense" if "Dense" in file else "prompts"), Path("model")) / file, **keys)
     with pytest.raises(UserError, match=f"{file} has {min(keys)}="):
         jaxformer.load("model")
 
 
 def test_what_cannot_be_followed_is_refused(saved):
-    with pytest.raises(UserError, match="Pooling, Dense"):
-        jaxformer.load(saved("dense"))
+    shutil.copytree(saved("dense"), "model")
+    Path("model/3_Dense/model.safetensors").rename("model/3_Dense/pytorch_model.bin")
+    with pytest.raises(UserError, match=r"no 3_Dense/model\.safetensors"):
+        jaxformer.load("model")
+    modules = json.loads(Path("model/modules.json").read_text())
+    Path("model/modules.json").write_text(json.dumps([*modules[:2], modules[-1], modules[2]]))
+    with pytest.raises(UserError, match="Pooling, Normalize, Dense"):
+        jaxformer.load("model")
     model = jaxformer.load(saved("prompts"))
     with pytest.raises(UserError, match=r"no prompt named 'passage'\. It has: document, query, topic"):
         model(TEXTS, prompt_name="passage")

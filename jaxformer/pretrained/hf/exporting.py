@@ -25,6 +25,7 @@ from jaxformer.pretrained.hf.attention_direction import can_see_all
 from jaxformer.pretrained.hf.classifiers import write_classifier
 from jaxformer.pretrained.hf.common_keys import PASSED_ON, TOKEN_IDS
 from jaxformer.pretrained.hf.decoding import write_generation
+from jaxformer.pretrained.hf.dense import write_dense
 from jaxformer.pretrained.hf.hf_model import HfModel
 from jaxformer.pretrained.hf.importing import under_model
 from jaxformer.pretrained.hf.keys import GENERATION, HfConfig
@@ -91,6 +92,9 @@ def export(
     # transformers has no key for the length that a head's texts, or sources, were cut to in training.
     if lengths := {name: size for name in ("max_tokens", "source_tokens") if (size := getattr(usage, name))}:
         settings = settings | {"jaxformer_lengths": lengths}
+    # Not for a tagger or a span head, which reads a long text in windows here, and would lose its end there.
+    if model.head == "sequence" and usage.max_tokens:
+        settings = settings | {"model_max_length": usage.usual_tokens(model)}
     hf_config |= hf_model.extra_config(model, tokenizer, hf_config)
     files = {name: hf_config.pop(name) for name in list(hf_config) if name.endswith(".json")} | {
         "config.json": hf_config
@@ -105,6 +109,7 @@ def export(
     if inner:
         check_export(inner, settings | files.get("tokenizer_config.json", {}), hf_config)
     with new_folder(out, "config.json") as (folder, written):
+        weights = write_dense(model, weights, folder)
         files |= _write_weights(_hf_tensors(hf_model, model, hf_config, weights), folder)
         if inner:
             inner.save(str(folder / "tokenizer.json"))

@@ -11,6 +11,8 @@ from jaxformer.pretrained.hf.keys import ADD_YOUR_OWN, HfConfig, Translation, re
 from jaxformer.pretrained.hf.names import WHOLE, Exact, Fused, HfTensor, Table
 from jaxformer.tokenization.tokenizer import Tokenizer
 
+USUAL_STD = 0.02
+
 
 class HfModel(registry.Option):
     """A Hugging Face architecture, registered under its `model_type`. Import and export read the same attributes."""
@@ -47,12 +49,16 @@ class HfModel(registry.Option):
 
     def read(self, hf_config: HfConfig) -> Flat:
         """The fields that a config.json means, by their paths under `model`."""
-        fields = {"init": "normal", "normal.std": hf_config.get("initializer_range") or 0.02} | self.fixed_fields
+        fields = {"init": "normal", "normal.std": hf_config.get("initializer_range") or USUAL_STD} | self.fixed_fields
         return fields | read_keys(hf_config, self.config_keys, self.fixed_keys, self.ignored_keys)
 
     def write(self, fields: Flat, pad: int | None) -> HfConfig:
         """The config.json that comes nearest to these fields. Export reads it back to see whether it is exact."""
-        return {"model_type": self.option_name, "pad_token_id": pad} | write_keys(fields, self.config_keys)
+        written = {"model_type": self.option_name, "pad_token_id": pad} | write_keys(fields, self.config_keys)
+        # transformers draws a new head's weights with it. The types that lack the key never read another value.
+        if (std := fields.get("normal.std", USUAL_STD)) != USUAL_STD and "init_std" not in written:
+            written["initializer_range"] = std
+        return written
 
     def extra_config(self, model: ModelConfig, tokenizer: Tokenizer | None, hf_config: HfConfig) -> HfConfig:
         """More keys and files for export to write, which follow from the tokenizer."""

@@ -8,25 +8,18 @@ from typing import Any
 from jaxformer.core.errors import UserError
 
 DESCRIPTION = [
-    *("config.json", "modules.json", "?_Pooling/config.json", "?_Normalize/config.json", "sentence_*_config.json"),
-    *("config_sentence_transformers.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *(
-        "generation_config.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        "additional_chat_templates/*.jinja",
-        "preprocessor_config.json",
-        "processor_config.json",
-        "adapter_config.json",
-        "vocab.txt",
-        "vocab.json",
-        "merges.txt",
-        "spiece.model",
-        "tokenizer.model",
-    ),
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
+    *("?_Pooling/config.json", "?_Dense/config.json", "?_Normalize/config.json"),
 ]
-WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_model.safetensors"]
+WEIGHTS = [
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("adapter_model.safetensors", "?_Dense/model.safetensors"),
+]
 
 
 @cache

@@ -21,10 +21,11 @@ from jaxformer.models.fields import model_config
 from jaxformer.pretrained.hf import hub
 from jaxformer.pretrained.hf.attention_direction import read_direction
 from jaxformer.pretrained.hf.classifiers import labels_of, read_problem, without_closing_padding
+from jaxformer.pretrained.hf.dense import dense_files, dense_tensors
 from jaxformer.pretrained.hf.hf_model import HfModel, hf_model_of
 from jaxformer.pretrained.hf.keys import GENERATION, PREPROCESSOR, HfConfig, unsupported
 from jaxformer.pretrained.hf.names import HfTensor
-from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model
+from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model, shorter_limit
 from jaxformer.pretrained.hf.spoken import read_spoken
 from jaxformer.pretrained.hf.tensors import Shape, TensorFiles, weight_files
 from jaxformer.pretrained.inherited import OF_EMBEDDERS
@@ -71,15 +72,20 @@ class Imported:
             is_speech = self.model.family.modality == "audio"
             self.language, self.translates = read_spoken(self.hf_config) if is_speech else (None, False)
             self.dtype = self.hf_config.get("dtype") or self.hf_config.get("torch_dtype")
-            lengths = (storage.read_json(folder / "tokenizer_config.json") or {}).get("jaxformer_lengths", {})
-            self.max_tokens = self.sentence.max_tokens(self.model.max_positions, lengths.get("max_tokens"))
-            self.source_tokens = lengths.get("source_tokens")
+            self.max_tokens, self.source_tokens = self._lengths()
+
+    def _lengths(self) -> tuple[int | None, int | None]:
+        """What texts and sources are cut to. transformers cuts a classifier's at the limit of its tokenizer."""
+        settings, positions = storage.read_json(self.folder / "tokenizer_config.json") or {}, self.model.max_positions
+        noted = settings.get("jaxformer_lengths", {})
+        limit = shorter_limit(settings.get("model_max_length"), positions) if self.head == "sequence" else None
+        return self.sentence.max_tokens(positions, limit or noted.get("max_tokens")), noted.get("source_tokens")
 
     @cached_property
     def files(self) -> list[Path]:
         folder = hub.fetch(self.hub_id, self.folder.name, weights=True) if self.hub_id else self.folder
         with self._naming():
-            return weight_files(folder)
+            return [*weight_files(folder), *dense_files(folder, self.sentence.dense)]
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -104,7 +110,8 @@ class Imported:
 
     @cached_property
     def _stored(self) -> TensorFiles:
-        return TensorFiles(self.files, (f"{self.hf_model.prefix}.", self.hf_model.prefix_under(self.head)))
+        prefixes = f"{self.hf_model.prefix}.", self.hf_model.prefix_under(self.head)
+        return TensorFiles(self.files, prefixes, self.sentence.dense)
 
     @cached_property
     def _tensors(self) -> dict[str, HfTensor]:
@@ -131,7 +138,8 @@ class Imported:
             stored.alias(hf_model.readout, embedding)
             present.add(hf_model.readout)
 
-        tensors: dict[str, HfTensor] = {}
+        of_dense = dense_tensors(self.sentence.dense)
+        tensors = {path: tensor for path, tensor in of_dense.items() if tensor.names[0] in present}
         heads = hf_model.head_weights.get(self.head, {}), hf_model.head_weights.get("vocabulary", {})
         for table in (hf_model.weights, *heads):
             for path, tensor in hf_model.tensors(table, self.model, self.hf_config):

@@ -3,6 +3,7 @@
 Each key is honoured, listed here as changing nothing, or refused by name.
 """
 
+import itertools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxformer.checkpoints.usage import Usage
 from jaxformer.core.errors import UserError, warn_once
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import EMBEDDING_DEFAULTS, ModelConfig, Similarity
+from jaxformer.pretrained.hf.dense import dense_folders
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ _TASKS = {
 }
 _READ = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim", "activation_fn")
 _NO_EFFECT = ("__version__", "requirements", "keep_in_fp32_modules")  # They are about PyTorch and its packages.
+_ACTIVATIONS = {"tanh": "torch.nn.modules.activation.Tanh", "none": "torch.nn.modules.linear.Identity"}
+_OF_POOLED = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 _UNLIMITED = 10**9  # transformers writes 1e30 for a tokenizer with no limit.
 
 
@@ -36,24 +40,32 @@ class SentenceModel(NamedTuple):
 
     fields: Flat  # Under `model`. Only an embedding model has any.
     max_seq_length: int | None = None
-    tokenizer_limit: int | None = None  # Version 6 keeps the limit there, and so did every cross-encoder.
+    tokenizer_limit: object = None  # Version 6 keeps the limit there, and so did every cross-encoder.
     passed_on: tuple[tuple[str, Any], ...] = ()  # For `Usage.sentence_settings`.
+    dense: tuple[str, ...] = ()  # The folders of its Dense modules.
 
-    def max_tokens(self, max_positions: int | None, of_our_export: int | None = None) -> int | None:
-        """None if only the model's positions limit a text. A note of our own export's outlives a later saving."""
+    def max_tokens(self, max_positions: int | None, otherwise: int | None = None) -> int | None:
+        """None if only the model's positions limit a text. `otherwise` is for a model that it did not save."""
         if self.max_seq_length or not self.passed_on:
-            return self.max_seq_length or of_our_export
-        limit = self.tokenizer_limit
-        return limit if limit and limit < (max_positions or _UNLIMITED) else None
+            return self.max_seq_length or otherwise
+        return shorter_limit(self.tokenizer_limit, max_positions)
+
+
+def shorter_limit(model_max_length: object, max_positions: int | None) -> int | None:
+    """A tokenizer's limit, if it cuts a text before the model's positions end."""
+    if isinstance(model_max_length, int | float) and 0 < model_max_length < (max_positions or _UNLIMITED):
+        return int(model_max_length)
+    return None
 
 
 def read_sentence_model(folder: Path) -> SentenceModel:
     modules = storage.read_json(folder / MODULES, list) or []
     kinds = [_kind_of(module) for module in modules]
-    if kinds != ["Transformer", "Pooling", "Normalize"][: len(kinds)] or (kinds[1:] and modules[0].get("path")):
+    supported = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), "Normalize"]
+    if kinds != supported[: len(kinds)] or (kinds[1:] and modules[0].get("path")):
         raise UserError(
-            f"{MODULES} has {', '.join(kinds)}. jaxformer supports a Transformer in the folder itself, then Pooling"
-            " and Normalize."
+            f"{MODULES} has {', '.join(kinds)}. jaxformer supports a Transformer in the folder itself, then Pooling,"
+            " any Dense modules and Normalize."
         )
     activation = _activation(storage.read_json(folder / "config.json") or {})
     kind, settings = "SentenceTransformer" if kinds[1:] else "CrossEncoder", storage.read_json(folder / MODEL) or {}
@@ -85,10 +97,10 @@ def read_sentence_model(folder: Path) -> SentenceModel:
             f"As in sentence-transformers, documents do not get the prompt named {other}. To give it to them, set"
             f" model.document_prompt={prompts[other]!r}.",
         )
-    for module in modules[2:]:
+    dense = tuple(str(module.get("path", "")) for module in modules if _kind_of(module) == "Dense")
+    for module in modules[2 + len(dense) :]:
         path = Path(module.get("path", ""), "config.json")
-        pooled = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
-        _check(str(path), (module.get("path") and storage.read_json(folder / path)) or {}, (), pooled)
+        _check(str(path), (module.get("path") and storage.read_json(folder / path)) or {}, (), _OF_POOLED)
     fields = _pooling(folder, Path(modules[1].get("path", ""), "config.json")) | {
         "unit_embeddings": "Normalize" in kinds,
         "query_prompt": prompts.get("query", ""),
@@ -97,7 +109,8 @@ def read_sentence_model(folder: Path) -> SentenceModel:
         "embedding_dim": _size(MODEL, settings, "truncate_dim"),
         "similarity": similarity,
     }
-    return SentenceModel(fields, *limits, (("prompts", tuple(prompts.items())), ("default_prompt_name", default)))
+    passed_on = ("prompts", tuple(prompts.items())), ("default_prompt_name", default)
+    return SentenceModel(fields | _projection(folder, dense), *limits, passed_on, dense)
 
 
 def sentence_files(model: ModelConfig, usage: Usage) -> dict[str, Any]:
@@ -108,16 +121,27 @@ def sentence_files(model: ModelConfig, usage: Usage) -> dict[str, Any]:
         return {}
     limit, prompts = usage.usual_tokens(model), dict(passed_on.get("prompts", ()))
     files: dict[str, Any] = {"tokenizer_config.json": {"model_max_length": limit, "truncation_side": "right"}}
-    paths = {"Transformer": ""}
+    kinds = {"": "Transformer"}  # By folder.
     if scores_pairs:
+        # With none named, a lone score goes through a sigmoid. A model that was not trained here keeps what it had.
+        is_quantity = usage.regresses and usage.hf_keys == Usage().hf_keys
         files[TRANSFORMER] = {"max_seq_length": limit, "transformer_task": _TASKS["CrossEncoder"][0]}
         files[MODEL] = {
             "model_type": "CrossEncoder",
             "prompts": prompts,
-            "activation_fn": passed_on.get("activation_fn"),
+            "activation_fn": _ACTIVATIONS["none"] if is_quantity else passed_on.get("activation_fn"),
         }
     else:
-        paths |= {"Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if model.unit_embeddings else {})
+        kinds |= {"1_Pooling": "Pooling"} | dict.fromkeys(dense_folders(model), "Dense")
+        kinds |= {f"{len(kinds)}_Normalize": "Normalize"} if model.unit_embeddings else {}
+        sizes = itertools.pairwise((model.width, *(model.projection_dims or ())))
+        for path, (inputs, outputs) in zip(dense_folders(model), sizes, strict=True):
+            files[f"{path}/config.json"] = {
+                "in_features": inputs,
+                "out_features": outputs,
+                "bias": model.projection_bias,
+                "activation_function": _ACTIVATIONS[model.projection_activation],
+            }
         modes = {f"pooling_mode_{mode}": pooling == model.embedding_pooling for pooling, mode in MODES.items()}
         modes |= {} if model.pool_prompt else {"include_prompt": False}
         prompts |= {"query": model.query_prompt, "document": model.document_prompt}
@@ -132,7 +156,7 @@ def sentence_files(model: ModelConfig, usage: Usage) -> dict[str, Any]:
         files[MODEL] |= {"similarity_fn_name": model.similarity, "truncate_dim": model.embedding_dim}
     files[MODULES] = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(paths.items())
+        for index, (path, kind) in enumerate(kinds.items())
     ]
     return files
 
@@ -168,6 +192,28 @@ def _pooling(folder: Path, path: Path) -> Flat:
     return {"embedding_pooling": known[chosen[0]], "pool_prompt": bool(settings.get("include_prompt", True))}
 
 
+def _projection(folder: Path, modules: tuple[str, ...]) -> Flat:
+    """The fields that the Dense modules in these folders mean."""
+    if not modules:
+        return {}
+    if (folder / "adapter_config.json").exists():
+        raise UserError("jaxformer reads no Dense module beside an adapter. Merge the adapter, and save the model.")
+    sizes, kinds, known = [], set(), {theirs: ours for ours, theirs in _ACTIVATIONS.items()}
+    for module in modules:
+        settings = storage.read_json(folder / (file := f"{module}/config.json")) or {}
+        if Path(module).name != module or not (size := _size(file, settings, "out_features")):
+            raise UserError(f"{MODULES} has a Dense module in {module!r}, which is no such module's folder beside it.")
+        _check(file, settings, ("in_features", "out_features", "bias", "activation_function"), _OF_POOLED)
+        if (activation := settings.get("activation_function", _ACTIVATIONS["tanh"])) not in list(known):
+            raise _unsupported(file, "activation_function", activation)
+        sizes.append(size)
+        kinds.add((known[activation], bool(settings.get("bias", True))))
+    if len(kinds) > 1:
+        raise UserError(f"{' and '.join(modules)} differ in bias or activation_function. jaxformer needs them alike.")
+    [(activation, bias)] = kinds
+    return {"projection_dims": sizes, "projection_activation": activation, "projection_bias": bias}
+
+
 def _prompts(settings: dict[str, Any]) -> tuple[dict[Any, str], str | None]:
     prompts, default = settings.get("prompts") or {}, settings.get("default_prompt_name")
     if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
@@ -177,12 +223,11 @@ def _prompts(settings: dict[str, Any]) -> tuple[dict[Any, str], str | None]:
     return {name: text or "" for name, text in prompts.items()}, default
 
 
-def _tokenizer_limit(folder: Path) -> int | None:
+def _tokenizer_limit(folder: Path) -> object:
     settings = storage.read_json(folder / (name := "tokenizer_config.json")) or {}
     if settings.get("truncation_side", "right") != "right":
         raise _unsupported(name, "truncation_side", settings["truncation_side"])
-    limit = settings.get("model_max_length")
-    return int(limit) if isinstance(limit, int | float) and limit > 0 else None
+    return settings.get("model_max_length")
 
 
 def _size(file: str, settings: dict[str, Any], key: str) -> int | None:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,9 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 class TensorFiles:
-    """The tensors of some files, by names without the body's prefix."""
+    """The tensors of some files, by names without the body's prefix. Those in `modules` are named FOLDER/NAME."""
 
-    def __init__(self, files: list[Path], prefixes: tuple[str, str]) -> None:
+    def __init__(self, files: list[Path], prefixes: tuple[str, str], modules: Collection[str] = ()) -> None:
         self.places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, str] = {}
@@ -63,6 +63,7 @@ class TensorFiles:
                 for key in tensors.keys():  # noqa: SIM118 (it is no dict)
                     name = key.removeprefix(prefixes[0]).removeprefix(prefixes[1])
                     name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                    name = f"{file.parent.name}/{name}" if file.parent.name in modules else name
                     if name in self.places:
                         raise UserError(f"It stores {name} twice.")
                     self.places[name], described = (file, key), tensors.get_slice(key)

@@ -61,6 +61,7 @@ class Mamba2(WithConvolutions):
         ConfigKey("use_bias", "bias", False),
         ConfigKey("layer_norm_epsilon", "norm_eps", 1e-5),
         ConfigKey("tie_word_embeddings", "tie_embeddings", False),
+        ConfigKey("initializer_range", "normal.std", 0.1),
         UnlimitedSteps(),
     )
     fixed_fields = {"family": "decoder", "attention": "mamba2", "mlp": "none", "position": "none", "norm": "rmsnorm"}
