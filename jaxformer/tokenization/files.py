@@ -89,7 +89,7 @@ def _stored(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path 
         )
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise UserError(f"The tokenizer_config.json in {folder} has a value of the wrong kind ({error!r}).") from None
-    if more := _for_templates(settings, folder):
+    if more := _for_templates(settings, folder) | _for_decoding(settings, inner):
         found["settings"] = more
     return json.dumps(content | ({"rebuilt": found} if found else {})).encode()
 
@@ -104,6 +104,17 @@ def _for_templates(settings: dict[str, Any], folder: Path | None) -> dict[str, A
         templates |= {file.stem: _text_of(file) for file in sorted(storage.children(others)) if file.suffix == ".jinja"}
         more["chat_template"] = [{"name": name, "template": text} for name, text in templates.items() if text]
     return more
+
+
+def _for_decoding(settings: dict[str, Any], inner: tokenizers.Tokenizer) -> dict[str, Any]:
+    """Whether transformers takes the space before punctuation out of a decoded text, as for many a T5.
+
+    It ignores the setting for BPE unless that is forced, and WordPiece's decoder does this by itself.
+    """
+    asked = "clean_up_tokenization_spaces"
+    forced = f"{asked}_for_bpe_even_though_it_will_corrupt_output"
+    applies = settings.get(asked) and (settings.get(forced) or isinstance(inner.model, tokenizers.models.Unigram))
+    return {key: True for key in (asked, forced) if applies and settings.get(key)}
 
 
 def _text_of(file: Path) -> str:
