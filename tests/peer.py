@@ -102,18 +102,6 @@ def score(name, *arguments):
     return getattr(reference_scores, name)(*arguments)
 
 
-def harness(model, folder, tasks, **options):
-    import lm_eval
-    from lm_eval.tasks import TaskManager
-
-    manager = TaskManager(include_path=folder, include_defaults=False)
-    settings = {"pretrained": model, "dtype": "float32", "max_length": 64}
-    found = lm_eval.simple_evaluate(
-        "hf", settings, tasks, device="cpu", batch_size=4, task_manager=manager, bootstrap_iters=0, **options
-    )
-    return found["results"], {task: [each["filtered_resps"] for each in own] for task, own in found["samples"].items()}
-
-
 def fine_tune(model, name, batches, lr, weight_decay):
     """The loss of each step, under AdamW with clipping and no dropout."""
     return _losses(_load(model, name, None), batches, lr, weight_decay)

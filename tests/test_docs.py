@@ -27,7 +27,7 @@ CANNOT_RUN = {
     "gcloud ": "It needs a TPU pod and a bucket.",
     "#SBATCH": "It needs four nodes of GPUs.",
     "--slurm=gpus-per-node": "It needs a partition of GPUs. tests/sweeps/test_slurm.py runs a sweep on a real Slurm.",
-    "--tasks lambada_openai": "The harness fetches that data set. tests/evaluation/test_peers.py gives it local tasks.",
+    "--tasks lambada_openai": "The harness fetches that data set. evaluation/test_harness.py gives it local tasks.",
     "bench machine": "It needs a GPU. tests/checkup/test_machine.py runs it with --tiny.",
 }
 ONE_LAYER = "--config.model.num_layers=1"

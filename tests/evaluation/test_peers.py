@@ -1,10 +1,9 @@
-"""Real models beside transformers and lm-evaluation-harness, on fixed parts of real data."""
+"""Real models beside transformers, on fixed parts of real data."""
 
 import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from evaluations import CASES, GPT2
 from support import REAL_DATA
@@ -86,53 +85,3 @@ def test_a_fixed_part_of_each_published_score_equals_transformers(peer, name):
 )
 def test_real_files_are_read_whole_as_they_are(task, data, count):
     assert len(prepare("", task, REAL_DATA / data, {})[1].records.items) == count
-
-
-def test_the_harness_scores_local_tasks_as_through_its_own_backend(peer, monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
-    import lm_eval
-    from lm_eval.tasks import TaskManager
-
-    from jaxformer.evaluation import harness  # noqa: F401 (it registers itself)
-
-    lines = (REAL_DATA / "hellaswag/hellaswag_val_1000.jsonl").read_text().splitlines()[:4]
-    data = write(tmp_path / "local.jsonl", map(json.loads, lines))
-    tasks = {
-        "choice": {
-            "output_type": "multiple_choice",
-            "doc_to_choice": "endings",
-            "doc_to_target": "label",
-            "metrics": ["acc", "acc_norm"],
-        },
-        "rolling": {
-            "output_type": "loglikelihood_rolling",
-            "doc_to_text": "",
-            "doc_to_target": "{{ctx}} {{endings|join(' ')}}",
-            "metrics": ["bits_per_byte"],
-        },
-        "writing": {"output_type": "generate_until", "doc_to_target": "{{endings[label]}}", "metrics": ["exact_match"]}
-        | {"generation_kwargs": {"until": ["."], "max_gen_toks": 10, "do_sample": False}},
-    }
-    Path("tasks").mkdir()
-    for name, own in tasks.items():
-        source = {
-            "dataset_path": "json",
-            "dataset_kwargs": {"data_files": {"test": data}, "cache_dir": str(tmp_path / "cache")},
-        }
-        own["metric_list"] = [{"metric": metric} for metric in own.pop("metrics")]
-        Path(f"tasks/{name}.yaml").write_text(
-            json.dumps({"task": name, "test_split": "test", "doc_to_text": "ctx"} | source | own)
-        )
-    model = "distilbert/distilgpt2"
-    wanted, responses = peer("harness", model, "tasks", list(tasks))
-    manager = TaskManager(include_path="tasks", include_defaults=False)
-    settings = {"pretrained": model, "max_length": 64, "mesh.data": 1}
-    ours = lm_eval.simple_evaluate(
-        "jaxformer", settings, list(tasks), batch_size=16, task_manager=manager, bootstrap_iters=0
-    )
-    for name in tasks:
-        scores = {key: value for key, value in wanted[name].items() if isinstance(value, float)}
-        assert len(scores) == len(tasks[name]["metric_list"])
-        assert {key: ours["results"][name][key] for key in scores} == pytest.approx(scores, rel=1e-4)
-        own = [each["filtered_resps"] for each in ours["samples"][name]]
-        assert own == responses[name] if name == "writing" else np.allclose(own, responses[name], rtol=1e-4)
