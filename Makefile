@@ -9,9 +9,13 @@ TORCH_VENV ?= .venv-torch
 # Compiling for one takes only ptxas, and cuDNN to ask for its version.
 GPU_VENV ?= .venv-gpu
 COMPILER_VENV ?= .venv-gpu-compiler
+# So have the lower bounds of setup.cfg.
+OLDEST_PYTHON ?= python3.11
+OLDEST_VENV ?= .venv-3.11
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
 BENCH_VENVS ?= $(VENV)
 TEST_EXTRAS := dev,audio,constrained,eval,parquet,rag,tfds,s3
+MORE_EXTRAS := harness,pandas,slurm,wandb
 # Name uv to install with it in place of pip, as in: make test UV=uv
 UV ?=
 # More options for pytest, as in: make test-slow OPTIONS="--rotation=7 --shares=5"
@@ -22,6 +26,29 @@ QUICK := not slow and not results and not tpu_compiler and not gpu_compiler and 
 VERSION_TESTS := tests/kernels/test_tpu.py tests/kernels/test_hopper.py tests/kernels/test_ring.py tests/parallel \
 	tests/planning tests/kernels/test_flops.py tests/training/test_flops.py tests/training/test_step.py tests/formats \
 	tests/test_interface.py
+# With those, these use every other library that has a lower bound.
+BOUND_TESTS := tests/evaluation/test_metrics.py tests/rag/test_search.py tests/tokenization/test_tokenizers.py \
+	tests/data/test_corpus.py::test_one_document_is_cut_once_at_its_tail \
+	tests/data/test_corpus.py::test_tfds_sources \
+	tests/data/test_media.py::test_any_rate_and_channels_give_the_same_wave \
+	tests/data/test_media.py::test_parquet_holds_images \
+	tests/data/test_readers.py::test_a_file_as_people_save_it_gives_the_clean_records \
+	tests/data/test_readers.py::test_a_workbook_gives_the_one_sheet_that_has_the_columns \
+	tests/evaluation/test_harness.py::test_a_text_scores_the_same_whole_as_in_two_parts \
+	tests/evaluation/test_tasks.py::test_similarity_needs_no_header_and_retrieval_reads_beir \
+	tests/evaluation/test_tasks.py::test_written_outputs_meet_their_own_references \
+	tests/inference/test_generate.py::test_a_schema_in_a_file_is_read_as_it_was_saved_or_explained \
+	tests/inference/test_generate.py::test_tools_get_checked_arguments_and_the_loop_is_bounded \
+	tests/pretrained/test_pretrained.py::test_a_truncated_file_is_named \
+	tests/pretrained/test_pretrained.py::test_a_mirror_that_lists_a_commit_which_it_does_not_hold_still_serves_its_files \
+	tests/rag/test_documents.py::test_dates_as_people_write_them \
+	tests/rag/test_documents.py::test_tags_in_code_and_in_prose_hide_nothing \
+	tests/rag/test_documents.py::test_what_is_left_out_is_said \
+	tests/reporting/test_report.py::test_a_dataframe_gives_the_reports_means \
+	tests/reporting/test_report.py::test_names_stay_text_in_every_form \
+	tests/reporting/test_report.py::test_weights_and_biases_gets_the_log_offline \
+	tests/sweeps/test_slurm.py::test_sbatch_gets_the_options_and_its_refusal_is_passed_on \
+	tests/training/test_buckets.py::test_a_folder_has_the_same_splits_as_on_a_disk
 
 # $(call create,VENV,PYTHON) and $(call install,VENV)
 ifeq ($(UV),)
@@ -50,7 +77,12 @@ $(VENV)/.dev: $(VENV)/.installed
 	touch $@
 
 $(VENV)/.harness: $(VENV)/.dev
-	$(call install,$(VENV)) -c constraints.txt -e '.[harness,pandas,slurm,wandb]'
+	$(call install,$(VENV)) -c constraints.txt -e '.[$(MORE_EXTRAS)]'
+	touch $@
+
+$(OLDEST_VENV)/.oldest: setup.cfg constraints-oldest.txt
+	$(call create,$(OLDEST_VENV),$(OLDEST_PYTHON))
+	$(call install,$(OLDEST_VENV)) -c constraints-oldest.txt -e '.[$(TEST_EXTRAS),$(MORE_EXTRAS)]'
 	touch $@
 
 # The TPU compiler, which runs only on Linux x86-64.
@@ -78,8 +110,8 @@ $(TORCH_VENV)/.installed: Makefile
 test: $(VENV)/.dev
 	$(BIN)/$(PYTEST) -m '$(QUICK)'
 
-test-versions: $(VENV)/.dev
-	$(BIN)/$(PYTEST) -m '$(QUICK)' $(VERSION_TESTS)
+test-versions: $(OLDEST_VENV)/.oldest
+	$(OLDEST_VENV)/bin/$(PYTEST) -m '$(QUICK) or oldest' $(VERSION_TESTS) $(BOUND_TESTS)
 
 test-slow: $(VENV)/.harness $(TORCH_VENV)/.installed
 	TORCH_VENV=$(TORCH_VENV) $(BIN)/$(PYTEST) -m 'slow and not results and not tpu_compiler and not gpu_compiler'
@@ -147,6 +179,8 @@ results: $(VENV)/.harness $(TORCH_VENV)/.installed $(COMPILER_VENV)/.installed
 	$(BIN)/python benchmarks/sweeping.py halving mup
 	$(BIN)/python benchmarks/verdicts.py
 
-# Needs uv.
+# Needs uv. The second file has each lower bound of setup.cfg, and the newest of the rest that goes with those.
 pins:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra audio --extra constrained --extra cuda --extra eval --extra harness --extra parquet --extra pandas --extra rag --extra slurm --extra wandb --extra tfds --extra s3 --extra tokamax --extra tpu --no-header --no-annotate setup.cfg -o constraints.txt
+	sed -nE '/^python_requires/d; s/^(.* = | +)([A-Za-z0-9_.-]+)(\[.*\])? >=([0-9.]+).*/\2==\4/p' setup.cfg | \
+		uv pip compile --quiet --python-version 3.11 --constraints - --extra $(TEST_EXTRAS),$(MORE_EXTRAS) --no-header --no-annotate setup.cfg -o constraints-oldest.txt

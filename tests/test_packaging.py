@@ -3,12 +3,15 @@
 import configparser
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 from support import ROOT
 
 
@@ -38,6 +41,14 @@ def test_setup_cfg_lists_every_package():
     setup.read(ROOT / "setup.cfg")
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("jaxformer/**/__init__.py")}
     assert {name for name in setup["options"]["packages"].split() if "shipped" not in name} == found
+
+
+def test_each_lower_bound_is_the_version_that_the_oldest_environment_has():
+    pins = dict(line.split("==") for line in (ROOT / "constraints-oldest.txt").read_text().splitlines())
+    bounds = re.findall(r"([\w.-]+)(?:\[.*\])? >=([\d.]+)", (ROOT / "setup.cfg").read_text())
+    untested = [name for name, bound in bounds if Version(pins.get(canonicalize_name(name), "0")) != Version(bound)]
+    assert bounds
+    assert not untested, "Run `make pins`, and then `make test-versions`."
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def test_the_reports_command_rebuilds_the_sweep(tiny, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_dataframe_gives_the_reports_means(folder):
     trials, arms = jaxformer.dataframe(folder), jaxformer.dataframe(folder, rows="arms")
     means = trials.groupby("name")["eval/loss"].mean()
@@ -63,6 +64,7 @@ def test_a_dataframe_gives_the_reports_means(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_weights_and_biases_gets_the_log_offline(tiny, monkeypatch, tmp_path):
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": tmp_path, "CONFIG_DIR": tmp_path}
     for name, value in settings.items():

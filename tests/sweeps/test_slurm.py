@@ -1,6 +1,7 @@
 """A real Slurm of one node, on loopback."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -31,6 +32,20 @@ def slurm(monkeypatch):
 def test_an_option_that_would_leave_its_line_is_refused(options):
     with pytest.raises(UserError, match="--slurm"):
         parameters(options)
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_sbatch_gets_the_options_and_its_refusal_is_passed_on(tiny, monkeypatch, tmp_path):
+    Path("bin").mkdir()
+    for name in ("sbatch", "squeue", "srun"):
+        Path("bin", name).write_text(f'#!/bin/sh\ncp "$1" "{tmp_path}/script"\necho "No such partition" >&2\nexit 1\n')
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
+    with pytest.raises(UserError, match=r"Slurm refused.*No such partition"):
+        jaxformer.sweep(Experiment(tiny, [{}], [0, 1]), "sweep", executor="slurm", slurm={"partition": "a"}, max_jobs=1)
+    lines = (tmp_path / "script").read_text().splitlines()
+    assert {f"#SBATCH --{each}" for each in ("partition=a", "array=0-1%1", "requeue", "time=240")} <= set(lines)
 
 
 def test_a_job_loads_its_experiment_with_the_launchers_arguments(tiny, monkeypatch):

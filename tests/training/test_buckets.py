@@ -52,6 +52,7 @@ def test_a_pattern_names_the_same_files_as_on_a_disk(s3, pattern):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_folder_has_the_same_splits_as_on_a_disk(s3):
     Path("set/data").mkdir(parents=True)
     roots = "set", f"{s3[1]}/set"
