@@ -145,6 +145,7 @@ bench: $(VENV)/.dev $(TORCH_VENV)/.installed
 	$(BIN)/python benchmarks/recurrences.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/record.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/inference_speed.py --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/predict_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/senses_speed.py --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/adaptation.py speed --torch $(TORCH_VENV)/bin/python

@@ -23,6 +23,9 @@ _DECODING: dict[str, tuple[str, Any, str]] = {
     "stop": ("decode.stop", list, "a text that ends the output, with \\n for a line break; may be repeated"),
     "schema": ("decode.schema", str, "a JSON Schema file that outputs must follow"),
     "regex": ("decode.regex", str, "a regular expression that outputs must match"),
+    "draft_model": ("decode.draft_model", str, "speculative decoding with this smaller model's drafts"),
+    "lookup_ngram": ("decode.lookup_ngram", int, "speculative decoding by looking up so many last tokens in the text"),
+    "draft_tokens": ("decode.draft_tokens", int, "tokens to draft at a time"),
     "language": (
         "decode.language",
         str,

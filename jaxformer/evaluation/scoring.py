@@ -92,7 +92,7 @@ class Evaluation:
 
     def hashes(self, rebuilt: bool = True) -> dict[str, Any]:
         """Hashes of what else decides the result, apart from the scored model. `rebuilt` is as in `identity_of`."""
-        rebuilt, others = rebuilt and not self.is_legacy, self.task.other_models(self.config)
+        rebuilt, others = rebuilt and not self.is_legacy, _other_models(self.config)
         schema, inputs = self.config.decode.schema or "{", self.task.other_inputs(self.config)
         return {
             "data": self.records.sha256,
@@ -180,9 +180,15 @@ def _offering_validation(sources: Sequence[str], config: EvalSettings) -> Iterat
         raise
 
 
+def _other_models(config: EvalSettings) -> tuple[str, ...]:
+    """A draft model counts too, since it decides which samples a seed gives."""
+    draft = config.decode.draft_model
+    return (*config.eval.task.other_models(config), *([draft] if draft else []))
+
+
 def choices_of_judges(config: EvalSettings) -> Choices:
     """A model that a task runs beside the scored one may be made of any option."""
-    return ANY_OPTION if config.eval.task.other_models(config) else frozenset()
+    return ANY_OPTION if _other_models(config) else frozenset()
 
 
 def draws(config: EvalSettings) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 ROWS = 4
 MAX_LENGTH = 4096  # A shortcut that holds for so many tokens is trusted with more.
+LOOKAHEAD = 3
 MAX_DECODE_STEPS = 272  # Enough to cross the border of a chunk of 256 from anywhere.
 
 
@@ -90,8 +92,11 @@ def _error(config: ModelConfig, shortcut: Shortcut, params: Tree, features: Feat
     return _CHECKS[shortcut].error(_allowing(config, shortcut), perturbed(params), features)
 
 
-def _cache_error(config: ModelConfig, params: Tree, features: Features) -> Array:
-    """Decodes each row from a prompt of another length, and compares every step with one pass over the whole row."""
+def _cache_error(config: ModelConfig, params: Tree, features: Features, lookahead: int = 0) -> Array:
+    """Decodes each row from a prompt of another length, and compares every step with one pass over the whole row.
+
+    With a `lookahead`, each step comes after two that read so many more tokens: the right ones, and then wrong ones.
+    """
     tokens = features["inputs"]
     rows, length = tokens.shape
     steps = min(length - 1, MAX_DECODE_STEPS)
@@ -106,14 +111,21 @@ def _cache_error(config: ModelConfig, params: Tree, features: Features) -> Array
 
     def step(cache: Cache, positions: Array) -> tuple[Cache, Array]:
         inside = positions.clip(max=length - 1)
+        error = jnp.zeros(())
+        if lookahead:
+            ahead = inside[:, None] + jnp.arange(lookahead + 1)
+            right = jnp.take_along_axis(tokens, ahead, axis=1, mode="clip")
+            logits, cache = decode_step(config, variables, cache, right, ahead, length, True)
+            error = jax.vmap(error_at, 1)(logits, ahead).max()
+            cache = decode_step(config, variables, cache, right.at[:, 1:].set(0), ahead, length, True)[1]
         logits, cache = decode_step(config, variables, cache, tokens[jnp.arange(rows), inside], inside, length, True)
-        return cache, error_at(logits, positions)
+        return cache, jnp.maximum(error, error_at(logits, positions))
 
     variables = {"params": params} | (
         {TRANSPOSED: transposed_kernels(config, params)} if target().platform == "cpu" else {}
     )
     prompts = features | {"inputs": tokens * prompt, "padding_mask": prompt}
-    logits, cache = prefill(config, variables, prompts, length, True)
+    logits, cache = prefill(config, variables, prompts, length, True, lookahead)
     # Beam search reorders the rows, so all that is kept must have the rows as its first axis.
     assert all(x.shape[:1] == (rows,) for x in jax.tree.leaves(cache)), "the state's first axis is not the batch"
     errors = jax.lax.scan(step, cache, jnp.arange(steps)[:, None] + starts)[1]
@@ -163,6 +175,7 @@ class _Check(NamedTuple):
 
 _CHECKS: dict[Shortcut, _Check] = {
     "kv_cache": _Check(_cache_error, "The KV cache is off, and generation reads the whole row for each token"),
+    "rollback": _Check(partial(_cache_error, lookahead=LOOKAHEAD), "Drafted tokens cannot be verified"),
     "output_positions": _Check(_output_positions_error, "The last layer runs at every position, read or not"),
     "shared_rows": _Check(_shared_rows_error, "Short texts do not share a row in scoring"),
     "short_rows": _Check(_short_rows_error, "Short texts are padded to the length in training"),

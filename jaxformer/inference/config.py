@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _OF_BEAMS = ("beams", "length_penalty", "early_stopping")
 _RULES = ("min_new_tokens", "no_repeat_ngram_size", "force_end")  # They rule tokens out, as a schema does.
+DRAFTED_BY_MODEL, DRAFTED_BY_LOOKUP = 3, 7
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,32 @@ class DecodeConfig:
         0, "No run of so many tokens comes twice in the decoder's row. 0: any may.", minimum=0, maximum=64
     )
     force_end: bool = setting(False, "The last token that an output has room for is the end token.")
+    draft_model: str | None = setting(
+        None,
+        "Speculative decoding: a smaller model with the same tokenizer drafts tokens, for this one to verify.",
+        known_as=("assistant_model", "speculative_model"),
+    )
+    lookup_ngram: int = setting(
+        0,
+        "Speculative decoding: draft what followed the last tokens before, matching up to so many. 0: no look-up.",
+        minimum=0,
+        maximum=64,
+        known_as=("max_matching_ngram_size", "prompt_lookup_max"),
+    )
+    draft_tokens: int | None = setting(
+        None,
+        f"Tokens that are drafted at a time. None: {DRAFTED_BY_MODEL} by a model, or {DRAFTED_BY_LOOKUP} by look-up.",
+        minimum=1,
+        maximum=64,
+        known_as=("num_assistant_tokens", "num_speculative_tokens", "prompt_lookup_num_tokens"),
+    )
+
+    @property
+    def tokens_to_draft(self) -> int:
+        """In each round. 0 without speculative decoding."""
+        return self.draft_tokens or (
+            DRAFTED_BY_MODEL if self.draft_model else DRAFTED_BY_LOOKUP if self.lookup_ngram else 0
+        )
 
     def filled_from(self, of_model: Mapping[str, Any], given: Collection[str]) -> "DecodeConfig":
         """With a model's own settings, but for the paths that were `given` and for what those exclude."""
@@ -94,6 +121,10 @@ class DecodeConfig:
         for name in _RULES:
             if getattr(self, name) and (self.schema or self.regex):
                 raise UserError(f"decode.{name} could leave no token that the schema or regex allows. Leave one out.")
+        if self.draft_model == "" or (self.draft_model and self.lookup_ngram):
+            raise UserError("Tokens are drafted by decode.draft_model or by decode.lookup_ngram. Set just one of them.")
+        if self.draft_tokens and not (self.draft_model or self.lookup_ngram):
+            raise UserError("decode.draft_tokens has no effect without decode.draft_model or decode.lookup_ngram.")
         if self.schema and self.regex:
             raise UserError("An output follows a schema or a regex, not both.")
         if "" in self.stop or (self.schema or "").isspace():

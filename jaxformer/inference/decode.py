@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.search import Logits
@@ -44,28 +44,32 @@ def transposed_kernels(config: ModelConfig, params: Tree) -> Tree:
 
 
 def with_precast(
-    model: LoadedModel, variables: Tree, cache: Cache, rows: int, max_cache_len: int, cached: bool
+    model: LoadedModel, variables: Tree, cache: Cache, rows: int, max_cache_len: int, cached: bool, length: int = 1
 ) -> Tree:
     """The variables with a copy of each weight that `decode_step` would cast. The model keeps it for later calls."""
     if model.config.dtype == "float32" or not model.config.allows("kv_cache"):
         return variables
-    reads_transposed = TRANSPOSED in variables and rows * (1 if cached else max_cache_len) <= FEW_ROWS
+    reads_transposed = TRANSPOSED in variables and rows * (length if cached else max_cache_len) <= FEW_ROWS
     if (key := f"{PRECAST} {reads_transposed}") not in model.derived:
-        model.derived[key] = model.call(_precast, (rows, max_cache_len, cached), variables, cache)
+        model.derived[key] = model.call(
+            _precast, ((rows, length) if cached else (rows,), max_cache_len, cached), variables, cache
+        )
     return variables | {PRECAST: model.derived[key]}
 
 
-def _precast(config: ModelConfig, rows: int, max_cache_len: int, cached: bool, variables: Tree, cache: Cache) -> Tree:
+def _precast(
+    config: ModelConfig, shape: tuple[int, ...], max_cache_len: int, cached: bool, variables: Tree, cache: Cache
+) -> Tree:
     """The compiler drops the step itself, and keeps only the casts."""
-    zeros = jnp.zeros(rows, jnp.int32)
+    zeros = jnp.zeros(shape, jnp.int32)
     return decode_step(config, variables, cache, zeros, zeros, max_cache_len, cached, (PRECAST,))[1].get(PRECAST, {})
 
 
 def prefill(
-    config: ModelConfig, variables: Tree, features: Features, max_cache_len: int, cached: bool
+    config: ModelConfig, variables: Tree, features: Features, max_cache_len: int, cached: bool, lookahead: int = 0
 ) -> tuple[Logits, Cache]:
     """Reads the prompts. Without a cache it keeps the batch itself, to read it again with each new token."""
-    cache = DecodeCache(max_cache_len) if cached else None
+    cache = DecodeCache(max_cache_len, lookahead=lookahead) if cached else None
     output: Any = Network(config).apply(variables, features, cache=cache)
     logits = _logits(output, features["padding_mask"].sum(1) - 1)
     if cache:
@@ -85,27 +89,31 @@ def decode_step(
     config: ModelConfig,
     variables: Tree,
     cache: Cache,
-    tokens: Int[Array, "rows"],
-    positions: Int[Array, "rows"],
+    tokens: Int[Array, "rows *length"],
+    positions: Int[Array, "rows *length"],
     max_cache_len: int,
     cached: bool,
     filling: tuple[str, ...] = (),
-) -> tuple[Logits, Cache]:
-    """The cache that it returns also has the collections that it is `filling`."""
+) -> tuple[Float[Array, "rows *length vocab"], Cache]:
+    """Reads a token of each row, or with a KV cache as many more as the prefill's `lookahead`.
+
+    The cache that it returns also has the collections that it is `filling`.
+    """
     network: Any = Network(dataclasses.replace(config, scan_layers=False))  # A scan would stack the weights each time.
     if not cached:
         inputs = cache[PAST].at[jnp.arange(len(tokens)), positions].set(tokens)
         batch = cache[SOURCE] | {"inputs": inputs, "padding_mask": jnp.arange(max_cache_len) <= positions[:, None]}
         output, filled = network.apply(variables, batch, mutable=filling)
         return _logits(output, positions), cache | filled | {PAST: inputs}
+    inputs = tokens.reshape(len(tokens), -1)
     batch = {
-        "inputs": tokens[:, None],
-        "positions": positions[:, None],
-        "padding_mask": jnp.ones((len(tokens), 1), bool),
+        "inputs": inputs,
+        "positions": positions.reshape(inputs.shape),
+        "padding_mask": jnp.ones_like(inputs, bool),
     }
     step = DecodeCache(max_cache_len, cache)
     output, filled = network.apply(variables, batch, cache=step, mutable=filling)
-    return _logits(output, jnp.zeros_like(positions)), step.states | filled
+    return _read_out(output, output.hidden.reshape(*tokens.shape, -1)), step.states | filled
 
 
 def _widened(x: Array, max_cache_len: int) -> Array:
@@ -113,5 +121,8 @@ def _widened(x: Array, max_cache_len: int) -> Array:
 
 
 def _logits(output: ModelOutput, places: Int[Array, "rows"]) -> Logits:
-    hidden = jnp.take_along_axis(output.hidden, places.clip(0)[:, None, None], axis=1)[:, 0]
+    return _read_out(output, jnp.take_along_axis(output.hidden, places.clip(0)[:, None, None], axis=1)[:, 0])
+
+
+def _read_out(output: ModelOutput, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
     return output.readout(hidden, few_rows=target().platform == "cpu")

@@ -59,7 +59,8 @@ def generate(
     `settings` are the fields under `decode`, such as sampler, and seed, chat, system, batch_size and max_tokens.
     A chat template is given `tools`, `documents`, `chat_template_kwargs` and `date`. A record may have its own of the
     first three.
-    A schema may be a dict. `stream` is called with an output's index and each new piece of its text.
+    A schema may be a dict, and a draft_model a loaded one.
+    `stream` is called with an output's index and each new piece of its text.
     """
     listed: Any = (
         list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping) else [prompts]
@@ -137,13 +138,16 @@ def prepared(
     fields = dict(overrides or {})
     if variables := template_variables(settings):
         fields["prompt.chat_template_kwargs"] = json.dumps(variables, default=str)
+    draft = settings.get("draft_model")
     for name, value in settings.items():
+        if name == "draft_model" and isinstance(value, LoadedModel | os.PathLike):
+            value = value.name if isinstance(value, LoadedModel) else os.fspath(value)
         if name == "schema" and value is not None:
             value = json.dumps(value) if isinstance(value, Mapping) else os.fspath(value)
         if value is not None and name not in FOR_TEMPLATE:
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
     request = Request.of(model, InferenceSettings, fields, FIELDS)
-    loaded = request.load().metered()
+    loaded = replace(request.load().metered(), draft=draft if isinstance(draft, LoadedModel) else None)
     if not loaded.usage.chat_date:  # As in transformers. Only what is stored needs a day that stays.
         loaded = replace(loaded, usage=loaded.usage._replace(chat_date=datetime.date.today().isoformat()))
     return loaded, as_trained(loaded, request.config, flatten(fields))

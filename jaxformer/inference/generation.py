@@ -22,6 +22,8 @@ from jaxformer.inference.checks import padded_length, verified
 from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.constraints import constraint_of
 from jaxformer.inference.decode import variables_of, with_precast
+from jaxformer.inference.drafting import check_speculation, draft_for, require_room, speculate, with_rollback
+from jaxformer.inference.meter import Meter
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.outputs import Output
 from jaxformer.inference.prompts import continues, require_autoregressive
@@ -101,6 +103,7 @@ def generate_from_ids(
         outputs.append(Output(show, ends, settings.stop, min(most, room), limit, its_constraint, sink, forces_end))
     identities = [prompt_media.identities[origin] if prompt_media else "" for origin in origins]
     keys = _keys([prompts[origin] for origin in origins], identities, seed)
+    draft, of_draft = draft_for(model, settings), Meter()
     for groups, rows in batches(model, list(map(len, prompts)), batch_size):
         chosen = [origin * group_size + place for origin in groups for place in range(group_size)]
         batch = [(prompts[origins[index]], outputs[index]) for index in chosen]
@@ -112,8 +115,12 @@ def generate_from_ids(
         if settings.sampler.replaces_loop:
             _fill(model, settings, batch, params)
         else:
-            _decode(model, settings, batch, params, features, group_size)
+            ran = _decode(model, draft, settings, batch, params, features, group_size)
+            model.meter.rows.update(ran)
+            of_draft.rows.update(ran)
         model.meter.generating += model.meter.clock() - started
+    if draft:
+        model.meter.include(of_draft, draft.config, draft.params)
     model.meter.new_tokens += sum(len(output.tokens) for output in outputs)
     return [output.result() for output in outputs]
 
@@ -134,6 +141,7 @@ def settings_for(model: LoadedModel, settings: DecodeConfig, what: str = "Genera
             f" decoder with a vocabulary head. {model.name} has model.family={family.option_name} and a"
             f" {model.config.head} head."
         )
+    check_speculation(model, settings)
     return settings
 
 
@@ -196,28 +204,35 @@ def _holding(tokenizer: Tokenizer, stops: tuple[str, ...]) -> list[int]:
 
 def _decode(
     model: LoadedModel,
+    draft: LoadedModel | None,
     settings: DecodeConfig,
     batch: list[tuple[Ids, Output]],
     params: SearchParams,
     extra: Features,
     group_size: int,
-) -> None:
-    """Generates one batch's outputs token by token: a prefill, and then decode steps over the KV cache."""
+) -> Counter[Lengths]:
+    """Generates one batch's outputs: a prefill, and then decode steps over the KV cache.
+
+    It returns the rows that the model ran, as a meter counts them. A `draft` model has run the same.
+    """
     family: Any = model.config.family
     most = model.context
     (prompts, outputs), rows, forced = zip(*batch, strict=True), len(params.keys), params.forced_tokens
-    # The prompts of images with one number of tiles are of much the same length, and may be long.
-    length = min(padded_length(model, max(*map(len, prompts), SHORTEST_PROMPT), most, steps=8 if extra else 1), most)
-    needed = max((1 if family.has_source else len(ids) or 1) + output.budget - 1 for ids, output in batch)
-    max_cache_len = min(padded_length(model, max(needed + forced, SMALLEST_CACHE), most, steps=2), most)
-    model = verified(model, "kv_cache", max_cache_len)
-    lengths = Lengths(1, length) if family.has_source else Lengths(length, predicted=1)
-    features = rows_of(model, [(ids, [0]) for ids in prompts[::group_size]], rows // group_size, lengths) | extra
-    shape = loop.DecodeShape(
-        split_traced(settings.sampler)[0], settings.beams, max_cache_len, model.config.allows("kv_cache"), group_size
-    )
+    needed = forced + max((1 if family.has_source else len(ids) or 1) + output.budget - 1 for ids, output in batch)
+    max_cache_len = min(padded_length(model, max(needed, SMALLEST_CACHE), most, steps=2), most)
+    drafted = min(settings.tokens_to_draft, most - 1)
+    model = with_rollback(model, max_cache_len) if drafted else verified(model, "kv_cache", max_cache_len)
+    sampler, cached = split_traced(settings.sampler)[0], model.config.allows("kv_cache")
+    shape = loop.DecodeShape(sampler, settings.beams, max_cache_len, cached, group_size, drafted)
     # The loop stays on the device, unless the host must see each token.
     stepwise = settings.beams == 1 and bool(settings.stop or outputs[0].constraint or outputs[0].stream)
+
+    def features_for(reader: LoadedModel) -> Features:
+        # The prompts of images with one number of tiles are of much the same length, and may be long.
+        longest, room = max(*map(len, prompts), SHORTEST_PROMPT), reader.context
+        length = min(padded_length(reader, longest, room, steps=8 if extra else 1), room)
+        lengths = Lengths(1, length) if family.has_source else Lengths(length, predicted=1)
+        return rows_of(reader, [(ids, [0]) for ids in prompts[::group_size]], rows // group_size, lengths) | extra
 
     def allowed() -> np.ndarray | None:
         if not outputs[0].constraint:
@@ -228,38 +243,57 @@ def _decode(
                 mask[:] = output.constraint.allowed()
         return masks
 
-    def update_outputs() -> None:
-        tokens, sizes, scores = map(whole, (state.search.output, state.search.lengths, state.search.scores))
-        for output, row, size, score in zip(outputs, tokens, sizes, scores[:, 0].tolist(), strict=False):
-            refuse_nans(model, score if size else math.nan)
+    def update_outputs(*arrays: Any) -> None:
+        for output, row, size, scores in zip(outputs, *map(whole, arrays), strict=False):
+            refuse_nans(model, scores[0] if size else math.nan)
             output.forced = None if params.step_masks is None else row[:forced].tolist()
-            output.update(_valid(model, settings, row[forced:size]), score)
+            output.update(_valid(model, settings, row[forced:size]), scores[0].item())
 
-    started, variables = model.meter.clock(), variables_of(model)
-    state = model.call(loop.begin, (shape,), variables, features, params, allowed())
+    if draft:
+        require_room(draft, max(needed, *map(len, prompts)))
+    drafter = (with_rollback(draft, max_cache_len), features_for(draft)) if draft else settings.lookup_ngram
+    features, started, variables = features_for(model), model.meter.clock(), variables_of(model)
+    state: Any = model.call(loop.begin, (shape,), variables, features, params, allowed())
     model.meter.waits.append(model.meter.clock() - started)
-    variables = with_precast(model, variables, state.cache, len(state.prompt_lengths), max_cache_len, shape.cached)
-    for until in range(2, max_cache_len + 2) if stepwise else [max_cache_len]:
-        if stepwise:
-            update_outputs()
-        halted = np.array([bool(output.stop_reason) for output in outputs] + [True] * (rows - len(outputs)))
-        if halted.all() or max(params.budgets) == 1:
-            break
-        state = model.call(
-            loop.advance, (shape,), state, variables, params, allowed(), halted, np.int32(until), donate=0
-        )
-    update_outputs()
+    variables = with_precast(
+        model, variables, state.cache, len(state.prompt_lengths), max_cache_len, cached, 1 + drafted
+    )
+    if drafted:
+        state = speculate(model, drafter, shape, state, variables, params, batch, update_outputs, stepwise)
+    else:
+        for until in range(2, max_cache_len + 2) if stepwise else [max_cache_len]:
+            if stepwise:
+                update_outputs(state.search.output, state.search.lengths, state.search.scores)
+            halted = np.array([bool(output.stop_reason) for output in outputs] + [True] * (rows - len(outputs)))
+            if halted.all() or max(params.budgets) == 1:
+                break
+            state = model.call(
+                loop.advance, (shape,), state, variables, params, allowed(), halted, np.int32(until), donate=0
+            )
+    update_outputs(state.search.output, state.search.lengths, state.search.scores)
     if state.search.log_probs is not None:
         for output, row in zip(outputs, whole(state.search.log_probs), strict=False):
             output.log_probs = row[forced : forced + len(output.tokens)].tolist()
-    for ids, output in batch:
+    rounds, ran = whole(state.counts.rounds).tolist() if drafted else [0] * rows, Counter[Lengths]()
+    for (ids, output), count in zip(batch, rounds, strict=False):
+        row_with = partial(_row_of, family, ids, forced, extra)
         new = len(output.tokens)
-        row = (
-            Lengths(new + forced, len(ids)) if family.has_source else Lengths(max(len(ids), 1) + new - 1, predicted=new)
-        )
-        if "pixels" in extra:
-            row = row._replace(images=list(ids).count(IMAGE) // family.tile_tokens)
-        model.meter.rows[family.lengths(new + forced) if "frames" in extra else row] += 1
+        ran[row_with(new)] += 1
+        # Each token that a round read in vain is taken to cost as much as the row's last.
+        if in_vain := count and count * (drafted + 1) - (forced + new - 1):
+            ran[row_with(new)] += in_vain
+            ran[row_with(new - 1)] -= in_vain
+    return ran
+
+
+def _row_of(family: Any, prompt: Ids, forced: int, extra: Features, new: int) -> Lengths:
+    """What a model reads and predicts to write so many tokens, one at a time."""
+    if "frames" in extra:
+        return family.lengths(new + forced)
+    if family.has_source:
+        return Lengths(new + forced, len(prompt))
+    images = list(prompt).count(IMAGE) // family.tile_tokens if "pixels" in extra else 0
+    return Lengths(max(len(prompt), 1) + new - 1, predicted=new, images=images)
 
 
 def _fill(model: LoadedModel, settings: DecodeConfig, batch: list[tuple[Ids, Output]], params: SearchParams) -> None:

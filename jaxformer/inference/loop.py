@@ -29,6 +29,7 @@ class DecodeShape(NamedTuple):
     max_cache_len: int  # Positions of the decoder.
     cached: bool  # False: there is no KV cache, and each step reads the whole row.
     group_size: int = 1  # Outputs that share one prefill.
+    draft_tokens: int = 0  # In each round of speculative decoding.
 
 
 class DecodeState(NamedTuple):
@@ -46,7 +47,8 @@ def begin(
     allowed: Bool[Array, "rows vocab"] | None,
 ) -> DecodeState:
     """Prefills the cache with the prompts, and picks the first new token. `allowed` is a constraint's mask."""
-    read = *prefill(config, variables, features, shape.max_cache_len, shape.cached), features["padding_mask"].sum(1)
+    logits, cache = prefill(config, variables, features, shape.max_cache_len, shape.cached, shape.draft_tokens)
+    read = logits, cache, features["padding_mask"].sum(1)
     logits, cache, lengths = jax.tree.map(lambda x: x.repeat(shape.group_size * shape.beams, 0), read)
     prompts, padding_mask = (features[name].repeat(shape.group_size, 0) for name in ("inputs", "padding_mask"))
     start = search.start(params, prompts, padding_mask, shape.beams, shape.max_cache_len)

@@ -25,6 +25,7 @@ class Meter:
         self.rows = Counter[Lengths]()  # How many rows of each length were run, without padding.
         self.compiling = self.running = self.generating = 0.0  # Seconds. Generating is a part of running.
         self.new_tokens = 0
+        self.rounds = self.drafted = self.accepted = 0  # Of speculative decoding, summed over the rows.
         self._other_tokens, self._other_flops = 0, 0.0
         self.waits: list[float] = []  # Each batch's seconds to its first token.
         self._devices, self._started, self._energy = devices, time.perf_counter(), _joules(devices)
@@ -41,6 +42,9 @@ class Meter:
         self.generating += other.generating
         self.new_tokens += other.new_tokens
         self.waits += other.waits
+        self.rounds += other.rounds
+        self.drafted += other.drafted
+        self.accepted += other.accepted
 
     @property
     def tokens(self) -> int:
@@ -61,7 +65,13 @@ class Meter:
             "flops": forward_flops(config, params, self.rows) + self._other_flops,
             "peak_memory_bytes": peak_memory(self._devices),
             "energy_joules": energy,
-        }
+        } | self._speculation()
+
+    def _speculation(self) -> dict[str, Any]:
+        if not self.rounds:
+            return {}
+        rate = self.accepted / self.drafted if self.drafted else None
+        return {"drafted_tokens": self.drafted, "accepted_tokens": self.accepted, "acceptance_rate": rate}
 
 
 def peak_memory(devices: Sequence[Any]) -> int:

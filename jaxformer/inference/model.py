@@ -70,6 +70,7 @@ class LoadedModel:
     run_folder: Path | None = None  # If it was loaded from a run.
     meter: Meter = field(default_factory=Meter)
     compiled: dict[Any, Any] = field(default_factory=dict)  # Executables and shortcut verdicts. Copies share them.
+    draft: "LoadedModel | None" = None  # The one that decode.draft_model names, if it was given already loaded.
     _derived: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,6 +84,11 @@ class LoadedModel:
             self._derived.clear()
             self._derived["leaves"] = leaves
         return self._derived
+
+    @property
+    def running_config(self) -> ModelConfig:
+        """What compiled programs get. An expert's capacity would make a result depend on its batch."""
+        return dataclasses.replace(with_verified_bias(self.config), capacity_factor=None, remat="none")
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -221,8 +227,7 @@ class LoadedModel:
         key = self.config, function, static, layout, shapes
         if key not in self.compiled:
             started = time.perf_counter()
-            # An expert's capacity depends on the row's length, and so would a result on its batch.
-            config = dataclasses.replace(with_verified_bias(self.config), capacity_factor=None, remat="none")
+            config = self.running_config
             with self.tracing():
                 lowered = jax.jit(partial(function, config, *static), donate_argnums=donate).lower(*arrays)
             usual = compiler_options(self.mesh.devices.flat[0].platform, False)

@@ -61,6 +61,11 @@ class SearchState(NamedTuple):
     prompts: Int[Array, "rows length"] | None = None  # Padded on the left with -1, for the ban on n-grams.
     log_probs: Float[Array, "rows max_cache_len"] | None = None  # Of each token, as it was drawn.
 
+    @property
+    def previous(self) -> Int[Array, "rows max_cache_len"]:
+        """The new tokens so far, and then -1."""
+        return jnp.where(jnp.arange(self.tokens.shape[1]) < self.step, self.tokens, -1)
+
 
 def start(params: SearchParams, prompts: Array, padding_mask: Array, beams: int, max_cache_len: int) -> SearchState:
     count, seen = len(prompts), None
@@ -93,10 +98,9 @@ def pick_step(
     pick: Callable[..., Array], state: SearchState, logits: Logits, params: SearchParams, allowed: Array | None
 ) -> SearchState:
     """Adds the token that `Sampler.pick` chooses to each row. Scores are under the model's own distribution."""
-    candidates = _ruled(_penalised(logits, state, params), state, params)
+    candidates = candidates_of(logits, state, params)
     candidates = candidates if allowed is None else jnp.where(allowed, candidates, -jnp.inf)
-    previous = jnp.where(jnp.arange(state.tokens.shape[1]) < state.step, state.tokens, -1)
-    token = jax.vmap(pick)(drawn_from := warped(candidates, params), params.keys_at(state.step), previous)
+    token = jax.vmap(pick)(drawn_from := warped(candidates, params), params.keys_at(state.step), state.previous)
     rows, live = jnp.arange(len(token)), ~state.done
     if state.log_probs is not None:
         log_probs = drawn_from[rows, token] - jax.nn.logsumexp(drawn_from, axis=-1)
@@ -104,7 +108,7 @@ def pick_step(
     gained = logits[rows, token] - jax.nn.logsumexp(logits, axis=-1)
     is_ruled_out = (candidates[rows, token] == -jnp.inf) & (candidates.max(-1) > -jnp.inf)
     token = jnp.where(is_ruled_out | (token < 0) | (token >= logits.shape[1]), INVALID, token)
-    after = _extended(state, token, state.totals + jnp.where(live, gained, 0))
+    after = extended(state, token, state.totals + jnp.where(live, gained, 0))
     lengths = state.lengths + live
     done = state.done | params.ends[token] | (lengths >= params.budgets)
     scores = after.totals / params.divisor(lengths)
@@ -143,7 +147,7 @@ def _heaviest(logits: Logits, weights: Array, needed: Any) -> Logits:
 def beam_step(state: SearchState, logits: Logits, params: SearchParams) -> tuple[SearchState, Array]:
     """One step of beam search, as transformers does it. It also returns the row that each row now continues."""
     (prompts, beams), vocab, length = state.scores.shape, logits.shape[1], state.step + 1
-    gains = _ruled(_penalised(jax.nn.log_softmax(logits), state, params), state, params)
+    gains = candidates_of(jax.nn.log_softmax(logits), state, params)
     totals = (state.totals[:, None] + gains).reshape(prompts, -1)
     first_rows, divisor = beams * jnp.arange(prompts)[:, None], params.divisor(length)
     spent = length >= params.budgets
@@ -163,12 +167,17 @@ def beam_step(state: SearchState, logits: Logits, params: SearchParams) -> tuple
         settled |= scores[:, -1] > -jnp.inf
     parents = (first_rows + picks // vocab).ravel()
     moved = state._replace(tokens=state.tokens[parents], seen=None if state.seen is None else state.seen[parents])
-    return _extended(moved, (picks % vocab).ravel(), best.ravel())._replace(
+    return extended(moved, (picks % vocab).ravel(), best.ravel())._replace(
         done=state.done | spent | settled,
         output=jnp.where(leads[:, None], finished, state.output),
         lengths=jnp.where(leads, length, state.lengths),
         scores=scores,
     ), parents
+
+
+def candidates_of(logits: Logits, state: SearchState, params: SearchParams) -> Logits:
+    """Under the repetition penalty and the rules."""
+    return _ruled(_penalised(logits, state, params), state, params)
 
 
 def _penalised(logits: Logits, state: SearchState, params: SearchParams) -> Logits:
@@ -196,7 +205,7 @@ def _ruled(logits: Logits, state: SearchState, params: SearchParams) -> Logits:
     return logits
 
 
-def _extended(state: SearchState, token: Array, totals: Array) -> SearchState:
+def extended(state: SearchState, token: Array, totals: Array) -> SearchState:
     seen = None if state.seen is None else state.seen.at[jnp.arange(len(token)), token].set(True)
     tokens = state.tokens.at[:, state.step].set(token)
     return state._replace(step=state.step + 1, tokens=tokens, totals=totals, seen=seen)

@@ -1,4 +1,4 @@
-"""Attention for one new token of each row, over the keys that a cache holds."""
+"""Attention for one new token of each row, or a few, over the keys that a cache holds."""
 
 import jax
 import jax.numpy as jnp
@@ -8,24 +8,29 @@ from jaxformer.kernels.call import MASKED
 
 
 def step_attention(
-    q: Float[Array, "batch 1 heads dim"],
+    q: Float[Array, "batch queries heads dim"],
     k: Float[Array, "batch kv_heads slots dim"],
     v: Float[Array, "batch kv_heads slots dim"],
-    visible: Bool[Array, "batch slots"],
-    bias: Float[Array, "batch #heads slots"] | None,
+    visible: Bool[Array, "batch #queries slots"],
+    bias: Float[Array, "batch #heads queries slots"] | None,
     scale: float,
     softcap: float | None,
     sinks: Float[Array, "heads"] | None = None,
-) -> Float[Array, "batch 1 heads dim"]:
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+) -> Float[Array, "batch queries heads dim"]:
+    batch, queries, heads, dim = q.shape
+    grouped = q.swapaxes(1, 2).reshape(*k.shape[:2], -1, dim)  # All the queries that read one head of keys.
+
+    def by_group(x: Array) -> Array:
+        return jnp.broadcast_to(x, (batch, heads, queries, x.shape[-1])).reshape(*grouped.shape[:3], -1)
+
     logits = scale * jnp.einsum("bhgd,bhsd->bhgs", grouped, k, preferred_element_type=jnp.float32)
     if softcap is not None:
         logits = softcap * jnp.tanh(logits / softcap)
     if bias is not None:
-        logits += jnp.broadcast_to(bias, (len(q), q.shape[2], k.shape[2])).reshape(logits.shape)
-    logits = jnp.where(visible[:, None, None], logits, MASKED)
+        logits += by_group(bias)
+    logits = jnp.where(by_group(visible[:, None]), logits, MASKED)
     weights = jax.nn.softmax(logits)
     if sinks is not None:
-        weights *= jax.nn.sigmoid(jax.nn.logsumexp(logits, -1) - sinks.reshape(k.shape[1], -1))[..., None]
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(logits, -1, keepdims=True) - by_group(sinks[:, None, None]))
     mixed = jnp.einsum("bhgs,bhsd->bhgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-    return mixed.astype(v.dtype).reshape(*q.shape[:3], -1)
+    return mixed.astype(v.dtype).reshape(batch, heads, queries, -1).swapaxes(1, 2)

@@ -133,12 +133,14 @@ class AttentionKind(Mixer):
 class Softmax(AttentionKind):
     """A softmax over the keys that the mask lets through."""
 
+    can_roll_back = True
+
 
 @register("attention", "none")
 class NoMixer(Mixer):
     """The layer has no mixer."""
 
-    has_prefix = goes_by_mask = True  # type: ignore[assignment]
+    has_prefix = can_roll_back = goes_by_mask = True  # type: ignore[assignment]
 
     def __call__(self, module: Any, x: States, context: Context, state: Any) -> tuple[States, Any]:
         return jnp.zeros_like(x), None
@@ -160,7 +162,9 @@ def cross_attention(module: Any, x: States, context: Context) -> States:
     inputs = Softmax().inputs(module.config, x, states, context := dataclasses.replace(context, bias=None), {})
     k, v = of_source(module, context, lambda: [heads.swapaxes(1, 2) for heads in inputs.keys_values(states)])
     if context.decoding:
-        mixed, scores = attend_to_cache(module, inputs.q, KVCache(k, v, source_segments - 1), context, cross=True)
+        mixed, scores = attend_to_cache(
+            module, inputs.q, KVCache(k, v, source_segments[:, None] - 1), context, cross=True
+        )
     else:
         segments = jnp.ones(x.shape[:2], jnp.int32) if context.segment_ids is None else context.segment_ids
         mask = Mask(False, None, segments, source_segments)
@@ -194,16 +198,20 @@ def attend_to_cache(
     module: Any, q: Heads, past: KVCache, context: Context, cross: bool = False
 ) -> tuple[Heads, Scores]:
     """`attend` for a decode step."""
-    config, distance, by_distance = module.config, context.positions - past.positions, cast(Any, context.bias)
+    config, distance, by_distance = (
+        module.config,
+        context.positions[..., None] - past.positions,
+        cast(Any, context.bias),
+    )
     bias = None if by_distance is None else by_distance[0, :, 0][:, distance].swapaxes(0, 1)
     if not cross and (slopes := config.position.slopes(config.num_heads)) is not None:
-        bias = (0 if bias is None else bias) - slopes[:, None] * distance[:, None]
+        bias = (0 if bias is None else bias) - slopes[:, None, None] * distance[:, None]
     scale, softcap = config.logit_scale(q.shape[-1]), config.attention_softcap
     k, v, visible = past.keys, past.values, past.positions >= 0
     if config.prefix_tokens and not cross:
         k, v, bias = _with_trained_prefix(module, k.swapaxes(1, 2), v.swapaxes(1, 2), bias)
         k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        visible = jnp.pad(visible, ((0, 0), (config.prefix_tokens, 0)), constant_values=True)
+        visible = jnp.pad(visible, ((0, 0), (0, 0), (config.prefix_tokens, 0)), constant_values=True)
     return step_attention(q, k, v, visible, bias, scale, softcap, _sinks(module)), Scores()
 
 

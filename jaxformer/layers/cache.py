@@ -2,6 +2,9 @@
 
 Prompts are padded on the right and read in one ordinary pass, the prefill. Each decode step takes one token of each
 row, at that row's own position. A module that runs twice in a pass, as in a looped model, keeps two states.
+
+In speculative decoding a step takes several tokens of each row. A later step takes some back by starting at their
+position again, which works for a KV cache and not for a recurrent state.
 """
 
 from collections import Counter
@@ -19,8 +22,11 @@ SOURCE = "source"  # It is the same for all the beams of a prompt.
 class DecodeCache:
     """Filled in by one forward pass. Given an earlier pass's `states`, this one is a decode step."""
 
-    def __init__(self, max_length: int, states: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+    def __init__(
+        self, max_length: int, states: Mapping[str, Mapping[str, Any]] | None = None, lookahead: int = 0
+    ) -> None:
         self.max_length, self.decoding = max_length, states is not None
+        self.lookahead = lookahead  # The prefill leaves room for so many drafted tokens.
         self.states = {kind: dict(states[kind]) if states else {} for kind in (PAST, SOURCE)}
         self._calls = Counter[tuple[str, ...]]()
 

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from jaxformer.layers.init import Init, ParamRole
 
 # Work that is saved on an assumption about the layers: keeping state while decoding, running the last MLP only where
-# its output is read, making a position bias from one row of distances, scoring several short texts in one row, and
-# padding a short text to less than the training length.
-Shortcut = Literal["kv_cache", "output_positions", "distance_bias", "shared_rows", "short_rows"]
+# its output is read, making a position bias from one row of distances, scoring several short texts in one row,
+# padding a short text to less than the training length, and decoding several tokens at once and taking some back.
+Shortcut = Literal["kv_cache", "output_positions", "distance_bias", "shared_rows", "short_rows", "rollback"]
 
 
 @dataclass(frozen=True)

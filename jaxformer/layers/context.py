@@ -76,7 +76,7 @@ class Context:
 
     @property
     def decoding(self) -> bool:
-        """Whether each row is one token, which follows those in the cache."""
+        """Whether each row follows the tokens in the cache. It is one token, but for speculative decoding."""
         return self.cache is not None and self.cache.decoding
 
     def last_positions(self) -> Int[Array, "batch"]:

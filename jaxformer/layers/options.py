@@ -19,6 +19,7 @@ class Mixer(Option):
     """Moves information between tokens, with projections of its own. `model.attention` picks one."""
 
     has_prefix: ClassVar[bool] = False  # Whether it honours `Context.prefix`.
+    can_roll_back: ClassVar[bool] = False  # Its decode step takes several tokens, and can forget the last ones.
 
     def __call__(self, module: Any, x: "States", context: "Context", state: Any) -> "tuple[States, Any]":
         """The output, and the state after each row's last token. While decoding, x is one token for each row."""

@@ -23,6 +23,9 @@ def describe_cost(cost: dict[str, Any]) -> str:
         parts.append(f"{cost['new_tokens_per_second']:,.1f} new tokens/s")
     elif cost["tokens_per_second"]:
         parts.append(f"{cost['tokens_per_second']:,.0f} tokens/s")
+    if "drafted_tokens" in cost:
+        share = f" ({cost['acceptance_rate']:.0%})" if cost["drafted_tokens"] else ""
+        parts.append(f"{cost['accepted_tokens']:,} of {cost['drafted_tokens']:,} drafted tokens accepted{share}")
     parts += [f"{cost['flops']:.3g} FLOPs", f"peak memory {cost['peak_memory_bytes'] / 2**30:.2f} GiB"]
     parts.append("energy not measured" if cost["energy_joules"] is None else f"{cost['energy_joules']:,.0f} J")
     return "; ".join(parts)

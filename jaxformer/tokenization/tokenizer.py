@@ -168,6 +168,18 @@ class Tokenizer:
         return lru_cache(None)(lambda id_: self.show_after([id_]))
 
 
+@lru_cache(4)
+def _agree(first: Tokenizer, second: Tokenizer, size: int) -> bool:
+    ids = range(size)
+    return first.encode(PROBE).tolist() == second.encode(PROBE).tolist() and first.pieces(ids) == second.pieces(ids)
+
+
+def keeps_ids(other: Tokenizer, tokenizer: Tokenizer) -> bool:
+    """Whether each of the tokenizer's ids means the same to the other, which may have more."""
+    size = tokenizer.vocab_size
+    return other is tokenizer or (other.vocab_size >= size and _agree(other, tokenizer, size))
+
+
 def default_template(settings: Mapping[str, Any]) -> str | None:
     """A tokenizer_config.json's chat template. It may list several by name."""
     if isinstance(template := settings.get("chat_template"), list):

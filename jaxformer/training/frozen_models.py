@@ -9,7 +9,7 @@ from jaxformer.parallel.config import Precision
 from jaxformer.pretrained.configured import tokenizer_of
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.pretrained.weight_matching import model_of
-from jaxformer.tokenization.tokenizer import PROBE, Tokenizer
+from jaxformer.tokenization.tokenizer import keeps_ids
 
 
 def other_model(name: str, other: Pretrained, task: Task, is_base: bool) -> ModelConfig:
@@ -31,7 +31,7 @@ def other_model(name: str, other: Pretrained, task: Task, is_base: bool) -> Mode
         raise UserError(f"{subject} has {families}, so it reads a row in another way.")
     chosen = other.tokenizer_model and task.config.tokenizer.kind.as_chosen(other.tokenizer_model)
     tokenizer = tokenizer_of(other if other.hashes else dataclasses.replace(other, tokenizer_model=chosen))
-    if (model.vocab_size or 0) < task.tokenizer.vocab_size or (tokenizer and not _same_ids(tokenizer, task.tokenizer)):
+    if (model.vocab_size or 0) < task.tokenizer.vocab_size or (tokenizer and not keeps_ids(tokenizer, task.tokenizer)):
         raise UserError(
             f"{subject} has another tokenizer or lacks this one's special tokens, so ids mean other things to it."
         )
@@ -44,14 +44,3 @@ def _with(labels: tuple[str, ...]) -> str:
 
 def _layout(model: ModelConfig) -> tuple[bool, ...]:
     return model.family.causal, model.family.has_source, model.family.has_prefix
-
-
-def _same_ids(other: Tokenizer, tokenizer: Tokenizer) -> bool:
-    if other is tokenizer:
-        return True
-    ids = range(tokenizer.vocab_size)
-    return (
-        other.vocab_size >= tokenizer.vocab_size
-        and other.encode(PROBE).tolist() == tokenizer.encode(PROBE).tolist()
-        and other.pieces(ids) == tokenizer.pieces(ids)
-    )

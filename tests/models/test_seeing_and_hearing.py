@@ -157,6 +157,8 @@ def test_a_captioner_says_what_it_sees():
     class_folders("new", 1, 1)
     outputs = jaxformer.generate("vision_language", images=[f"new/{name}/0.png" for name in COLOURS])["outputs"]
     assert [output["text"] for output in outputs] == ["red", "green", "deep blue"]
+    drafted = jaxformer.generate("vision_language", images="new/red/0.png", lookup_ngram=2)["outputs"]
+    assert drafted[0]["tokens"] == outputs[0]["tokens"]
     shutil.move("new/red/0.png", "new/green/1.png")
     scored = jaxformer.evaluate("vision_language", "caption", "new", overrides={"data.class_caption": "{}"})
     assert scored["metrics"]["exact_match"] == pytest.approx(2 / 3)
@@ -177,6 +179,8 @@ def test_speech_is_written_down_whatever_its_length():
         ("high", 1.4),
     ]
     assert (silent["text"], silent["stop_reason"]) == ("", "silence")
+    drafted = jaxformer.generate("speech", audio="long.wav", draft_model="speech")
+    assert (drafted["outputs"][0]["text"], drafted["cost"]["accepted_tokens"] > 0) == (long["text"], True)
     with pytest.raises(UserError, match="Give it a clip"):
         jaxformer.generate("speech", "Hello")
 

@@ -48,6 +48,7 @@ def _folds(config: StackConfig) -> bool:
 class Latent(AttentionKind):
     """Keys and values compressed to a latent, beside a small key that all heads share, as in DeepSeek-V2."""
 
+    can_roll_back = True
     rank: int | None = setting(None, "Size of the latent. None: a quarter of the width.", minimum=1)
     shared_dim: int | None = setting(
         None, "Features of each head that the shared key gives. Only they are rotated. None: half.", minimum=1
@@ -99,7 +100,7 @@ class Latent(AttentionKind):
             cast(f"to_{name}", Projection.of(weights[name]).merged()).reshape(rank, config.kv_heads, -1)
             for name in ("key", "value")
         )
-        grouped = q.reshape(len(q), config.kv_heads, -1, config.head_size)
+        grouped = q.reshape(-1, config.kv_heads, config.num_heads // config.kv_heads, config.head_size)
         # The keys' bias adds the same to each logit of a head, which the softmax ignores.
         folded = jnp.einsum("bhgd,rhd->bhgr", grouped[..., shared:], to_key)
         wide = jnp.concatenate([grouped[..., :shared], folded], axis=-1).reshape(*q.shape[:3], -1)

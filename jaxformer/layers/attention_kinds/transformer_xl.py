@@ -26,6 +26,7 @@ class TransformerXL(AttentionKind):
     """Each segment of a row attends to itself and to a memory of the states before it, as in Transformer-XL."""
 
     has_prefix = False
+    can_roll_back = True
     segment: int = setting(64, "Tokens in a segment.", minimum=1)
     memory: int | None = setting(None, "Earlier tokens that a segment sees. None: one segment's worth.", minimum=0)
     stop_gradient: bool = setting(True, "No gradient flows into the remembered states.")
@@ -71,7 +72,7 @@ class TransformerXL(AttentionKind):
             past = updated_cache(inputs.state, context, *current, window)
             if context.decoding:
                 earliest = context.positions - context.positions % self.segment - self._reach
-                past = past._replace(positions=jnp.where(past.positions < earliest, -1, past.positions))
+                past = past._replace(positions=jnp.where(past.positions < earliest[..., None], -1, past.positions))
                 return attend_to_cache(module, self.rotate(config, inputs.q, context.positions), past, context)
         is_detached = self.stop_gradient and not is_counting()  # The compiler projects the same states only once.
         remembered = keys_values(jax.lax.stop_gradient(inputs.source)) if is_detached else current
