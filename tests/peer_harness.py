@@ -1,5 +1,7 @@
 """lm-evaluation-harness on local tasks. `responses` runs in either environment, and the rest in peer.py's."""
 
+from unittest import mock
+
 
 def responses(kind, settings, folder, tasks, **options):
     """For each task, every request's arguments with its response, and the task's scores."""
@@ -21,6 +23,18 @@ def responses(kind, settings, folder, tasks, **options):
         )
         for task, samples in found["samples"].items()
     }
+
+
+def hflm_responses(*arguments, **options):
+    """HFLM calls tie_weights() on the loaded model, which in transformers 5 overwrites Flan-T5's own readout."""
+    from transformers import PreTrainedModel, T5ForConditionalGeneration
+
+    def only_while_loading(model, **how):
+        if how:
+            PreTrainedModel.tie_weights(model, **how)
+
+    with mock.patch.object(T5ForConditionalGeneration, "tie_weights", only_while_loading):
+        return responses("hf", *arguments, **options)
 
 
 def decoded(folder, text):

@@ -119,8 +119,8 @@ def awkward_tasks(questions=QUESTIONS):
 def assert_agree(peer, ours, theirs, settings, tasks=tuple(TASKS), **options):
     """HFLM's generations depend on the batch, and ours do not."""
     wanted = peer(
-        "peer_harness.responses",
-        *("hf", {"pretrained": theirs, "dtype": "float32"} | settings, "tasks", list(tasks)),
+        "peer_harness.hflm_responses",
+        *({"pretrained": theirs, "dtype": "float32"} | settings, "tasks", list(tasks)),
         batch_size=1,
         **options,
     )
@@ -146,7 +146,7 @@ def assert_agree(peer, ours, theirs, settings, tasks=tuple(TASKS), **options):
 def saved(peer, model, template=None, generation=None, tokenizer=None):
     name, tokenizer_class, shape, usual = MODELS[model]
     settings = usual | (tokenizer or {})
-    texts = " ".join(TEXTS).split(" ") if model == "llama" else TEXTS  # Or else its pieces would span words.
+    texts = [*" ".join(TEXTS).split(), "\n"] if model == "llama" else TEXTS  # Or else its pieces would span words.
     peer("peer_harness.save", "saved", name, tokenizer_class, texts, shape, settings, template, generation or {})
     return "saved"
 
