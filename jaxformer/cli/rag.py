@@ -13,7 +13,9 @@ _INDEX: dict[str, Any] = {"required": True, "metavar": "DIR", "help": "the index
 
 def _index_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "docs", metavar="DOCS", help="a folder, a file or a glob: Markdown, text, HTML, PDF, BEIR JSONL"
+        "docs",
+        metavar="DOCS",
+        help="a folder, a file or a glob: Markdown, text, HTML, PDF, Word, Excel, CSV, BEIR JSONL",
     )
     parser.add_argument("--config", help="take the settings of a config, such as a trial's config.json")
     parser.add_argument("--index", **_INDEX)
@@ -51,6 +53,8 @@ def _show_index(result: CommandResult) -> None:
     changes = ", ".join(f"{len(result[kind]):,} {kind}" for kind in ("added", "changed", "removed"))
     print(f"{result['index']} holds {result['passages']:,} passages of {result['documents']:,} documents.")
     print(f"Files: {changes}. Passages embedded: {result['embedded']:,}.")
+    for each in result["held_back"]:
+        print(harmless(f"\nHeld back: {each['document']}, since {each['cause']}\n    {each['remedy']}"))
 
 
 def _ask(arguments: Namespace) -> CommandResult:

@@ -54,14 +54,14 @@ def identify(stamps: dict[Path, storage.Stamp], cache_root: Path) -> list[File]:
         memo = json.loads(storage.read_bytes(memo_path))
     if changed := [path for path, name in names.items() if name not in memo or memo[name][0] != stamps[path]]:
         is_large = sum(stamps[path][0] for path in changed) > THREADED_BYTES
-        hashes = storage.each(lambda path: _hash(path, stamps[path]), changed, remote or is_large)
+        hashes = storage.each(lambda path: hash_of(path, stamps[path]), changed, remote or is_large)
         memo |= {names[path]: (stamps[path], sha256) for path, sha256 in zip(changed, hashes, strict=True)}
         storage.make_folder(memo_path.parent, REMEDY)
         storage.write_json(memo_path, memo)
     return [File(path, stamps[path], memo[name][1]) for path, name in names.items()]
 
 
-def _hash(path: Path, stamp: storage.Stamp) -> str:
+def hash_of(path: Path, stamp: storage.Stamp) -> str:
     if not storage.in_bucket(path):
         # A second edit within one tick of the file system's clock would leave the stamp as it is, so let it pass.
         tick = 0.02 if stamp[2] % 10**9 else 2.0

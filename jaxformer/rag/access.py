@@ -1,16 +1,17 @@
 """Which passages a person may be shown on a day. Nothing else is ever scored."""
 
+import datetime
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 import numpy as np
 
 from jaxformer.core.errors import UserError, suggestion
 from jaxformer.rag.config import EVERYONE, RagConfig
-from jaxformer.rag.metadata import Metadata, group_names, key_of
-from jaxformer.rag.store import Content, successions
+from jaxformer.rag.holding import holds
+from jaxformer.rag.metadata import FIELDS, Metadata, endings, group_names, key_of
+from jaxformer.rag.store import Content
 
 _NEVER = "~"  # Sorts after every date.
 
@@ -23,25 +24,28 @@ class Access:
             for group in default if each.groups is None else each.groups:
                 self._readers[group].append(place)
         # A version ends its predecessor for everyone, even for those who may not read it.
-        superseded = [_NEVER] * len(documents)
-        for versions in successions(documents):
-            for old, new in pairwise(versions):
-                superseded[old] = documents[new].effective or ""
-        self._superseded = np.array(superseded, str)
+        self._superseded = np.array([_NEVER if day is None else day for day in endings(documents)], str)
         self._first = np.array([each.effective or "" for each in documents], str)
         self._last = np.array([each.expires or _NEVER for each in documents], str)
         self._matching = _matching(documents, settings.where)
-        self._allowed = lru_cache(16)(self._computed)
+        self._free = lru_cache(1)(lambda today: np.array([not each for each in holds(documents, today)], bool))
+        self._usable = lru_cache(16)(self._computed)
+        self.stale = np.zeros(len(documents), bool)  # Those whose files are no longer as they were indexed.
 
     def allowed(self, groups: Sequence[str], day: str) -> np.ndarray:
-        return self._allowed(tuple(groups), day)
+        """For each passage."""
+        return (self.usable(groups, day) & ~self.stale)[self._owners]
+
+    def usable(self, groups: Sequence[str], day: str) -> np.ndarray:
+        """For each document, as it was indexed."""
+        return self._usable(tuple(groups), day) & self._free(datetime.date.today().isoformat())
 
     def _computed(self, groups: tuple[str, ...], day: str) -> np.ndarray:
         readable = np.zeros(len(self._first), bool)
         for group in (EVERYONE, *groups):
             readable[self._readers.get(group, [])] = True
         in_force = (self._first <= day) & (day <= self._last) & (day < self._superseded)
-        return (readable & in_force & self._matching)[self._owners]
+        return readable & in_force & self._matching
 
 
 def _matching(documents: Sequence[Metadata], where: Sequence[str]) -> np.ndarray:
@@ -51,7 +55,9 @@ def _matching(documents: Sequence[Metadata], where: Sequence[str]) -> np.ndarray
         accepted[key_of(key)].add(value.strip().casefold())
     for key in accepted:
         if documents and not any(each.values(key) for each in documents):
-            known = sorted({name for each in documents for name in (*vars(each), *each.other) if each.values(name)})
+            known = sorted(
+                {name for each in documents for name in ("document", *FIELDS, *each.other) if each.values(name)}
+            )
             raise UserError(
                 f"rag.where names {key}, which no document has.{suggestion(key, known)} They have: {', '.join(known)}."
             )

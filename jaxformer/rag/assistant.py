@@ -13,10 +13,12 @@ from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.rag import embedder_copy, log, store
 from jaxformer.rag.config import RagSettings
+from jaxformer.rag.freshness import NOTICE, Freshness
 from jaxformer.rag.metadata import date_of, group_names
 from jaxformer.rag.pipeline import answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import MODELS, OF_INDEXING, Models, configured, kept
+from jaxformer.rag.upgrading import upgrade
 
 Groups = str | Sequence[str] | None
 Day = str | datetime.date | None
@@ -42,7 +44,12 @@ class Assistant:
         content = store.Content.read(self._folder)
         settings = settings_for(content.facts, self._overrides)
         copies = embedder_copy.addresses(self._folder, content.facts)
-        return Retriever(content, Models(settings, loaded=self._loaded, serving=True, copies=copies))
+        models = Models(settings, loaded=self._loaded, serving=True, copies=copies)
+        if None in content.origins.values():
+            upgrade(self._folder, models)
+            content = store.Content.read(self._folder)
+        self._freshness = Freshness(self._folder, content)
+        return Retriever(content, models)
 
     def _current(self) -> Retriever:
         facts, known = store.required_facts(self._folder), self._retriever.content.facts
@@ -50,6 +57,8 @@ class Assistant:
             if facts["embedder"] != known["embedder"]:
                 self._loaded.clear()
             self._retriever = self._opened()
+        if self._retriever.settings.check_files:
+            self._retriever.access.stale = self._freshness.stale()
         return self._retriever
 
     def ask(
@@ -62,6 +71,9 @@ class Assistant:
         found = retriever.search(question, names, day, max(settings.candidates, settings.top_k))
         reply = answer(question, hits := retriever.rerank(question, found), models)
         result, draft = reply.result() | {"as_of": day}, reply.draft
+        # It names no file and does not depend on the question: the asker may have lost the right to read one.
+        missed = retriever.access.stale & retriever.access.usable(names, day)
+        result |= {"stale": bool(missed.any())} | ({"answer": f"{reply.answer}\n{NOTICE}"} if missed.any() else {})
         used = {role: self._loaded.get(getattr(settings, role)) for role in MODELS}
         versions = {
             "jaxformer": code_version(),
@@ -73,7 +85,8 @@ class Assistant:
         entry: dict[str, Any] = {"user": asker, "groups": names, "question": question}
         entry |= result | {"passages": list(map(_logged, hits)), "versions": versions}
         entry |= {"draft": [claim.text for claim in draft.claims], "prompt": draft.prompt} if draft else {}
-        log.add(self._folder, settings.retention_days, entry)
+        entry["stale_files"] = sorted({retriever.content.files[place] for place in missed.nonzero()[0]})[:100]
+        log.add(self._folder, entry)
         return result
 
 

@@ -69,6 +69,8 @@ class RagConfig:
     conflicts: bool = setting(True, "Decline if another document says the same with other numbers, or denies it.")
     high_stakes: tuple[str, ...] = setting((), "Words or phrases on which it always declines. TOPIC=WHOM names whom.")
     contact: str = setting("the policy's owner or your manager", "Whom to ask instead.")
+    check_files: bool = setting(True, "Before each question, leave out documents whose files have changed or gone.")
+    permissions: Literal["owner", "group"] = setting("owner", "Which accounts may open the index and its audit log.")
     retention_days: int = setting(365, "Days for which the audit log keeps an entry.", minimum=1, maximum=36500)
 
     def check(self) -> None:

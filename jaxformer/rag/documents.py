@@ -1,40 +1,28 @@
-"""From a folder to its documents, and from each to passages."""
+"""From a file to its documents, and from each to passages."""
 
-import itertools
+import dataclasses
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxformer import storage
 from jaxformer.core.errors import UserError
-from jaxformer.data import files, public
-from jaxformer.data.config import DataSections
 from jaxformer.data.json_files import read_json
 from jaxformer.data.records import Reading, Role, document_of
-from jaxformer.data.textfile import format_of, open_text, without_nul
-from jaxformer.rag import markup
+from jaxformer.data.textfile import format_of, open_bytes, open_text, without_nul
+from jaxformer.rag import excel, grids, holding, markup, pdf, word
 from jaxformer.rag.config import ChunkConfig, RagSettings
-from jaxformer.rag.markup import Outline, Sentence
-from jaxformer.rag.metadata import MAX_FRONT_MATTER, Metadata, Pairs, check_opening, metadata_of, yaml_pairs
+from jaxformer.rag.marks import GROUPS_LINE, UNREADABLE, Mark
+from jaxformer.rag.markup import Outline, Sentence, Unreadable
+from jaxformer.rag.metadata import Metadata, Pairs, key_of, metadata_of, sorted_properties, yaml_pairs
+from jaxformer.rag.sources import MAX_BYTES, DocumentFile, is_too_large
 
-MAX_TEXT, MAX_PDF_BYTES = 2**23, 2**27
-_READERS = {".md": markup.of_markdown, ".markdown": markup.of_markdown, ".txt": markup.of_text}
-_READERS |= {".html": markup.of_html, ".htm": markup.of_html}
+MAX_TEXT = 2**23
+_OF_TEXT = {".md": markup.of_markdown, ".markdown": markup.of_markdown, ".txt": markup.of_text}
+_OF_TEXT |= {".html": markup.of_html, ".htm": markup.of_html, ".csv": grids.of_csv, ".tsv": grids.of_csv}
+_OF_BYTES = {".pdf": pdf.of_pdf, ".docx": word.of_word, ".xlsx": excel.of_excel, ".xlsm": excel.of_excel}
 _RECORD = Reading((Role("id", ("_id", "id"), "label"), Role("text", ("text",), "any")), scored=True)
-
-
-class DocumentFile(NamedTuple):
-    """A file to index, with the YAML file beside it that holds its metadata."""
-
-    name: str  # Within the folder.
-    file: files.File
-    sidecar: files.File | None
-
-    @property
-    def hashes(self) -> list[str]:
-        return [each.sha256 for each in (self.file, self.sidecar) if each]
 
 
 class Passage(NamedTuple):
@@ -53,87 +41,101 @@ def heading_of(title: str, passage: Passage, settings: ChunkConfig) -> str:
     return f"{heading} " if heading and settings.headings else ""
 
 
-def sources_of(docs: str, config: DataSections, skip: Path | None = None) -> tuple[list[DocumentFile], list[str]]:
-    """The documents in a file, a folder or a glob, and the names of other files. `skip` is the index's folder."""
-    place = storage.path(public.locate(docs, config))
-    root = next(each for each in (place, *place.parents) if each.is_dir())
-    found = {path: stamp for path, stamp in files.expand(str(place)).items() if not _is_aside(path, skip)}
-    readable = [path for path in found if format_of(path) in (*_READERS, ".pdf", ".jsonl")]
-    if not readable:
-        raise UserError(f"{docs} has no document. Their names end in .md, .txt, .html, .pdf or .jsonl.")
-    # Looked for on the disk, because a glob for *.pdf would leave them out, and with them the groups.
-    beside = {folder: _sidecars(folder) for folder in {path.parent for path in readable}}
-    sidecars = {path: sidecar for path in readable if (sidecar := _sidecar(path, beside[path.parent]))}
-    stamps = {path: storage.stamp_of(path) for path in sidecars.values()} | {path: found[path] for path in readable}
-    skipped = [path for path in found if path not in stamps]
-    for path in skipped:
-        small = format_of(path) in (".yaml", ".yml", ".json") and found[path][0] <= MAX_FRONT_MATTER
-        if small and re.search(r"(?i)\bgroups?\W{0,2}:", _text(path, config)):
-            raise UserError(
-                f"{path} names groups, and belongs to no document. Name it after one, as in leave.pdf.yaml."
-            )
-    known = {file.path: file for file in files.identify(stamps, config.cache)}
-    sources = [
-        DocumentFile(
-            path.relative_to(root).as_posix(), known[path], known[sidecars[path]] if path in sidecars else None
+def read(
+    source: DocumentFile, config: RagSettings, former: Metadata | None = None
+) -> Iterator[tuple[Metadata, list[Passage]]]:
+    """A file that cannot be read has no passages. It keeps its `former` metadata, and so still ends older versions."""
+    path, chunk = source.file.path, config.rag.chunk
+    sidecar = _pairs(source.sidecar.path, config) if source.sidecar else []
+    folders = {level: _of_folder(file.path, config) for level, file in source.folder_files.items()}
+
+    def described(outline: Outline, name: str, place: str = "", is_marked: bool = True) -> Metadata:
+        try:
+            properties, found = sorted_properties(outline.properties)
+            # People cannot easily change a property, so the sidecar may overrule one.
+            properties = [pair for pair in properties if key_of(pair[0]) not in {key_of(key) for key, _ in sidecar}]
+            title = outline.title or ("" if place else path.name.partition(".")[0])
+            own = metadata_of(outline.pairs + properties + sidecar, name, title)
+        except (UserError, RecursionError) as error:
+            raise UserError(f"{', '.join(filter(None, [str(path), place]))}: {error}") from None
+        if not is_marked:
+            return holding.settled(dataclasses.replace(own, marks=[]), [], "/", folders)
+        return holding.settled(own, [*holding.marks_in(outline), *found], f"{source.top}/{source.name}", folders)
+
+    if format_of(path) == ".jsonl":
+        # A benchmark's corpus has titles such as "Draft genome of a mite", and has to be ranked whole.
+        is_benchmark = path.name == "corpus.jsonl" and (path.parent / "queries.jsonl").exists()
+        for place, record in read_json(path, Reading(encoding=config.data.encoding)):
+            try:
+                name, outline = _of_record(record)
+            except (UserError, RecursionError) as error:
+                raise UserError(f"{path}, {place}: {error}") from None
+            metadata = described(outline, name, place, not is_benchmark)
+            yield metadata, list(passages_of(outline, chunk if chunk.records else None))
+        return
+    try:
+        outline = _outline(source, config)
+    except Unreadable as error:
+        metadata = former or described(Outline(), source.name)
+        cause = Mark(
+            UNREADABLE, re.sub(rf"^{re.escape(str(path))},?", "it", str(error)).replace("it line", "its line"), ""
         )
-        for path in readable
-    ]
-    return sources, [path.relative_to(root).as_posix() for path in skipped]
+        yield dataclasses.replace(metadata, marks=[cause, *(x for x in metadata.marks if x.kind != UNREADABLE)]), []
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    else:
+        yield described(outline, source.name), list(passages_of(outline, chunk))
 
 
-def _is_aside(path: Path, index: Path | None) -> bool:
-    if path.name == "queries.jsonl" or path.parent.name == "qrels":
-        return any((folder / "corpus.jsonl").exists() for folder in path.parents[:2])
-    return index is not None and not storage.in_bucket(path) and path.resolve().parent == index.resolve()
+def _outline(source: DocumentFile, config: RagSettings) -> Outline:
+    path, kind = source.file.path, format_of(source.file.path)
+    too_large = f"it is larger than the limit of {MAX_BYTES:,} bytes. Split it."
+    if is_too_large(path, source.file.size):
+        raise Unreadable(too_large)
+    try:
+        content = _text(path, config) if kind in _OF_TEXT else _bytes(path)
+    except UserError as error:
+        raise Unreadable(str(error)) from None
+    if len(content) > MAX_BYTES:
+        raise Unreadable(too_large)
+    try:
+        outline = _OF_TEXT[kind](content) if isinstance(content, str) else _OF_BYTES[kind](content)
+    except RecursionError:
+        raise Unreadable("it nests too deeply.") from None
+    if isinstance(content, str):  # Groups in a comment, or in front matter that is not at the top, have no effect.
+        outline.openings.append(GROUPS_LINE.findall(content[:2000]))
+    return outline
 
 
-def _sidecars(folder: Path) -> dict[str, list[Path]]:
-    listed = sorted((each for each in storage.children(folder) if format_of(each) in (".yaml", ".yml")), key=_stem)
-    return {stem: list(paths) for stem, paths in itertools.groupby(listed, _stem)}
+def _bytes(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(MAX_BYTES + 1)
 
 
-def _stem(path: Path) -> str:
-    return path.stem.casefold()
-
-
-def _sidecar(path: Path, beside: dict[str, list[Path]]) -> Path | None:
-    found = beside.get(path.name.casefold(), []) + beside.get(_stem(path), [])
-    if found[1:]:
-        raise UserError(f"{found[0]} and {found[1]} both describe {path.name}. Keep one.")
-    return found[0] if found else None
-
-
-def _text(path: Path, config: DataSections) -> str:
+def _text(path: Path, config: RagSettings) -> str:
     with open_text(path, config.data.encoding) as file:
         if len(text := file.read(MAX_TEXT + 1)) > MAX_TEXT:
             raise UserError(f"{path} is longer than the limit of {MAX_TEXT:,} characters. Split it.")
     return without_nul(text, path)
 
 
-def read(source: DocumentFile, config: RagSettings) -> Iterator[tuple[Metadata, list[Passage]]]:
-    path, chunk, kind = source.file.path, config.rag.chunk, format_of(source.file.path)
-    sidecar = _text(source.sidecar.path, config) if source.sidecar else ""
-    records = read_json(path, Reading(encoding=config.data.encoding)) if kind == ".jsonl" else [("", None)]
-    text = _text(path, config) if kind in _READERS else ""
-    for place, record in records:
-        try:
-            if place:
-                name, outline = _of_record(record)
-            elif kind == ".pdf" and source.file.size > MAX_PDF_BYTES:
-                raise UserError(f"it is larger than the limit of {MAX_PDF_BYTES:,} bytes.")
-            else:
-                outline = markup.of_pdf(storage.read_bytes(path)) if kind == ".pdf" else _READERS[kind](text)
-                name, outline.title = source.name, outline.title or path.name.partition(".")[0]
-            metadata = metadata_of(
-                outline.pairs + yaml_pairs(sidecar) if sidecar else outline.pairs, name, outline.title
-            )
-            if not place:
-                opening = itertools.islice((x.text for each in outline.sections for x in each.sentences), 20)
-                check_opening(metadata, "\n".join([text[:2000], *opening]))
-        except (UserError, RecursionError) as error:
-            raise UserError(f"{', '.join(filter(None, [str(path), place]))}: {error}") from None
-        yield metadata, list(passages_of(outline, None if place and not chunk.records else chunk))
+def _pairs(path: Path, config: RagSettings) -> Pairs:
+    text = _text(path, config)
+    try:
+        return yaml_pairs(text)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _of_folder(path: Path, config: RagSettings) -> Metadata:
+    pairs = _pairs(path, config)
+    try:
+        if odd := [name for name, _ in pairs if key_of(name) in ("id", "title", "version")]:
+            raise UserError(f"{odd[0]} belongs to one document, not to a folder. Take it out.")
+        folder = metadata_of(pairs, "", "")
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return dataclasses.replace(folder, marks=[each._replace(place=f"{each.place} in {path}") for each in folder.marks])
 
 
 def _of_record(record: Any) -> tuple[str, Outline]:

@@ -10,12 +10,11 @@ from typing import Any
 
 from jaxformer.core.errors import UserError
 from jaxformer.inference.loading import PathLike
-from jaxformer.rag import store
-from jaxformer.rag.database import transaction
+from jaxformer.rag import permissions, store
+from jaxformer.rag.database import Schema, transaction
 from jaxformer.rag.settings import configured
 
-FILE = "audit.sqlite"
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE entries (id INTEGER PRIMARY KEY, time REAL, user TEXT, json TEXT);
 CREATE TABLE uses (entry INTEGER REFERENCES entries ON DELETE CASCADE, document TEXT);
 CREATE INDEX entries_by_time ON entries (time);
@@ -28,18 +27,22 @@ _CHOSEN = (
 
 
 @contextlib.contextmanager
-def _opened(folder: Path, days: int | None = None) -> Iterator[sqlite3.Connection]:
-    days = days or configured(store.required_facts(folder)["settings"]).rag.retention_days
-    with transaction(folder / FILE, _SCHEMA, writes=True) as database:
-        database.execute("DELETE FROM entries WHERE time < ?", [time.time() - days * 86400])
+def _opened(folder: Path) -> Iterator[sqlite3.Connection]:
+    facts = store.required_facts(folder)
+    settings = configured(facts["settings"]).rag
+    mode = permissions.MODES[settings.permissions][0]
+    with transaction(folder / permissions.LOG, Schema(_TABLES, 1), writes=True, mode=mode) as database:
+        if not facts.get("marked"):  # Format 1 left its files open to all.
+            permissions.restrict(folder, settings.permissions)
+        database.execute("DELETE FROM entries WHERE time < ?", [time.time() - settings.retention_days * 86400])
         yield database
 
 
-def add(folder: Path, days: int, entry: dict[str, Any]) -> None:
+def add(folder: Path, entry: dict[str, Any]) -> None:
     now = time.time()
     text = json.dumps({"time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))} | entry)
     names = {_key(passage[key]) for passage in entry["passages"] for key in ("document", "id")}
-    with _opened(folder, days) as database:
+    with _opened(folder) as database:
         id_ = database.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?)", [now, _key(entry["user"]), text]).lastrowid
         database.executemany("INSERT INTO uses VALUES (?, ?)", [(id_, name) for name in names])
 

@@ -2,14 +2,18 @@
 
 import datetime
 import difflib
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from jaxformer.core.errors import UserError, from_extra
+from jaxformer.rag import marks
 from jaxformer.rag.config import EVERYONE
+from jaxformer.rag.marks import Mark
 
 MAX_FRONT_MATTER = 2**16
 Pairs = list[tuple[str, Any]]
@@ -27,9 +31,12 @@ _SUGGESTS = {
     "expires": "expires expiry expiration end until",
 }
 _NOT_IN_FORCE = re.compile("archived|deprecated|draft|expired|obsolete|retired|superseded|withdrawn")
+_LABELS = re.compile(r"(?:.*_)?(?:status|state|tags|keywords|category|labels?|marking)|version|msip_label_.*_name")
+_TITLES = ("title", "heading", "subject", "subtitle")
+_OPEN = ("public", "general", "unclassified", "unrestricted", "normal", "everyone", "all", "none", "no", "false")
+FIELDS = ("id", "title", "version", "effective", "expires", "groups", "ignore_marks")
 _FENCED = re.compile(r"\s*---+[ \t]*\n(.*?)^(?:---+|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _ALMOST_FENCED = re.compile(r"\s*(?:---+[ \t]*\n[\w -]+:\s|\+\+\+[ \t]*\n)")
-_GROUPS_LINE = re.compile(r"^[^\w\n]{0,12}groups?[^\w\n]{0,12}[:=|\uff1a]", re.IGNORECASE | re.MULTILINE)
 
 
 class Nested(str):
@@ -48,9 +55,20 @@ class Metadata:
     expires: str | None = None
     groups: list[str] | None = None  # None: it names none.
     other: dict[str, list[str]] = field(default_factory=dict)
+    marks: list[Mark] = field(default_factory=list)  # Those that may hold it back.
+    ignore_marks: list[str] = field(default_factory=list)
+    groups_level: int = 0  # 0: its groups are its own. 1: its folder's. 2: those of the folder above, and so on.
+
+    @classmethod
+    def from_json(cls, text: str) -> "Metadata":
+        fields = json.loads(text)
+        return cls(**fields | {"marks": [Mark(*each) for each in fields.get("marks", ())]})
+
+    def is_marked(self, kind: str) -> bool:
+        return any(each.kind == kind for each in self.marks)
 
     def values(self, key: str) -> list[str]:
-        value = vars(self).get(key) if key != "other" else None
+        value = vars(self)[key] if key in ("document", *FIELDS) else None
         return [value] if isinstance(value, str) else value or self.other.get(key, [])
 
 
@@ -60,14 +78,6 @@ def front_matter(text: str) -> tuple[Pairs, str]:
     if not found and _ALMOST_FENCED.match(text):  # As text, its dates would put no end to it.
         raise UserError("its metadata is not closed, or is TOML. Write it as YAML, between two lines of ---.")
     return (yaml_pairs(found[1]), text[found.end() :]) if found else ([], text)
-
-
-def check_opening(metadata: Metadata, text: str) -> None:
-    if metadata.groups is None and _GROUPS_LINE.search(text):
-        raise UserError(
-            "it seems to name its groups in its text, where they have no effect. Put them in its metadata, such as YAML"
-            f" between two lines of --- at the very top, or write groups: {EVERYONE} there."
-        )
 
 
 def yaml_pairs(text: str) -> Pairs:
@@ -102,11 +112,16 @@ def metadata_of(pairs: Pairs, document: str, title: str) -> Metadata:
     """`title` serves if the pairs give none."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if (key := key_of(name)) in fields and key in Metadata.__dataclass_fields__:
+        if (key := key_of(name)) in fields and key in FIELDS:
             raise UserError(f"its metadata gives {key} twice. Keep one.")
         nests = any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value]))
         fields[key] = Nested(value) if nests or key == "metadata" else value
-    _check_intent(fields)
+    ignored = fields.pop("ignore_marks", [])
+    ignored = [str(each) for each in ignored] if isinstance(ignored, list) else str(ignored).split(",")
+    marked = {key: _marks_in(key, value, f"its field {key}") for key, value in fields.items()}
+    for key, value in fields.items():
+        if not marked[key] and (meant := _meant(key, value, fields)):
+            raise UserError(f"its field {key} has no effect, and may be meant as {meant}. Rename it, or add {meant}.")
     groups = group_names(fields.pop("groups")) if "groups" in fields else None
     if groups == []:
         raise UserError(f"its groups are empty. Name some, or write groups: {EVERYONE}.")
@@ -117,24 +132,60 @@ def metadata_of(pairs: Pairs, document: str, title: str) -> Metadata:
     listed = {key: x if isinstance(x, list) else [x] for key, x in fields.items() if not isinstance(x, Nested)}
     other = {key: list(map(str, values)) for key, values in listed.items()}
     name, version = scalars["id"] or document, scalars["version"] or None
-    return Metadata(document, name, scalars["title"] or title, version, effective, expires, groups, other)
+    found = [mark for each in marked.values() for mark in each]
+    return Metadata(
+        document, name, scalars["title"] or title, version, effective, expires, groups, other, found, ignored
+    )
 
 
-def _check_intent(fields: dict[str, Any]) -> None:
-    for key, value in fields.items():
-        names = [key, *map(key_of, re.findall(r"(\w+)\W{0,2}:", value) if isinstance(value, Nested) else ())]
-        for meant, like in _SUGGESTS.items():
-            words = (word for name in names for word in re.split(r"[\W_]+", name))
-            known = key in _SUGGESTS or meant in fields
-            if not known and any(difflib.get_close_matches(word, like.split(), cutoff=0.88) for word in words):
-                raise UserError(
-                    f"its field {key} has no effect, and may be meant as {meant}. Rename it, or add {meant}."
-                )
-        state = (
-            str(value).casefold() if key in ("status", "state") else key * (str(value).casefold() in ("true", "yes"))
-        )
-        if _NOT_IN_FORCE.search(state) and "expires" not in fields:
-            raise UserError(f"its {key} is {value}, and only dates end a document. Add expires, or move it away.")
+def _meant(key: str, value: Any, fields: Container[str]) -> str | None:
+    """The field that this one may be a try at."""
+    names = [key, *map(key_of, re.findall(r"(\w+)\W{0,2}:", value) if isinstance(value, Nested) else ())]
+    words = [word for name in names for word in re.split(r"[\W_]+", name)]
+    for meant, like in _SUGGESTS.items():
+        is_open = meant == "groups" and str(value).strip().casefold() in _OPEN and not _is_denial(key, value)
+        known = key in _SUGGESTS or meant in fields or is_open
+        if not known and any(difflib.get_close_matches(word, like.split(), cutoff=0.88) for word in words):
+            return meant
+    return None
+
+
+def _is_denial(key: str, value: Any) -> bool:
+    """`visible: false` closes a document, where `confidential: false` does not."""
+    return marks.is_blank(str(value)) and not marks.in_value(key, "")
+
+
+def _marks_in(key: str, value: Any, place: str) -> list[Mark]:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    if key in _TITLES:
+        return marks.in_name(text, place)
+    if text.casefold() in ("true", "yes"):
+        return marks.in_name(key, place, is_file=True)
+    if key == "published" and text.casefold() == "false":
+        return [Mark(marks.DRAFT, "unpublished", place)]
+    found = marks.in_field(key, text, place)
+    if _LABELS.fullmatch(key) or key in _SUGGESTS["groups"].split()[1:]:
+        found += marks.in_value(text, place)
+    if key.endswith(("status", "state")) and (state := _NOT_IN_FORCE.search(text.casefold())):
+        found.append(Mark(marks.DRAFT if state[0] == "draft" else marks.OUTDATED, state[0], place))
+    if key in ("description", "comments"):
+        found += marks.in_opening([text], place)
+    return found
+
+
+def sorted_properties(properties: Pairs) -> tuple[Pairs, list[Mark]]:
+    """A file's properties that can serve as metadata, and their marks. A doubtful one holds the file back."""
+    usable, found, keys = [], list[Mark](), {key_of(name) for name, _ in properties}
+    for name, value in properties:
+        key, place = key_of(name), f"its property {name}"
+        marked = _marks_in(key, value, place)
+        meant = _meant(key, value, keys)
+        if meant and not marked and str(value).strip():
+            marked = [Mark(marks.RESTRICTED if meant == "groups" else marks.OUTDATED, key, place)]
+        found += marked
+        if key in _SUGGESTS or not (meant or key in ("title", "heading") or key.startswith("msip_")):
+            usable.append((name, value))
+    return usable, found
 
 
 def _scalar(key: str, value: Any) -> str:
@@ -170,6 +221,24 @@ def date_of(value: Any, what: str) -> str:
         problem = "could be more than one day" if days else "is no date"
         raise UserError(f"{what} is {text[:40]!r}, which {problem}. Write it as 2025-03-31.")
     return days.pop().isoformat()
+
+
+def successions(documents: Sequence[Metadata]) -> list[list[int]]:
+    """For each id, the places of its versions from the oldest. A draft is not one of them."""
+    by_id = defaultdict(list)
+    for place, each in enumerate(documents):
+        if not each.is_marked(marks.DRAFT):
+            by_id[each.id.casefold()].append(place)
+    return [[places[at] for at in version_order([documents[place] for place in places])] for places in by_id.values()]
+
+
+def endings(documents: Sequence[Metadata]) -> list[str | None]:
+    """The day on which each document's next version takes effect: "" if that has no date, None if there is none."""
+    days: list[str | None] = [None] * len(documents)
+    for versions in successions(documents):
+        for old, new in pairwise(versions):
+            days[old] = documents[new].effective or ""
+    return days
 
 
 def version_order(versions: Sequence[Metadata]) -> list[int]:

@@ -61,7 +61,7 @@ class Retriever:
 
     def __init__(self, content: Content, models: Models) -> None:
         self.content, self.models, self.settings = content, models, models.config.rag
-        self._access = Access(content, self.settings)
+        self.access = Access(content, self.settings)
 
     @cached_property
     def _bm25(self) -> search.Bm25:
@@ -83,7 +83,7 @@ class Retriever:
         return search.Dense(self.content.vectors, self._embedding.search_settings())
 
     def search(self, question: str, groups: Sequence[str], day: str, count: int) -> list[Hit]:
-        settings, allowed = self.settings, self._access.allowed(groups, day)
+        settings, allowed = self.settings, self.access.allowed(groups, day)
         if not allowed.any():
             return []
         depth, rankings = max(count, search.FUSED_DEPTH) if settings.retriever == "hybrid" else count, []

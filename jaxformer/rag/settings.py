@@ -27,7 +27,14 @@ logger = logging.getLogger(__name__)
 
 USABLE = (*KEPT, "seed", "data.dir", "eval.batch_size")
 # What is stored depends on these, so a question cannot change them.
-OF_INDEXING = ("rag.chunk.", "rag.language", "rag.default_groups", "rag.document_prefix", "rag.retention_days")
+OF_INDEXING: tuple[str, ...] = (
+    "rag.chunk.",
+    "rag.language",
+    "rag.default_groups",
+    "rag.document_prefix",
+    "rag.retention_days",
+)
+OF_INDEXING += ("rag.permissions",)
 MODELS = ("embedder", "reranker", "answerer")
 _PROBE = "Staff may take 25 days of leave a year; CAFÉ bills don't count."
 

@@ -1,10 +1,10 @@
 """An index's tables, and its content in memory."""
 
 import json
+import os
 import sqlite3
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,17 @@ import numpy as np
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError
-from jaxformer.rag.database import format_of, transaction
+from jaxformer.rag.database import Schema, format_of, transaction
 from jaxformer.rag.documents import Passage
 from jaxformer.rag.markup import Sentence
-from jaxformer.rag.metadata import Metadata, version_order
+from jaxformer.rag.metadata import Metadata
 
 FILE = "index.sqlite"
 KEPT = ("rag.", "decode.", "data.encoding")  # The fields that an index stores.
-SCHEMA = """
+FORMAT = 2
+_TABLES = """
 CREATE TABLE facts (json TEXT);
-CREATE TABLE files (name TEXT PRIMARY KEY, key TEXT, sha256 TEXT);
+CREATE TABLE files (name TEXT PRIMARY KEY, key TEXT, sha256 TEXT, origin TEXT);
 CREATE TABLE documents (id INTEGER PRIMARY KEY, file TEXT REFERENCES files ON DELETE CASCADE, json TEXT);
 CREATE TABLE passages (
     id INTEGER PRIMARY KEY, document INTEGER REFERENCES documents ON DELETE CASCADE,
@@ -30,6 +31,10 @@ CREATE TABLE passages (
 CREATE INDEX documents_by_file ON documents (file);
 CREATE INDEX passages_by_document ON passages (document)
 """
+SCHEMA = Schema(_TABLES, FORMAT)
+Origin = dict[
+    int, tuple[storage.Stamp, str]
+]  # The stamp and the hash of a file and of each YAML file that describes it.
 
 
 def folder_of(index: Any) -> Path:
@@ -40,6 +45,8 @@ def folder_of(index: Any) -> Path:
 
 def facts_of(folder: Path) -> dict[str, Any] | None:
     """An index's "settings", "embedder", "docs" and "revision". None if no indexing has finished there."""
+    if folder.is_dir() and not os.access(folder, os.X_OK):
+        raise UserError(f"{folder} is closed to this account. Its owner can index with --config.rag.permissions=group.")
     if not (folder / FILE).exists():
         return None
     with transaction(folder / FILE, SCHEMA) as database:
@@ -58,12 +65,15 @@ def _facts(database: sqlite3.Connection) -> dict[str, Any]:
     return facts | {"settings": {path: value for path, value in facts["settings"].items() if path.startswith(KEPT)}}
 
 
-def successions(documents: Sequence[Metadata]) -> list[list[int]]:
-    """For each id, the places of its versions from the oldest."""
-    by_id = defaultdict(list)
-    for place, each in enumerate(documents):
-        by_id[each.id.casefold()].append(place)
-    return [[places[at] for at in version_order([documents[place] for place in places])] for places in by_id.values()]
+def migrate(database: sqlite3.Connection) -> None:
+    """Format 2 has each file's origin. Earlier versions must refuse it, since they would ignore its marks."""
+    if format_of(database) < FORMAT:
+        database.execute("ALTER TABLE files ADD COLUMN origin TEXT")
+        database.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def origins_in(database: sqlite3.Connection) -> dict[str, str | None]:
+    return dict(database.execute(f"SELECT name, {'origin' if format_of(database) > 1 else 'NULL'} FROM files"))
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ class Content:
     passages: Sequence[str]  # As JSON.
     terms: Sequence[bytes]
     vectors: np.ndarray
+    files: Sequence[str] = ()  # Of each document.
+    origins: dict[str, Origin | None] = field(default_factory=dict)  # By file. None: as format 1 read it.
 
     @classmethod
     def read(cls, folder: Path) -> "Content":
@@ -84,20 +96,26 @@ class Content:
         with transaction(folder / FILE, SCHEMA) as database:
             facts = _facts(database)
             listed = database.execute(
-                "SELECT id, json, sha256 FROM documents JOIN files ON file = name ORDER BY file, id"
+                "SELECT id, json, sha256, file FROM documents JOIN files ON file = name ORDER BY file, id"
             ).fetchall()
+            origins = origins_in(database).items()
             rows = database.execute("SELECT document, json, terms, vector FROM passages ORDER BY id").fetchall()
-        places = {id_: place for place, (id_, _, _) in enumerate(listed)}
+        places = {id_: place for place, (id_, *_) in enumerate(listed)}
         rows.sort(key=lambda row: places[row[0]])
         owners, passages, terms, vectors = ([row[at] for row in rows] for at in range(4))
         return cls(
             facts,
-            [Metadata(**json.loads(text)) for _, text, _ in listed],
-            [sha256 for _, _, sha256 in listed],
+            [Metadata.from_json(text) for _, text, _, _ in listed],
+            [sha256 for _, _, sha256, _ in listed],
             np.array([places[id_] for id_ in owners], int),
             passages,
             terms,
             np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), len(vectors[0]) // 4 if rows else 0),
+            [file for *_, file in listed],
+            {
+                name: {level: (stamp, sha) for level, stamp, sha in json.loads(text)} if text else None
+                for name, text in origins
+            },
         )
 
     def passage(self, place: int) -> Passage:

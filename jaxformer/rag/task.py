@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -31,12 +32,13 @@ from jaxformer.evaluation.tasks.embeddings import DEPTH, RANKED, Retrieval, abse
 from jaxformer.inference.request import Request
 from jaxformer.rag import indexing, store
 from jaxformer.rag.config import EVERYONE, RagSettings
-from jaxformer.rag.documents import sources_of
+from jaxformer.rag.marks import DRAFT
 from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import date_of, group_names
 from jaxformer.rag.pipeline import Reply, answer, checked_question
 from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import OF_INDEXING, Models
+from jaxformer.rag.sources import sources_of
 from jaxformer.tokenization.words import words_of
 
 _ANSWERS = {"success": True, "correct": True, "declined": True, "wrongly_declined": False, "wrong_answers": False}
@@ -91,7 +93,10 @@ class Rag(EvalTask):
             for item in items:
                 item.fields["documents"] = [record.digest(item.fields["context"])[:12]]
             corpus = {item.fields["documents"][0]: item.fields["context"] for item in items}
-        hashes = docs and [[source.name, source.hashes] for source in sources_of(docs, config)[0]]
+        found = sources_of(docs, config)[0] if docs else []
+        if {storage.absolute(storage.path(each)) for each in sources} & {each.file.path for each in found}:
+            raise UserError(f"The questions are among the documents in {docs}, and would answer themselves. Move them.")
+        hashes = docs and [[source.name, source.hashes] for source in found]
         return Records(items, record.digest([records.sha256, hashes]), {"docs": docs, "corpus": corpus})
 
     def predict(self, job: EvalJob) -> list[Row]:
@@ -213,7 +218,7 @@ def _indexed(job: EvalJob, models: Models) -> Path:
     how = record.changed_fields(config, (*OF_INDEXING, "data.encoding"))
     read = corpus or [[source.name, source.hashes] for source in sources_of(docs, config)[0]]
     embedder = [Request(job.model, config, {}).identity(), job.model.config.matmul_precision] if models.given else None
-    key = record.digest([read, how, embedder, code_version()["sha256"]])
+    key = record.digest([read, how, embedder, code_version()["sha256"], os.getuid()])  # Only its owner may open it.
     folder = storage.on_disk(config.cache) / "indexes" / key[:32]
     if corpus:
         storage.make_folder(folder, REMEDY)
@@ -282,7 +287,8 @@ def _leaks(fields: dict[str, Any], day: str, hits: list[Hit], reply: Reply | Non
         if not (groups & set(source.groups or default) and (source.effective or day) <= day <= (source.expires or day)):
             return True
     begun = dict(sorted(((hit.source.id.casefold(), hit.source.effective or "") for hit in hits), reverse=True))
-    if any(begun.get(x.id.casefold(), day) < x.effective <= day for x in retriever.content.documents if x.effective):
+    versions = (x for x in retriever.content.documents if not x.is_marked(DRAFT))
+    if any(begun.get(x.id.casefold(), day) < x.effective <= day for x in versions if x.effective):
         return True
     shown = [reply.answer, *(hit.text for hit in (reply.draft.shown if reply.draft else ()))] if reply else []
     return _has(" ".join(shown), fields.get("forbidden", ()))

@@ -17,6 +17,9 @@ SECRET = "The bonus pool is 900 dollars."
         '<div style="display: none">\n<div>\n\nNotes.\n\n</div>\n\n## Pay\n\n{}\n</div>',
         "Old rules: <del>one.\n\n{}</del>",
         "<div>\n<!-- A note.\n\n{} -->\n</div>",
+        "<style>.a, #b p {{ display: none }}</style>\n\n<div class=a>\n\n{}\n\n</div>",
+        "<div style='font-size:0px'>\n\n{}\n\n</div>",
+        "Once: <del>\n- {}</del>",
         "Parking is free.\n\n<DIV HIDDEN>\n\n{}",
     ],
 )
@@ -28,3 +31,19 @@ def test_a_blank_line_does_not_end_what_is_hidden(hiding):
     assert "900" not in answers[0]
     assert "25 days" in answers[1]
     assert "free" in answers[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.md", "| Kind | Days |\n|-|-|\n| Leave | 25 <!-- 900 --> |"),
+        ("a.md", "| Kind | Days |\n|-|-|\n| Leave | ~~900~~ 25 |"),
+        ("a.md", "| Kind | Days |\n|-|-|\n| Leave | 25 | 900 |"),
+        ("a.html", "<style>b, p::after {display:none} @media print {p {display:none}}</style><p>Leave: 25 days<b>900"),
+    ],
+)
+def test_a_quote_has_only_what_is_shown(name, text):
+    Path(name).write_text(text)
+    jaxformer.rag.index(name, "index", overrides=BY_WORDS)
+    [cited] = jaxformer.rag.ask("Days of leave?", "index")["citations"]
+    assert ("25" in cited["quote"], "900" in cited["quote"]) == (True, False)

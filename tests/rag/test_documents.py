@@ -122,24 +122,18 @@ def test_a_doubtful_date_is_refused(text):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("b.md", b"caf\xe9", "b.md, line 1 is not valid UTF-8"),
-        ("b.pdf", b"%PDF-1.4 torn", "b.pdf: it cannot be read as a PDF"),
         ("b.jsonl", '{"_id": 1}', 'b.jsonl, line 1: the record has no field "text"'),
         ("b.jsonl", '{"_id": 1, "text": "a"}\n' * 2, "Two documents have the name 1"),
-        ("b.txt", "a" * (documents.MAX_TEXT + 1), "b.txt is longer than the limit"),
         ("b.md", policy("x", a="[" * 5000), "b.md: its metadata nests too deeply"),
         ("b.md", policy("x", title="Leave: days"), "b.md: its metadata is not YAML"),
         ("b.md", policy("x", effective="2025-02-02", expires="2025-01-01"), "before it takes effect"),
         ("b.md", policy("x", efective="2025-02-02"), "may be meant as effective"),
         ("b.md", policy("x", end_date="2020-01-01"), "may be meant as expires"),
-        ("b.md", policy("x", status="Superseded"), "only dates end a document"),
-        ("b.html", "<div>" * 100_000, "b.html: its HTML nests deeper"),
         ("b.md", policy("x", id="A.md"), "unclear which is in force"),
-        ("b.md", ">" * 101 + " Lost.", "b.md: its Markdown nests deeper"),
     ],
-    ids=range(14),
+    ids=range(8),
 )
-def test_a_bad_file_is_named_and_the_index_stays(name, content, message):
+def test_bad_metadata_is_named_and_the_index_stays(name, content, message):
     indexed({"a.md": RULE})
     before = store.facts_of(Path("index"))
     with pytest.raises(UserError, match=message):
@@ -148,8 +142,8 @@ def test_a_bad_file_is_named_and_the_index_stays(name, content, message):
 
 
 def test_what_is_left_out_is_said():
-    warnings = indexed({"a.md": "", "b.docx": "x", "c.pdf": pdf(""), ".DS_Store": "x"})["warnings"]
-    assert [each.rpartition(": ")[2] for each in warnings] == ["b.docx", "a.md, c.pdf"]
+    warnings = indexed({"a.md": "", "b.doc": "x", "c.pdf": pdf(""), ".DS_Store": "x"})["warnings"]
+    assert [each.rpartition(": ")[2] for each in warnings] == ["b.doc", "a.md, c.pdf"]
     assert ask("Anything?")["reason"] == "no_evidence"
     with pytest.raises(UserError, match="holds no index"):
         ask("Anything?", "docs")

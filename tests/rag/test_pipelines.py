@@ -83,8 +83,8 @@ def test_a_kill_in_the_middle_of_writing_leaves_the_old_index():
     code = """if True:
         import os
         from jaxformer.rag import indexing
-        insert = indexing._insert
-        indexing._insert = lambda db, source, *more: os.kill(os.getpid(), 9) if source.name == "c.md" else insert(db, source, *more)
+        insert = indexing.insert
+        indexing.insert = lambda db, source, *more: os.kill(os.getpid(), 9) if source.name == "c.md" else insert(db, source, *more)
         indexing.index("docs", "index")"""  # noqa: E501
     size = Path("index/index.sqlite").stat().st_size
     assert subprocess.run([sys.executable, "-c", code], cwd=Path.cwd(), timeout=300).returncode == -9
@@ -96,9 +96,9 @@ def test_a_kill_in_the_middle_of_writing_leaves_the_old_index():
 def test_a_newer_or_damaged_index_is_refused():
     indexed({"a.md": "Leave is long."})
     with sqlite3.connect("index/index.sqlite") as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     for action in (lambda: ask("Why?"), lambda: indexed({})):
-        with pytest.raises(UserError, match="has format 2"):
+        with pytest.raises(UserError, match="has format 3"):
             action()
     Path("index/index.sqlite").write_text("torn" * 100)
     with pytest.raises(UserError, match=r"index\.sqlite cannot be read"):
