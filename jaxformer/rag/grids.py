@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jaxformer.data.tables import HEADER_LINES, SEPARATORS
 from jaxformer.rag.markup import Outline, Unreadable
@@ -23,39 +24,71 @@ def check_size(cells: int) -> None:
         raise Unreadable(f"it has more than the limit of {MAX_CELLS:,} cells. Split it.")
 
 
-def add_rows(outline: Outline, rows: Iterable[list[str]]) -> None:
+class _Row(NamedTuple):
+    cells: list[str]
+    filled: list[str]  # A merged cell counts once.
+    has_figures: bool
+    spans: bool
+
+
+def _row(texts: list[str]) -> _Row:
+    cells = [" ".join(text.split()) for text in texts]
+    filled = [cell for cell, text in zip(cells, texts, strict=True) if cell and not isinstance(text, Spanned)]
+    return _Row(cells, filled, any(map(_FIGURE.fullmatch, filled)), len(filled) < sum(map(bool, cells)))
+
+
+def add_rows(outline: Outline, texts: Iterable[list[str]]) -> None:
     """A table's header is its first row with several cells. A row with one is a title or a note."""
-    header: list[str] | None = None
-    after_gap, is_grouped, has_figures, lead = False, False, False, ""
-    for row in rows:
-        cells = [" ".join(cell.split()) for cell in row]
-        filled = [text for text, cell in zip(cells, row, strict=True) if text and not isinstance(cell, Spanned)]
-        figures = any(map(_FIGURE.fullmatch, filled))
-        spans = any(cell and isinstance(cell, Spanned) for cell in row)
-        if not filled:
-            after_gap = True
+    header: _Row | None = None
+    body, lead, has_subheadings = list[_Row](), "", False
+    rows = [_row([]), *map(_row, texts), _row([])]
+    for above, row, below in zip(rows, rows[1:], rows[2:], strict=False):
+        if len(row.filled) == 1:
+            outline.paragraph(text := row.filled[0])
+            # "Contractors" heads the rows below it. Amid a table it may as well be a row whose other cells are empty.
+            is_heading = not (body and above.filled) or row.spans or has_subheadings
+            has_subheadings = is_heading and header is not None and bool(above.filled or has_subheadings)
+            lead = (
+                f"{text.rstrip(':')}:"
+                if is_heading and len(text) <= 80 and not re.search(r"\.$|: |^\W*$", text)
+                else ""
+            )
+        elif not row.filled:
             continue
-        if len(filled) == 1:
-            outline.paragraph(text := next(cell for cell in row if cell.strip()))
-            if header is None or after_gap or spans:  # A short one, such as "Contractors", heads the rows below it.
-                lead = f"{filled[0].rstrip(':')}:" if len(text) <= 80 and not text.endswith(".") else ""
-            continue
-        is_pair = len(filled) == 2 and (filled[0].endswith(":") or bool(_FIGURE.fullmatch(filled[1])))
-        is_wider = header is not None and len(filled) > max(sum(map(bool, header)), 2) and not figures
-        follows_table = after_gap and (has_figures or not header)
-        if header and is_grouped and not figures:  # "Hotel" above "London" and "Paris"
-            names = itertools.zip_longest(header, cells, fillvalue="")
-            header, is_grouped = [" ".join(dict.fromkeys(filter(None, pair))) for pair in names], False
-        elif header is None or (is_wider and (after_gap or not header)) or (follows_table and not figures):
-            header, is_grouped, has_figures = [] if is_pair else cells, spans, False
-            if is_pair:
-                outline.row(header, cells, " | ".join(filled), lead)
+        elif header is above and _is_second_header(above, row, below):
+            header = row._replace(cells=_joined(above, row))
+        elif header is None or (len(above.filled) < 2 and _starts_a_table(header, body, row, below)):
+            if len(row.filled) == 2 and (row.filled[0].endswith(":") or _FIGURE.fullmatch(row.filled[1])):
+                header, body = _row([]), [row]  # A name and its value.
+                outline.row([], row.cells, " | ".join(row.filled), lead)
             else:
-                outline.header(header)
+                header, body = row, []
+                outline.header(row.cells)
+        elif not header.cells and len(row.filled) > 2 and not row.has_figures:
+            header, body = row, []
         else:
-            outline.row(header, cells, " | ".join(filled), lead)
-            is_grouped, has_figures = False, has_figures or figures
-        after_gap = False
+            outline.row(header.cells, row.cells, " | ".join(row.filled), lead)
+            body.append(row)
+
+
+def _is_second_header(first: _Row, row: _Row, below: _Row) -> bool:
+    """As "London" and "Paris" are, under one "Hotel"."""
+    covered = zip(first.cells, row.cells, strict=False)
+    under_blank = any(cell and not name for name, cell in itertools.dropwhile(lambda pair: not pair[0], covered))
+    return not row.has_figures and (first.spans or (under_blank and below.has_figures))
+
+
+def _joined(first: _Row, second: _Row) -> list[str]:
+    groups = first.cells if first.spans else itertools.accumulate(first.cells, lambda last, name: name or last)
+    pairs = itertools.zip_longest(groups, second.cells, fillvalue="")
+    return [" ".join(dict.fromkeys(filter(None, pair))) for pair in pairs]
+
+
+def _starts_a_table(header: _Row, body: list[_Row], row: _Row, below: _Row) -> bool:
+    """Of a row after a gap or a title, which may also go on with the last table."""
+    is_wider = len(row.filled) > sum(map(bool, header.cells))
+    lacks_figures = bool(body) and body[-1].has_figures and below.has_figures
+    return not row.has_figures and (is_wider or lacks_figures)
 
 
 def of_csv(text: str) -> Outline:

@@ -12,6 +12,9 @@ from jaxformer.rag.markup import Outline, Section, Unreadable, add_paragraphs
 
 MAX_PAGES = 5000
 WATERMARK_POINTS = 40
+_MAY_HIDE = re.compile(rb"\b(?:[37]\s+Tr|1(?:\.0*)?\s+r?g|0(?:\.0*)?\s+k)\b")
+_WHITE = {b"g": [1], b"rg": [1, 1, 1], b"k": [0, 0, 0, 0]}
+_FILLS = (b"f", b"F", b"f*", b"B", b"B*", b"b", b"b*")
 
 
 def of_pdf(content: bytes) -> Outline:
@@ -29,7 +32,7 @@ def of_pdf(content: bytes) -> Outline:
         if len(reader.pages) > MAX_PAGES:
             raise ValueError(f"it has more than the limit of {MAX_PAGES:,} pages")
         facts = {key.removeprefix("/"): str(reader.metadata[key]) for key in reader.metadata or ()}
-        pages = [page.extract_text(visitor_text=note_watermark) for page in reader.pages]
+        pages = [_without_unseen(page, pypdf).extract_text(visitor_text=note_watermark) for page in reader.pages]
         stamped += [text for page in reader.pages for text in _stamps(page)]
     except pypdf.errors.FileNotDecryptedError:
         raise Unreadable("it is protected by a password. Save a copy without one.") from None
@@ -43,6 +46,33 @@ def of_pdf(content: bytes) -> Outline:
         outline.sections.append(Section(f"page {number}", number))
         add_paragraphs(outline, text.encode(errors="replace").decode())
     return outline
+
+
+def _without_unseen(page: Any, pypdf: Any) -> Any:
+    """Drops white and invisible text, unless the page has a picture or a coloured area that it may lie on.
+
+    A scan's text is invisible, and a table's header is often white.
+    """
+    content = page.get_contents()
+    if content is None or not _MAY_HIDE.search(content.get_data()):
+        return page
+    is_white, mode, saved, seen = False, 0, [], []
+    for operands, operator in content.operations:
+        if operator in (b"Do", b"sh", b"INLINE IMAGE") or (operator in _FILLS and not is_white):
+            return page
+        if operator == b"q":
+            saved.append((is_white, mode))
+        elif operator == b"Q" and saved:
+            is_white, mode = saved.pop()
+        elif operator in (*_WHITE, b"cs", b"sc", b"scn"):
+            is_white = operands == _WHITE.get(operator)
+        elif operator == b"Tr":
+            mode = operands[0]
+        if operator not in (b"Tj", b"TJ", b"'", b'"') or not (mode in (3, 7) or (is_white and mode == 0)):
+            seen.append((operands, operator))
+    content.operations = seen
+    page[pypdf.generic.NameObject("/Contents")] = content
+    return page
 
 
 def _stamps(page: Any) -> list[str]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from policies import pdf
 
 import jaxformer
 
@@ -47,3 +48,13 @@ def test_a_quote_has_only_what_is_shown(name, text):
     jaxformer.rag.index(name, "index", overrides=BY_WORDS)
     [cited] = jaxformer.rag.ask("Days of leave?", "index")["citations"]
     assert ("25" in cited["quote"], "900" in cited["quote"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "is_seen"), [("1 g", False), ("1 1 1 rg", False), ("3 Tr", False), ("0 0 600 800 re f 1 g", True)]
+)
+def test_a_pdfs_white_text_is_read_only_where_it_may_lie_on_a_colour(drawn, is_seen):
+    Path("a.pdf").write_bytes(pdf(f"Parking is free. ) Tj q {drawn} ({SECRET}) Tj Q ( Leave is long."))
+    jaxformer.rag.index("a.pdf", "index", overrides=BY_WORDS)
+    answers = [jaxformer.rag.ask(each, "index")["answer"] for each in ("Bonus pool?", "Leave?")]
+    assert ("900" in answers[0], "long" in answers[1]) == (is_seen, True)

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from policies import ask, indexed, policy, word, write
+from cluster import new_bucket
+from policies import WORDS_ALONE, ask, indexed, policy, word, write
 
 import jaxformer
+from jaxformer import storage
 
 FILES = {
     "x/pay.md": "Pay is 90.",
@@ -94,6 +96,17 @@ def test_a_change_to_a_coming_version_may_have_ended_this_one():
     indexed(VERSIONS | {"25.md": VERSIONS["25.md"].replace("2025", "2990")})
     write(VERSIONS)
     assert (ask("Leave days?")["citations"], ask("Leave days?")["stale"]) == ([], True)
+
+
+@pytest.mark.slow
+def test_documents_in_a_bucket(monkeypatch):
+    bucket = storage.path(new_bucket(monkeypatch)[1])
+    for name, text in FILES.items():
+        storage.write_atomically(bucket / "docs" / name, text.encode())
+    jaxformer.rag.index(bucket / "docs", "index", overrides=WORDS_ALONE)
+    assert ask("Pay?")["answer"] == "Pay is 90. [1]"
+    storage.write_atomically(bucket / "_folder.yaml", b"groups: hr")
+    assert (ask("Pay?")["citations"], ask("Pay?")["stale"]) == ([], True)
 
 
 def modes():

@@ -245,6 +245,13 @@ def test_the_command_gives_a_remedy_that_works(capsys):
     assert readers()
 
 
+def test_a_benchmarks_corpus_is_ranked_whole():
+    corpus = {"corpus.jsonl": json.dumps({"_id": 1, "title": "Draft genome of a mite", "text": PLAIN})}
+    assert [
+        len(indexed(corpus | more, index=f"index{len(more)}")["held_back"]) for more in ({}, {"queries.jsonl": ""})
+    ] == [1, 0]
+
+
 @pytest.mark.slow
 def test_no_document_of_a_real_handbook_is_held_back():
     result = indexed({}, docs=REAL_DATA / "handbook/docs")

@@ -6,6 +6,10 @@ import zipfile
 
 import docx
 import pytest
+from docx.opc.constants import CONTENT_TYPE, RELATIONSHIP_TYPE
+from docx.opc.packuri import PackURI
+from docx.opc.part import Part
+from docx.oxml.ns import nsdecls
 from openpyxl.cell.rich_text import CellRichText, InlineFont, TextBlock
 from openpyxl.comments import Comment
 from openpyxl.styles import Font
@@ -147,6 +151,31 @@ def test_a_sheet_with_a_title_and_several_tables():
         "Contractors: Meal: Lunch; Limit: 12",
     ]
     assert said(of_excel(excel(rows))) == expected
+
+
+def test_csv_with_two_header_rows_and_subheadings():
+    assert said(grids.of_csv("Grade,Hotel,\n,Paris,Rome\nA,180,150")) == ["Grade: A; Hotel Paris: 180; Hotel Rome: 150"]
+    assert said(grids.of_csv("Meal,Limit\nStaff,\nLunch,12\nContractors,\nLunch,9"))[1::2] == [
+        "Staff: Meal: Lunch; Limit: 12",
+        "Contractors: Meal: Lunch; Limit: 9",
+    ]
+    assert said(grids.of_csv("Meal,Limit\nLunch,12\nTea,\nDinner,30"))[-1] == "Meal: Dinner; Limit: 30"
+
+
+def test_a_footnote_is_read_after_its_paragraph_unless_its_mark_was_deleted():
+    def mark(number):
+        return f'<w:r><w:footnoteReference w:id="{number}"/></w:r>'
+
+    document = docx.Document(
+        io.BytesIO(word(f"<w:p>{run('It is $500.')}{mark(1)}<w:del>{mark(2)}</w:del></w:p>", "End."))
+    )
+    notes = "".join(
+        f'<w:footnote w:id="{n}"><w:p>{run(x)}</w:p></w:footnote>' for n, x in ((1, "Net."), (2, "Secret."))
+    )
+    xml = f"<w:footnotes {nsdecls('w')}>{notes}</w:footnotes>".encode()
+    part = Part(PackURI("/word/footnotes.xml"), CONTENT_TYPE.WML_FOOTNOTES, xml, document.part.package)
+    document.part.relate_to(part, RELATIONSHIP_TYPE.FOOTNOTES)
+    assert said(of_word(saved(document))) == ["It is $500.", "Net.", "End."]
 
 
 def test_a_file_that_cannot_be_read_is_named_and_loses_nothing_else(monkeypatch):

@@ -178,6 +178,9 @@ def test_a_table_of_questions_and_figures_in_any_spelling_and_bm25_embeds_nothin
     assert result["cost"]["tokens"] == 0
     assert [(row["success"], row["leaks"]) for row in rows] == [(0, 1), (1, 0), (1, 0)]
 
+    with pytest.raises(UserError, match="would answer themselves"):
+        jaxformer.evaluate_rag("q.csv", docs="*.csv", overrides=fields)
+
     Path("q.jsonl").write_text('{"question": "Moving?", "answer": "none; 9000"}')  # One answer, which is not there.
     assert jaxformer.evaluate_rag("q.jsonl", docs="docs", overrides=fields)["metrics"]["success"] == 0
 
