@@ -26,18 +26,21 @@ QUICK := not slow and not results and not tpu_compiler and not gpu_compiler and 
 VERSION_TESTS := tests/kernels/test_tpu.py tests/kernels/test_hopper.py tests/kernels/test_ring.py tests/parallel \
 	tests/planning tests/kernels/test_flops.py tests/training/test_flops.py tests/training/test_step.py tests/formats \
 	tests/test_interface.py
-# With those, these use every other library that has a lower bound.
+# With those, these use every other library that has a lower bound. A slow one runs only if it is marked `oldest`.
 BOUND_TESTS := tests/evaluation/test_metrics.py tests/rag/test_search.py tests/tokenization/test_tokenizers.py \
 	tests/data/test_corpus.py::test_one_document_is_cut_once_at_its_tail \
 	tests/data/test_corpus.py::test_tfds_sources \
+	tests/data/test_layout.py::test_a_card_declares_the_splits \
 	tests/data/test_media.py::test_any_rate_and_channels_give_the_same_wave \
+	tests/data/test_media.py::test_every_mode_gives_the_same_upright_rgb \
 	tests/data/test_media.py::test_parquet_holds_images \
 	tests/data/test_readers.py::test_a_file_as_people_save_it_gives_the_clean_records \
 	tests/data/test_readers.py::test_a_workbook_gives_the_one_sheet_that_has_the_columns \
+	tests/defaults/test_data.py::test_a_file_gives_its_records_however_it_is_stored \
 	tests/evaluation/test_harness.py::test_a_text_scores_the_same_whole_as_in_two_parts \
 	tests/evaluation/test_tasks.py::test_similarity_needs_no_header_and_retrieval_reads_beir \
 	tests/evaluation/test_tasks.py::test_written_outputs_meet_their_own_references \
-	tests/inference/test_generate.py::test_a_schema_in_a_file_is_read_as_it_was_saved_or_explained \
+	tests/inference/test_generate.py::test_200_constrained_samples_validate_or_say_that_they_were_cut_short \
 	tests/inference/test_generate.py::test_tools_get_checked_arguments_and_the_loop_is_bounded \
 	tests/pretrained/test_pretrained.py::test_a_truncated_file_is_named \
 	tests/pretrained/test_pretrained.py::test_a_mirror_that_lists_a_commit_which_it_does_not_hold_still_serves_its_files \
@@ -48,7 +51,8 @@ BOUND_TESTS := tests/evaluation/test_metrics.py tests/rag/test_search.py tests/t
 	tests/reporting/test_report.py::test_names_stay_text_in_every_form \
 	tests/reporting/test_report.py::test_weights_and_biases_gets_the_log_offline \
 	tests/sweeps/test_slurm.py::test_sbatch_gets_the_options_and_its_refusal_is_passed_on \
-	tests/training/test_buckets.py::test_a_folder_has_the_same_splits_as_on_a_disk
+	tests/training/test_buckets.py::test_a_folder_has_the_same_splits_as_on_a_disk \
+	tests/training/test_run.py::test_a_run_learns_and_records_what_it_did
 
 # $(call create,VENV,PYTHON) and $(call install,VENV)
 ifeq ($(UV),)

@@ -124,6 +124,7 @@ def test_a_regex_holds_under_a_trained_tokenizer(tiny, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_tools_get_checked_arguments_and_the_loop_is_bounded():
     model, seen = loaded({"model.num_layers": 1}, context=1024), []
 
