@@ -34,7 +34,13 @@ def framed(task: Task, text: str, pair: str | None = None, **more: object) -> Ex
     first, second = task.encode(text), None if pair is None else task.encode(pair)
     space, other = room(task, second is not None), 0 if second is None else len(second)
     keep = min(len(first), max(space - other, space // 2 + (space % 2) * (len(first) > other)))
-    inputs, types = task.tokenizer.frame(first[:keep], None if second is None else second[: space - keep])
+
+    def kept(ids: np.ndarray, count: int) -> np.ndarray:
+        return (
+            ids[max(len(ids) - count, 0) :] if task.tokenizer.settings.get("truncation_side") == "left" else ids[:count]
+        )
+
+    inputs, types = task.tokenizer.frame(kept(first, keep), None if second is None else kept(second, space - keep))
     cut = max(len(first) + other - space, 0)
     return Example({"inputs": inputs, "types": types} | more, len(inputs) + cut, cut)
 

@@ -94,6 +94,8 @@ def _beside_adapter(source: Pretrained, weights: Adapted, config: ModelConfig) -
     files, described = {}, {}
     if config.head == "embedding" or source.usage.sentence_settings:
         described = sentence_files(config, source.usage)
+    elif config.head == "sequence" and source.usage.max_tokens and not isinstance(weights.trained, peft.PeftAdapter):
+        described = {"tokenizer_config.json": {"model_max_length": source.usage.usual_tokens(config)}}
     if described:
         of_tokenizer = described.pop("tokenizer_config.json")
         if tokenizer := source.fields.get("tokenizer.kind") != "ids" and tokenizer_of(source):

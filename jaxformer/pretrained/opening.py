@@ -29,7 +29,7 @@ from jaxformer.pretrained.hf.classifiers import REGRESSION
 from jaxformer.pretrained.hf.common_keys import PASSED_ON
 from jaxformer.pretrained.hf.decoding import kept_generation
 from jaxformer.pretrained.hf.importing import Imported, under_model
-from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model
+from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model, shorter_limit, tokenizer_limit
 from jaxformer.pretrained.inherited import INHERITED, OF_EMBEDDERS, inherited_fields
 from jaxformer.pretrained.model import Pretrained
 from jaxformer.tokenization.config import TokenizerKind
@@ -158,6 +158,9 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
         fields["model.multi_label"] = False
     if notes.get("multi_label") or ("multi_label" in notes and "model.multi_label" in fields):
         fields["model.multi_label"] = notes["multi_label"]
+    usage = described.usage
+    if file.head == "sequence" and tokenizer_model and not usage.sentence_settings:
+        usage = usage._replace(max_tokens=shorter_limit(tokenizer_limit(folder), fields.get("model.max_positions")))
     return dataclasses.replace(
         base,
         spec=spec,
@@ -167,7 +170,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
         head=file.head,
         labels=file.labels,
         weights=Adapted(spec, file, lambda: base, base_paths, notes.get("sha256"), file.quantization, file.constants),
-        usage=Usage.stored(notes["usage"]) if "usage" in notes else described.usage,
+        usage=Usage.stored(notes["usage"]) if "usage" in notes else usage,
     )
 
 

@@ -89,7 +89,8 @@ def _stored(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path 
         )
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise UserError(f"The tokenizer_config.json in {folder} has a value of the wrong kind ({error!r}).") from None
-    if more := _for_templates(settings, folder) | _for_decoding(settings, inner):
+    side = {"truncation_side": "left"} if settings.get("truncation_side") == "left" else {}
+    if more := _for_templates(settings, folder) | _for_decoding(settings, inner) | side:
         found["settings"] = more
     return json.dumps(content | ({"rebuilt": found} if found else {})).encode()
 

@@ -21,17 +21,15 @@ def old(monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "stands"), [("plain", True), ("spelt", False), ("chat", True), ("tools", False)])
-def test_an_evaluation_is_reused_only_if_the_model_would_read_the_same(old, name, stands):
-    task, data, overrides = old["evaluations"][name]
-    if stands:
+@pytest.mark.parametrize("name", ["plain", "spelt", "chat", "tools", "of_classifier", "of_bert", "of_lora"])
+def test_an_evaluation_is_reused_only_if_the_model_would_read_the_same(old, name):
+    model, task, data, overrides = old["evaluations"][name]
+    if name in ("plain", "chat", "of_bert"):
         for workdir in (None, old[name]):
-            assert (
-                jaxformer.evaluate("unigram", task, data, workdir=workdir, overrides=overrides)["workdir"] == old[name]
-            )
+            assert jaxformer.evaluate(model, task, data, workdir=workdir, overrides=overrides)["workdir"] == old[name]
     else:
         with pytest.raises(UserError, match=r"differs in: (model|template_fields)"):
-            jaxformer.evaluate("unigram", task, data, workdir=old[name], overrides=overrides)
+            jaxformer.evaluate(model, task, data, workdir=old[name], overrides=overrides)
 
 
 @pytest.mark.slow

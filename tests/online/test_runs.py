@@ -161,7 +161,7 @@ def test_a_sweep_compares_variants_by_reward_and_not_arms_with_other_rewards():
     arms = [{}, {"objective.grpo.variant": "rloo"}, {"reward.functions": ["length"]}]
     summary = jaxformer.sweep(jaxformer.Experiment(online_fields(), arms, range(2)), "sweep")
     assert (summary["metric"], summary["higher_is_better"]) == ("eval/reward", True)
-    assert [arm["difference"] is None for arm in summary["arms"][1:]] == [False, True]
+    assert ["another reward" in (arm["note"] or "") for arm in summary["arms"][1:]] == [False, True]
 
 
 @pytest.mark.slow

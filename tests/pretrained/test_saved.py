@@ -153,15 +153,30 @@ def test_pipeline_cuts_a_long_text_where_training_did(peer, model_type, name):
     assert_close(softmax(jaxformer.load("run")(TEXTS), -1), [[row["x"], row["y"]] for row in found])
 
 
-def test_a_classifier_keeps_the_length_limit_of_its_tokenizer(peer):
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_classifier_keeps_the_length_limit_of_its_tokenizer(peer, side):
     make(peer, "bert", "BertForSequenceClassification", **LABELS)
-    changed("fresh/tokenizer_config.json", {"model_max_length": 9})
+    changed("fresh/tokenizer_config.json", {"model_max_length": 9, "truncation_side": side})
     peer("peer_saved.with_trainer", "fresh", "theirs")
     jaxformer.export("theirs", "ours")
     for folder in ("theirs", "ours"):
         found = peer("peer_saved.classified", folder, TEXTS, truncation=True)
         expected = [[row[label] for label in LABELS["id2label"].values()] for row in found]
         assert_close(softmax(jaxformer.load("theirs")(TEXTS), -1), expected)
+
+
+def test_a_classifiers_adapter_keeps_its_length_limit_both_ways(peer):
+    make(peer, "bert", "BertForSequenceClassification", **LABELS)
+    write("rows.jsonl", [{"text": f"{text} {n}", "label": ["a", "b"][n % 2]} for n in range(20) for text in TEXTS])
+    fields = {"objective.name": "classify", "model.pretrained": "fresh", "adapt.method": "lora", "mesh.data": 1}
+    jaxformer.train(fields | {"data.train": ["rows.jsonl"], "data.seq_len": 9, "train.steps": 1}, "run")
+    jaxformer.export("run", "adapter", adapter=True)
+    assert json.loads(Path("adapter/tokenizer_config.json").read_text())["model_max_length"] == 9
+    assert_close(jaxformer.load("adapter")(TEXTS), jaxformer.load("run")(TEXTS))
+    peer("make_lora", "fresh", "theirs", "BertForSequenceClassification", r=2, task_type="SEQ_CLS")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(Path("adapter", name), "theirs")
+    assert jaxformer.load("theirs").features(" ".join(TEXTS))["padding_mask"].sum() == 9
 
 
 def test_a_decoder_that_is_not_causal_sees_both_ways(peer):

@@ -248,7 +248,6 @@ def test_a_cross_encoder_comes_in_and_goes_out(peer, saved):
         ("config_sentence_transformers.json", {"default_prompt_name": "absent"}),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}),
         ("config_sentence_transformers.json", {"of_a_later_version": 1}),
-        ("tokenizer_config.json", {"truncation_side": "left"}),
         ("1_Pooling/config.json", {"of_a_later_version": 1}),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}),
         ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.ReLU"}),

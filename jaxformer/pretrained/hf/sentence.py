@@ -81,7 +81,7 @@ def read_sentence_model(folder: Path) -> SentenceModel:
     usual_names = {"transformer_task": task, "module_output_name": passed_as}
     _check(name, transformer, ("max_seq_length", "unpad_inputs"), usual | usual_names)
     _check(MODEL, settings, (*_READ, *_NO_EFFECT), {"model_type": kind})
-    limits = _size(name, transformer, "max_seq_length"), _tokenizer_limit(folder)
+    limits = _size(name, transformer, "max_seq_length"), tokenizer_limit(folder)
     prompts, default = _prompts(settings)
     if not kinds[1:]:
         if prompts.get(default):
@@ -120,7 +120,7 @@ def sentence_files(model: ModelConfig, usage: Usage) -> dict[str, Any]:
     if model.family.modality or not (model.head == "embedding" or scores_pairs):
         return {}
     limit, prompts = usage.usual_tokens(model), dict(passed_on.get("prompts", ()))
-    files: dict[str, Any] = {"tokenizer_config.json": {"model_max_length": limit, "truncation_side": "right"}}
+    files: dict[str, Any] = {"tokenizer_config.json": {"model_max_length": limit}}
     kinds = {"": "Transformer"}  # By folder.
     if scores_pairs:
         # With none named, a lone score goes through a sigmoid. A model that was not trained here keeps what it had.
@@ -223,11 +223,8 @@ def _prompts(settings: dict[str, Any]) -> tuple[dict[Any, str], str | None]:
     return {name: text or "" for name, text in prompts.items()}, default
 
 
-def _tokenizer_limit(folder: Path) -> object:
-    settings = storage.read_json(folder / (name := "tokenizer_config.json")) or {}
-    if settings.get("truncation_side", "right") != "right":
-        raise _unsupported(name, "truncation_side", settings["truncation_side"])
-    return settings.get("model_max_length")
+def tokenizer_limit(folder: Path) -> object:
+    return (storage.read_json(folder / "tokenizer_config.json") or {}).get("model_max_length")
 
 
 def _size(file: str, settings: dict[str, Any], key: str) -> int | None:

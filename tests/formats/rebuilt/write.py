@@ -40,10 +40,13 @@ RUNS = {
 }
 CHAT = {"prompt.chat": True, "prompt.template": "{{ question }}", "decode.max_new_tokens": 2}
 EVALUATIONS = {
-    "plain": ("perplexity", "data.jsonl", {}),
-    "spelt": ("perplexity", "spelt.jsonl", {}),
-    "chat": ("answer", "data.jsonl", CHAT),
-    "tools": ("answer", "tools.jsonl", CHAT),
+    "plain": ("unigram", "perplexity", "data.jsonl", {}),
+    "spelt": ("unigram", "perplexity", "spelt.jsonl", {}),
+    "chat": ("unigram", "answer", "data.jsonl", CHAT),
+    "tools": ("unigram", "answer", "tools.jsonl", CHAT),
+    "of_classifier": ("classifier", "classify", "data.jsonl", {}),
+    "of_bert": ("bert", "similarity", "data.jsonl", {}),
+    "of_lora": ("lora", "similarity", "data.jsonl", {}),
 }
 
 
@@ -76,8 +79,8 @@ def write_folders():
     expected = {"runs": RUNS, "evaluations": EVALUATIONS}
     for name, config in RUNS.items():
         expected[name] = jaxformer.train(config, name)["metrics"]
-    for name, (task, data, overrides) in EVALUATIONS.items():
-        expected[name] = jaxformer.evaluate("unigram", task, data, overrides=overrides)["workdir"]
+    for name, (model, task, data, overrides) in EVALUATIONS.items():
+        expected[name] = jaxformer.evaluate(model, task, data, overrides=overrides)["workdir"]
     Path("expected.json").write_text(json.dumps(expected))
 
 
