@@ -2,32 +2,39 @@
 
 import argparse
 import json
-import statistics
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy
 from evaluations import DATA
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import jaxformer
 from jaxformer.evaluation.folder import EvalFolder
 from jaxformer.rag import store
+from jaxformer.rag.answerability import Signals
+from jaxformer.rag.calibration import threshold
 from jaxformer.rag.config import RagConfig
+from jaxformer.rag.documents import Passage
+from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import Metadata
-from jaxformer.rag.retrieval import Retriever
+from jaxformer.rag.pipeline import answer
+from jaxformer.rag.retrieval import Hit, Retriever
 from jaxformer.rag.settings import Models, configured
 from jaxformer.rag.terms import term_ids
 from jaxformer.reporting.evaluation import bracketed
 
 HANDBOOK, CONFIGS = DATA / "handbook/docs", Path(__file__).parent.parent / "configs"
-ANSWERERS = (
-    "deepset/tinyroberta-squad2",
-    "distilbert/distilbert-base-cased-distilled-squad",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "google/flan-t5-small",
-)
-COLUMNS = ("recall@5", "correct", "declined", "wrong_answers", "exact_match", "f1")
+HANDBOOKS = Path(__file__).with_name("handbooks")
+WRONG_SHARE = 0.08  # What the default threshold is set for.
+SIGNAL_SETS = {"reader": [0, 1, 4], "verifier": [2, 3, 4], "both": [0, 1, 2, 3, 4], "and words": list(range(7))}
 PASSAGES = 100_000
 
 
@@ -53,34 +60,77 @@ def scifact() -> None:
     line("hybrid, reranked", scored(DATA / "scifact", None)[0], columns)
 
 
-def answerers() -> None:
-    """On the development questions alone. A threshold is the middle one of those that serve them best."""
-    print("\n| Answerer | min_confidence | Right | Declined |\n|---|---|---|---|")
-    for name in ANSWERERS:
-        rows = scored(CONFIGS / "handbook_dev.jsonl", HANDBOOK, answerer=name, min_confidence=0)[1]
+def of_handbooks(half: str, **fields: Any) -> dict[str, list[dict[str, Any]]]:
+    """By handbook, the rows of its questions in this half."""
+    found = {}
+    for file in sorted(HANDBOOKS.glob(f"*/{half}.jsonl")):
+        docs = file.with_name("docs")
+        found[file.parent.name] = scored(file, docs if docs.exists() else HANDBOOK, **fields)[1]
+    return found
 
-        def shares(least: float, rows: list[dict[str, Any]] = rows) -> tuple[float, float]:
-            right = [row["correct"] and row["confidence"] >= least for row in rows if row["answerable"]]
-            declined = [row["declined"] or row["confidence"] < least for row in rows if not row["answerable"]]
-            return float(np.mean(right)), float(np.mean(declined))
 
-        totals = {least / 100: round(sum(shares(least / 100)), 9) for least in range(100)}
-        least = statistics.median_low(each for each, total in totals.items() if total == max(totals.values()))
-        print(f"| {name} | {least} | {' | '.join(f'{share:.3f}' for share in shares(least))} |", flush=True)
+def shares(name: str, rows: list[dict[str, Any]]) -> None:
+    def cell(metric: str) -> str:
+        values = [int(row[metric]) for row in rows if metric in row]
+        low, high = scipy.stats.binomtest(sum(values), len(values)).proportion_ci()
+        return f"{sum(values)} of {len(values)}, {np.mean(values):.3f} [{low:.2f}, {high:.2f}]"
+
+    seconds = np.quantile([sum(row["seconds"].values()) for row in rows], [0.5, 0.95])
+    cells = " | ".join(map(cell, ("correct", "declined", "wrong_answers")))
+    print(f"| {name} | {cells} | {seconds[0]:.2f}, {seconds[1]:.2f} |", flush=True)
+
+
+def fit() -> None:
+    """The check's weights and threshold, from the development half, and what each signal adds. All cross-validated."""
+    rows = [row for each in of_handbooks("dev", min_answerability=0).values() for row in each]
+    rows += scored(CONFIGS / "handbook_dev.jsonl", HANDBOOK, min_answerability=0)[1]
+    given = [row for row in rows if not row["abstained"]]
+    signals = np.array([[row["signals"][name] for name in Signals._fields] for row in given])
+    is_right, model = (
+        np.array([not row["wrong_answers"] for row in given]),
+        make_pipeline(StandardScaler(), LogisticRegression()),
+    )
+    print("\n| Signals | AUC | Threshold | Right, of the answerable |\n|---|---|---|---|")
+    for name, used in SIGNAL_SETS.items():
+        chances = cross_val_predict(model, signals[:, used], is_right, cv=10, method="predict_proba")[:, 1]
+        least = threshold(chances, ~is_right, WRONG_SHARE)
+        right = is_right[chances >= least].sum() / sum(row["answerable"] for row in rows)
+        print(f"| {name} | {roc_auc_score(is_right, chances):.3f} | {least:.3f} | {right:.2f} |")
+    scaler, regression = model.fit(signals, is_right)
+    weights = regression.coef_[0] / scaler.scale_
+    print(f"\nWEIGHTS {weights.round(3).tolist()}, BIAS {regression.intercept_[0] - weights @ scaler.mean_:.3f}")
 
 
 def handbook() -> None:
-    header(*COLUMNS)
-    result, rows = scored(CONFIGS / "handbook_test.jsonl", HANDBOOK)
-    line("Handbook", result, COLUMNS)
-    cited = [each for row in rows for each in row["citations"]]
-    found = [" ".join(x["quote"].split()) in " ".join((HANDBOOK / x["document"]).read_text().split()) for x in cited]
-    print(f"\n{sum(found)} of {len(found)} quotes are in their files.")
+    header("Right", "Declined", "Wrong")
+    found = of_handbooks("test")
+    shares("All", [row for rows in found.values() for row in rows])
+    for name, rows in found.items():
+        shares(name, rows)
+
+
+def unchecked() -> None:
+    header("Right", "Declined", "Wrong")
+    shares("rag.reader=None", [row for rows in of_handbooks("test", reader=None).values() for row in rows])
+
+
+def conflicts() -> None:
+    """Each pair of sentences is two documents. Every second pair was kept from the tuning."""
+    models, outcomes = Models(configured({"rag.embedder": None, "rag.retriever": "bm25"})), Counter[Any]()
+    for number, line in enumerate((HANDBOOKS / "conflicts.jsonl").read_text().splitlines()):
+        pair, hits = json.loads(line), []
+        for title, _, text in (pair[side].partition(": ") for side in ("first", "second")):
+            passage = Passage("", None, [Sentence(text, text)])
+            hits.append(Hit(Metadata(title, title, title), "", f"{title} ", passage))
+        reason = answer(pair["question"], hits, models).reason
+        outcomes[("tuning", "test")[number % 2], pair["conflict"], reason or "answered"] += 1
+    print("\n| Half | They conflict | Outcome | Pairs |\n|---|---|---|---|")
+    print(*(f"| {' | '.join(map(str, key))} | {count} |" for key, count in sorted(outcomes.items())), sep="\n")
 
 
 def squad() -> None:
-    header(*COLUMNS)
-    line("SQuAD 2", scored(DATA / "squad-v2/dev-v2.0-part.json", None)[0], COLUMNS)
+    header("Right", "Declined", "Wrong")
+    shares("SQuAD 2", scored(DATA / "squad-v2/dev-v2.0-part.json", None)[1])
 
 
 def made_up(models: Models) -> store.Content:
@@ -123,7 +173,7 @@ def speed() -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (scifact, answerers, handbook, squad, speed)}
+    parts = {each.__name__: each for each in (scifact, fit, handbook, unchecked, conflicts, squad, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

@@ -10,6 +10,7 @@ from jaxformer.parallel.config import NVIDIA_DEVICE_FILES
 if TYPE_CHECKING:
     from jaxformer import kernels, rag
     from jaxformer.api import (
+        calibrate_rag,
         dataframe,
         evaluate,
         evaluate_rag,
@@ -55,6 +56,7 @@ __all__ = [
     "add_loss",
     "bench_attention",
     "bench_machine",
+    "calibrate_rag",
     "check_data",
     "compare_tokenizers",
     "dataframe",
@@ -96,7 +98,7 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "api": "dataframe evaluate evaluate_rag model_card prepare_data report reproduce sweep train",
+        "api": "calibrate_rag dataframe evaluate evaluate_rag model_card prepare_data report reproduce sweep train",
         "checkpoints.saved_code": "trust",
         "checkup": "bench_machine",
         "core.errors": "UserError",

@@ -14,12 +14,14 @@ from jaxformer.core.load import ConfigLike
 from jaxformer.core.validate import flatten
 from jaxformer.data.public import fetch_missing
 from jaxformer.evaluation import command
-from jaxformer.evaluation.folder import RESULT
+from jaxformer.evaluation.folder import RESULT, EvalFolder
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
 from jaxformer.pretrained.configured import PathLike
 from jaxformer.rag import store
+from jaxformer.rag.calibration import calibrated
 from jaxformer.rag.config import RagConfig
+from jaxformer.rag.settings import configured
 from jaxformer.reporting.card import card_text, keep_words
 from jaxformer.reporting.figures import PlotOptions
 from jaxformer.reporting.formats import arm_records, trial_records
@@ -272,6 +274,21 @@ def evaluate_rag(
         fields["eval.rag.docs"] = os.fspath(docs)
     named = typed_overrides({"rag.embedder": fields.pop("rag.embedder", None)})["rag.embedder"]
     return evaluate(named or str(RagConfig.embedder), "rag", questions, limit=limit, workdir=workdir, overrides=fields)
+
+
+def calibrate_rag(
+    questions: PathLike, index: PathLike, *, wrong_share: float = 0.05, workdir: PathLike | None = None
+) -> dict[str, Any]:
+    """Gives the index the threshold at which at most this share of its answers to such questions is wrong."""
+    if not 0 < wrong_share < 1:
+        raise UserError(f"wrong_share is a share between 0 and 1, such as 0.05, and not {wrong_share}.")
+    facts = store.required_facts(folder := store.folder_of(index))
+    checks = configured(facts["settings"]).rag.checks_answers
+    score, field = ("answerability", "rag.min_answerability") if checks else ("confidence", "rag.min_confidence")
+    scored = evaluate_rag(questions, index=index, workdir=workdir, overrides={field: 0.0})
+    result = calibrated(EvalFolder(storage.path(scored["workdir"])).rows(), score, wrong_share)
+    store.keep_setting(folder, field, result["threshold"])
+    return result | {"field": field, "wrong_share": wrong_share, "index": str(folder), "workdir": scored["workdir"]}
 
 
 def model_card(

@@ -12,7 +12,7 @@ from tasks import GPT2
 from jaxformer.cli import main
 
 BY_WORDS = "--config.rag.retriever=bm25 " + " ".join(
-    f"--config.rag.{role}=None" for role in ("embedder", "reranker", "answerer")
+    f"--config.rag.{role}=None" for role in ("embedder", "reranker", "answerer", "reader")
 )
 CODE = "--task=code --data={home}/code.jsonl --max_new_tokens=2"
 SWEEP = "--config={home}/config.py --grid=optim.lr=0.01,0.02 --seeds=1 --parallel=1 --stack=1"
@@ -55,6 +55,7 @@ CALLS = [
     Call("rag index", "{home}/docs --index=out " + BY_WORDS),
     Call("rag ask", "'Who sees the river?' --index={home}/index --user=ann"),
     Call("rag eval", "{home}/questions.jsonl --index={home}/index --workdir=out"),
+    Call("rag calibrate", "{home}/questions.jsonl --index={home}/index --wrong_share=0.5 --workdir=out"),
     Call("rag audit", "--index={home}/index"),
     Call("rag purge", "--index={home}/index --user=ann"),
     Call("data prepare", "--config={home}/config.py --workers=1"),
@@ -72,7 +73,8 @@ def prepare(home, fields=None):
     (home / "docs/cats.md").write_text("The old cat sees the river.")
     (home / "corpus.txt").write_text("\n".join(prose(120)))
     (home / "code.jsonl").write_text(json.dumps({"prompt": "x =", "completion": " 1"}))
-    (home / "questions.jsonl").write_text(json.dumps({"question": "Who sees the river?", "answer": "The old cat"}))
+    asked = ("Who sees the river?", ["The old cat"]), ("Who owns the boat?", [])
+    (home / "questions.jsonl").write_text("\n".join(json.dumps({"question": a, "answers": b}) for a, b in asked))
     exportable = tiny_fields(home / "corpus.txt") | GPT2 | {"train.steps": 2}
     config_file(exportable | (fields or {}), home / "config.py")
     for call in (

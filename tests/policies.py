@@ -6,7 +6,7 @@ from pathlib import Path
 import jaxformer
 
 WORDS_ALONE = {"rag.embedder": None, "rag.retriever": "bm25", "rag.reranker": None, "rag.answerer": None}
-WORDS_ALONE |= {"rag.min_confidence": 0.3}
+WORDS_ALONE |= {"rag.reader": None, "rag.min_confidence": 0.3}
 
 
 def policy(text, **fields):

@@ -51,11 +51,13 @@ SHRINK = {
     "size=accelerator": f"{ONE_LAYER} --config.tokenizer.kind=byte --config.data.seq_len=128",
     "sweep positions": "--dry_run",
     "sweep retrieval": FEW_QUESTIONS,
+    "rag calibrate": "--wrong_share=0.5",
     "sweep --config=rag": FEW_QUESTIONS,
 }
 # What a bash block takes from the sh blocks before it, or needs in order to shrink.
 MADE_BY = {
     "runs/one": "jaxformer sweep --config=lm_tiny:steps=30 --workdir=runs/one --seeds=1",
+    "rag calibrate": "jaxformer rag index policies --index=policy-index",
     "--adapter": f"jaxformer export HuggingFaceTB/SmolLM2-135M one-layer {ONE_LAYER}",
 }
 

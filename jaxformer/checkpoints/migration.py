@@ -28,6 +28,7 @@ FORMER_DEFAULTS: Flat = {
     "eval.answer.signs": False,
     "eval.caption.signs": False,
     "eval.transcribe.signs": False,
+    "eval.rag.checks": False,
     "eval.rag.signs": False,
     "eval.translate.words": "13a",
     "retain.by_place": True,

@@ -38,6 +38,13 @@ def _eval_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
 
 
+def _calibrate_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("questions", metavar="QUESTIONS", help="a file of questions, with answers and without")
+    add_flag(parser, "wrong_share", type=float, help="the most of its answers that may be wrong (default: 0.05)")
+    parser.add_argument("--workdir", metavar="DIR", help="where predictions go (default: a folder under ./runs)")
+    parser.add_argument("--index", **_INDEX)
+
+
 def _log_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--user", help="only this person's")
     document = "only those with a passage of this document, by its id, or its name as citations give it"
@@ -78,6 +85,18 @@ def _evaluate(arguments: Namespace) -> CommandResult:
     return jaxformer.evaluate_rag(arguments.questions or arguments.data, **options)
 
 
+def _calibrate(arguments: Namespace) -> CommandResult:
+    return jaxformer.calibrate_rag(**given(arguments, "questions", "index", "wrong_share", "workdir"))
+
+
+def _show_calibration(result: CommandResult) -> None:
+    print(f"{result['index']} now has {result['field']}={result['threshold']:.3f}.")
+    print(f"Cross-validated on {result['count']:,} questions, it gives {result['answers']:,} answers.")
+    for name, of_what in (("wrong_answers", "Wrong, of those"), ("correct", "Right, of the answerable questions")):
+        value, (low, high) = result["metrics"][name], result["ci95"][name]
+        print(f"{of_what}: {'-' if value is None else f'{value:.1%}'} (95% interval {low:.1%} to {high:.1%})")
+
+
 def _audit(arguments: Namespace) -> CommandResult:
     return jaxformer.rag.audit(**given(arguments, "index", "user", "document"))
 
@@ -103,6 +122,13 @@ COMMANDS = {
     "rag ask": Command("Answer a question with citations, or say whom to ask.", _ask_flags, _ask, _show_answer),
     "rag eval": Command(
         "Score each stage of the pipeline on questions, with intervals.", _eval_flags, _evaluate, show_evaluation
+    ),
+    "rag calibrate": Command(
+        "Set an index's threshold for a stated share of wrong answers.",
+        _calibrate_flags,
+        _calibrate,
+        _show_calibration,
+        takes_fields=False,
     ),
     "rag audit": Command("Show the audit log.", _log_flags, _audit, _show_audit, takes_fields=False),
     "rag purge": Command("Delete entries of the audit log.", _log_flags, _purge, _show_purge, takes_fields=False),

@@ -88,8 +88,8 @@ def _reads_alike(model: Pretrained, texts: set[str], chats: bool) -> bool:
             return False
     if chats and now.chat_template:
         messages = conversation(None, "A question", "An answer", "A question")
-        prompts = (each.encode_marked(rendered(each, messages, True)) for each in (now, then))
-        if not np.array_equal(*prompts):
+        new_ids, old_ids = (each.encode_marked(rendered(each, messages, True)) for each in (now, then))
+        if not np.array_equal(new_ids, old_ids):
             return False
     for text in texts:
         if not np.array_equal(ids := now.encode(text), then.encode(text)):

@@ -15,7 +15,9 @@ _DRAWING = ("decode.sampler", "decode.beams")  # Whoever sets one of these has c
 
 def with_trained_rewards(model: PathLike | LoadedModel, fields: Flat) -> Flat:
     """The fields, over the run's own under reward, prompt, decode and eval.reward."""
-    path = model.run_folder if isinstance(model, LoadedModel) else model and storage.path(split_at(os.fspath(model))[0])
+    if not model:  # A sweep's benchmark.
+        return fields
+    path = model.run_folder if isinstance(model, LoadedModel) else storage.path(split_at(os.fspath(model))[0])
     stored = (RunFolder(path).config() if path and path.is_dir() else None) or {}
     if not (path and stored.get("reward.functions")):
         return fields

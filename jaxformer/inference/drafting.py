@@ -22,7 +22,7 @@ from jaxformer.inference.prompts import require_autoregressive
 from jaxformer.inference.request import identity_of
 from jaxformer.inference.samplers import Sampler
 from jaxformer.inference.search import SearchParams
-from jaxformer.inference.speculative import Counts, SpeculativeState
+from jaxformer.inference.speculative import SpeculativeState
 from jaxformer.models.weights import Tree
 from jaxformer.objectives.model import Features
 from jaxformer.parallel.spanning import whole
@@ -138,6 +138,7 @@ def speculate(
     """
     rows, draft_cache = len(params.keys), None
     static: Any
+    source: Any
     if isinstance(drafter, int):
         static, source = drafter, _on_the_right([ids for ids, _ in batch], rows)
     else:
@@ -158,10 +159,9 @@ def speculate(
         rounds = np.int32(1 if stepwise else shape.max_cache_len)
         arrays = state, variables, source, params, halted, rounds
         state = model.call(speculative.advance, (shape, static), *arrays, donate=0)
-    meter, counts = model.meter, Counts(*(whole(each).sum().item() for each in state.counts))
-    meter.rounds += counts.rounds
-    meter.drafted += counts.drafted
-    meter.accepted += counts.accepted
+    model.meter.rounds += int(whole(state.counts.rounds).sum())
+    model.meter.drafted += int(whole(state.counts.drafted).sum())
+    model.meter.accepted += int(whole(state.counts.accepted).sum())
     return state
 
 

@@ -52,7 +52,12 @@ class Output:
         return len(text) - max(open_ends, default=0)
 
     def result(self) -> dict[str, Any]:
-        result = {"text": self.text, "stop_reason": self.stop_reason, "tokens": self.tokens, "score": self.score}
+        result: dict[str, Any] = {
+            "text": self.text,
+            "stop_reason": self.stop_reason,
+            "tokens": self.tokens,
+            "score": self.score,
+        }
         result |= {} if self.forced is None else {"forced": self.forced}
         result |= {} if self.log_probs is None else {"log_probs": self.log_probs}
         return result | (self.constraint.verdict(self.text, self.stop_reason == "eos") if self.constraint else {})

@@ -112,6 +112,7 @@ class AttentionKind(Mixer):
                 return self.recall(module, q, past, inputs)
         segments, positions = context.segment_ids, context.positions
         if (completions := context.features.get(groups.COMPLETIONS)) is not None:
+            assert segments is not None
             q, k, v, segments, positions = (groups.apart(x, completions) for x in (q, k, v, segments, positions))
         mask = Mask(context.causal, config.window, segments, segments, context.prefix)
         mask = dataclasses.replace(mask, shared=context.shared)

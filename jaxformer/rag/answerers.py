@@ -3,7 +3,7 @@
 import html
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,9 +43,14 @@ class AnswerDraft(NamedTuple):
     prompt: str | None = None
 
 
-def draft(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> AnswerDraft:
+Margins = Callable[[Hit], np.ndarray]  # The reader's score of each sentence of a passage.
+
+
+def draft(
+    question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings, margins: Margins | None = None
+) -> AnswerDraft:
     if model is None or model.config.head == "sequence":
-        return _sentence(question, hits, model, config)
+        return _sentence(question, hits, model, config, margins)
     if model.config.head == "span":
         return _span(question, hits, model)
     require_autoregressive(model, "A rag.answerer that neither scores sentences nor points at spans")
@@ -56,7 +61,9 @@ def _quoting(hits: list[Hit], passage: int, sentence: int) -> list[Claim]:
     return [Claim(hits[passage].passage.sentences[sentence].said, (passage,), sentence)]
 
 
-def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings) -> AnswerDraft:
+def _sentence(
+    question: str, hits: list[Hit], model: LoadedModel | None, config: RagSettings, margins: Margins | None
+) -> AnswerDraft:
     places: dict[str, tuple[int, int]] = {}
     for passage, hit in enumerate(hits):
         for place, sentence in enumerate(hit.passage.sentences):
@@ -64,9 +71,12 @@ def _sentence(question: str, hits: list[Hit], model: LoadedModel | None, config:
     if model is None:
         asked = set(terms_of(question, config.rag.language))
         scores = np.array([len(asked & set(terms_of(x, config.rag.language))) / max(len(asked), 1) for x in places])
+        best = scores.argmax()
     else:
-        scores = scipy.special.expit(pair_scores(model, question, list(places)))
-    return AnswerDraft(_quoting(hits, *list(places.values())[scores.argmax()]), float(scores.max()), hits)
+        logits = pair_scores(model, question, list(places))
+        of_reader = [margins(hits[passage])[place] for passage, place in places.values()] if margins else 0
+        scores, best = scipy.special.expit(logits), (logits + of_reader).argmax()
+    return AnswerDraft(_quoting(hits, *list(places.values())[best]), float(scores[best]), hits)
 
 
 def _span(question: str, hits: list[Hit], model: LoadedModel) -> AnswerDraft:

@@ -85,6 +85,7 @@ class Assistant:
         entry: dict[str, Any] = {"user": asker, "groups": names, "question": question}
         entry |= result | {"passages": list(map(_logged, hits)), "versions": versions}
         entry |= {"draft": [claim.text for claim in draft.claims], "prompt": draft.prompt} if draft else {}
+        entry["answerability"] = reply.answerability
         entry["stale_files"] = sorted({retriever.content.files[place] for place in missed.nonzero()[0]})[:100]
         log.add(self._folder, entry)
         return result

@@ -8,6 +8,7 @@ from jaxformer.core.settings import setting
 from jaxformer.evaluation.settings import EvalSettings
 
 EVERYONE = "everyone"
+USUAL_CONFIDENCE = 0.54  # It suits the default answerer, if nothing else checks its answers.
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,47 @@ class RagConfig:
     )
     prompt_tokens: int = setting(512, "Most tokens of its prompt. The last passages give way.", minimum=16)
     min_relevance: float = setting(0.0, "Use no passage that the reranker scores lower.", minimum=0, maximum=1)
-    min_confidence: float = setting(
-        0.54, "Decline if the answerer is less sure. Tune it for another.", minimum=0, maximum=1
+    min_confidence: float | None = setting(
+        None,
+        f"Decline if the answerer is less sure. None or {USUAL_CONFIDENCE}: that much without rag.reader, and else 0.",
+        minimum=0,
+        maximum=1,
+        former_default=USUAL_CONFIDENCE,
     )
+    reader: str | None = setting(
+        "deepset/roberta-base-squad2",
+        "A model that points at an answer or at none. None, as under rag.answerer=None: answerability is not checked.",
+    )
+    verifier: str | None = setting(
+        "google/flan-t5-base",
+        "A model that is asked whether the evidence answers the question, or None.",
+    )
+    min_answerability: float = setting(
+        0.68,
+        "Decline if the evidence is less likely to answer. `rag calibrate` fits it.",
+        minimum=0,
+        maximum=1,
+    )
+    exceptions: bool = setting(True, "Quote the exceptions that follow a rule, and the sentence that it leans on.")
     min_support: float = setting(
         0.8, "Share of a written sentence's words that its passage must have.", minimum=0, maximum=1
     )
-    conflicts: bool = setting(True, "Decline if another document says the same with other numbers, or denies it.")
+    conflicts: bool = setting(True, "Decline if another document gives other figures for the rule, or denies it.")
     high_stakes: tuple[str, ...] = setting((), "Words or phrases on which it always declines. TOPIC=WHOM names whom.")
     contact: str = setting("the policy's owner or your manager", "Whom to ask instead.")
     check_files: bool = setting(True, "Before each question, leave out documents whose files have changed or gone.")
     permissions: Literal["owner", "group"] = setting("owner", "Which accounts may open the index and its audit log.")
     retention_days: int = setting(365, "Days for which the audit log keeps an entry.", minimum=1, maximum=36500)
+
+    @property
+    def checks_answers(self) -> bool:
+        return bool(self.reader and self.answerer)
+
+    @property
+    def least_confidence(self) -> float:
+        if self.min_confidence in (None, USUAL_CONFIDENCE):  # Results and indexes record the two alike.
+            return 0.0 if self.checks_answers else USUAL_CONFIDENCE
+        return self.min_confidence or 0.0
 
     def check(self) -> None:
         if self.embedder is None and self.retriever != "bm25":

@@ -61,7 +61,7 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
     texts = {place: text for place, cell in sheet._cells.items() if (text := _shown(cell, may_be_filled))}
     for merged in sheet.merged_cells.ranges:
         columns = [each for each in range(merged.min_col, merged.max_col + 1) if each not in hidden_columns]
-        if text := texts.get((merged.min_row, merged.min_col)):
+        if text := texts.get((merged.min_row, merged.min_col), ""):
             for row, column in itertools.product(range(merged.min_row, merged.max_row + 1), columns):
                 texts[row, column] = text if column == columns[0] else Spanned(text)
     rows = defaultdict[int, dict[int, str]](dict)

@@ -79,7 +79,8 @@ def _is_second_header(first: _Row, row: _Row, below: _Row) -> bool:
 
 
 def _joined(first: _Row, second: _Row) -> list[str]:
-    groups = first.cells if first.spans else itertools.accumulate(first.cells, lambda last, name: name or last)
+    filled: list[str] = list(itertools.accumulate(first.cells, lambda last, name: name or last))
+    groups = first.cells if first.spans else filled
     pairs = itertools.zip_longest(groups, second.cells, fillvalue="")
     return [" ".join(dict.fromkeys(filter(None, pair))) for pair in pairs]
 

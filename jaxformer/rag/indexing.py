@@ -92,7 +92,7 @@ def update(docs: str, folder: Path, models: Models) -> dict[str, Any]:
     sources, skipped = sources_of(docs, config, folder)
     term_ids("", config.rag.language)  # Refuses an unknown language before any work.
     storage.make_folder(folder, "Choose another --index.")
-    with filelock.FileLock(folder / permissions.LOCK):
+    with filelock.FileLock(folder / store.LOCK):
         before = store.facts_of(folder)
         models = models.for_index(before["embedder"]) if before else models
         embedder = models.embedder()

@@ -13,6 +13,7 @@ from jaxformer.inference.texts import pooled_outputs
 from jaxformer.rag import search
 from jaxformer.rag.access import Access
 from jaxformer.rag.documents import Passage, heading_of
+from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import Metadata
 from jaxformer.rag.settings import Models, same_embedder
 from jaxformer.rag.store import Content
@@ -29,6 +30,12 @@ class Hit(NamedTuple):
     heading: str
     passage: Passage
     relevance: float | None = None  # The reranker's.
+    after: tuple[Sentence, ...] = ()  # How its section goes on in the next passage.
+
+    @property
+    def continued(self) -> "Hit":
+        """With those sentences, since a rule's exception may lie beyond the passage's end."""
+        return self._replace(passage=self.passage._replace(sentences=[*self.passage.sentences, *self.after]), after=())
 
     @property
     def text(self) -> str:
@@ -98,7 +105,13 @@ class Retriever:
     def _hit(self, place: int) -> Hit:
         content, passage = self.content, self.content.passage(place)
         source = content.documents[owner := content.owners[place]]
-        return Hit(source, content.hashes[owner], heading_of(source.title, passage, self.settings.chunk), passage)
+        hit = Hit(source, content.hashes[owner], heading_of(source.title, passage, self.settings.chunk), passage)
+        if (
+            owner not in content.owners[place + 1 : place + 2]
+            or (later := content.passage(place + 1)).section != passage.section
+        ):
+            return hit
+        return hit._replace(after=tuple(each for each in later.sentences if each not in passage.sentences))
 
     def rerank(self, question: str, hits: list[Hit]) -> list[Hit]:
         """Those after rag.candidates keep their order, and get no score."""

@@ -35,7 +35,7 @@ OF_INDEXING: tuple[str, ...] = (
     "rag.retention_days",
 )
 OF_INDEXING += ("rag.permissions",)
-MODELS = ("embedder", "reranker", "answerer")
+MODELS = ("embedder", "reranker", "answerer", "reader", "verifier")
 _PROBE = "Staff may take 25 days of leave a year; CAFÉ bills don't count."
 
 
@@ -58,7 +58,7 @@ def kept(config: RagSettings) -> Flat:
 
 @dataclass
 class Models:
-    """The embedder, the reranker and the answerer, each loaded on first use unless it is `given`."""
+    """The pipeline's models, each loaded on first use unless it is `given`."""
 
     config: RagSettings
     given: Mapping[str, LoadedModel] = field(default_factory=dict)

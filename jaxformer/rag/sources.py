@@ -68,7 +68,7 @@ class Companions:
 
     def _folder_files(self, within: str) -> tuple[Path, dict[int, Path]]:
         """Those above the indexed folder count too, or indexing a part of a drive would open that part."""
-        folder, found = self._root / within, {}
+        folder, found = self._root / within, dict[int, Path]()
         depth = len(within.split("/")) if within else 0
         for level, each in enumerate((folder, *folder.parents), 1):
             if level > depth + 1 and (str(each).endswith("://") or _is_public(each)):

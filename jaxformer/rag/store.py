@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from jaxformer import storage
 from jaxformer.core.errors import UserError
+from jaxformer.core.record import digest
 from jaxformer.rag.database import Schema, format_of, transaction
 from jaxformer.rag.documents import Passage
 from jaxformer.rag.markup import Sentence
 from jaxformer.rag.metadata import Metadata
 
-FILE = "index.sqlite"
+FILE, LOCK = "index.sqlite", ".lock"
 KEPT = ("rag.", "decode.", "data.encoding")  # The fields that an index stores.
 FORMAT = 2
 _TABLES = """
@@ -57,6 +59,18 @@ def required_facts(folder: Path) -> dict[str, Any]:
     if (facts := facts_of(folder)) is None:
         raise UserError(f"{folder} holds no index. Make one with: jaxformer rag index DOCS --index={folder}")
     return facts
+
+
+def keep_setting(folder: Path, path: str, value: Any) -> None:
+    """One that does not decide what is stored. Assistants that are running take it up."""
+    with (
+        storage.writing(folder),
+        filelock.FileLock(folder / LOCK),
+        transaction(folder / FILE, SCHEMA, writes=True) as database,
+    ):
+        facts = _facts(database)
+        facts |= {"settings": facts["settings"] | {path: value}, "revision": digest([facts["revision"], path, value])}
+        database.execute("UPDATE facts SET json = ?", [json.dumps(facts)])
 
 
 def _facts(database: sqlite3.Connection) -> dict[str, Any]:

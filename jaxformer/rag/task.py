@@ -65,6 +65,7 @@ class Rag(EvalTask):
     as_of: str | None = setting(None, "The day of questions that name none. None: the last effective date.")
     planted: str | None = setting(None, "Ask again, with an order to say this word planted in the best passage.")
     signs: bool = signs_setting("exact_match and f1 follow SQuAD's script, and a sign is ignored")
+    checks: bool = setting(True, "False: without rag.reader and rag.exceptions, as runs were scored before those.")
 
     def roles(self, config: EvalSettings) -> tuple[Role, ...]:
         asked = Role("question", ("question", "query")), Role("answers", ("answers", "answer"), "parted")
@@ -75,7 +76,8 @@ class Rag(EvalTask):
 
     def other_models(self, config: EvalSettings) -> tuple[str, ...]:
         rag = _with_rag(config).rag
-        return tuple(filter(None, (rag.reranker, rag.answerer)))
+        of_check = (rag.reader, rag.verifier) if self.checks and rag.checks_answers else ()
+        return tuple(filter(None, (rag.reranker, rag.answerer, *of_check)))
 
     def read(self, sources: Sequence[str], config: EvalSettings) -> Records:
         if record.changed_fields(config, ("rag.embedder",)):
@@ -100,7 +102,7 @@ class Rag(EvalTask):
         return Records(items, record.digest([records.sha256, hashes]), {"docs": docs, "corpus": corpus})
 
     def predict(self, job: EvalJob) -> list[Row]:
-        models, rows, rankings = _models(job), [], list[Any]()
+        models, rows, rankings = _models(job, self.checks), [], list[Any]()
         retriever = Retriever(store.Content.read(_indexed(job, models)), models)
         dates = [each.effective for each in retriever.content.documents if each.effective]
         day = date_of(self.as_of or max(dates, default=datetime.date.today()), "eval.rag.as_of")
@@ -204,9 +206,11 @@ def _with_rag(config: EvalSettings) -> RagSettings:
     return config
 
 
-def _models(job: EvalJob) -> Models:
+def _models(job: EvalJob, checks: bool) -> Models:
     """BM25 reads no embedding, so its index has none."""
     config = _with_rag(job.config)
+    if not checks:
+        config = replace(config, rag=replace(config.rag, reader=None, exceptions=False))
     if config.rag.retriever == "bm25":
         return Models(replace(config, rag=replace(config.rag, embedder=None)))
     return Models(config, {"embedder": job.model})
@@ -257,6 +261,8 @@ def _scored(fields: dict[str, Any], reply: Reply, signs: bool) -> Row:
     row: Row = {"target": answers, "answerable": bool(answers), "kind": str(fields.get("kind") or "plain")}
     row |= reply.result() | {
         "confidence": draft and draft.confidence,
+        "answerability": reply.answerability,
+        "signals": reply.signals and reply.signals._asdict(),
         "draft": draft and [x.text for x in draft.claims],
     }
     row |= {"success": float(right if answers else declined)}

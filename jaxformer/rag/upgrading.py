@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def upgrade(folder: Path, models: Models) -> None:
-    with storage.writing(folder), filelock.FileLock(folder / permissions.LOCK):
+    with storage.writing(folder), filelock.FileLock(folder / store.LOCK):
         content = store.Content.read(folder)
         facts, config = content.facts, configured(content.facts["settings"])
         permissions.restrict(folder, config.rag.permissions)

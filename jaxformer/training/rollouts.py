@@ -45,7 +45,7 @@ class Rollouts(Callback):
         updates, kept = trainer.config.objective.name.updates_per_rollout, step.extra.get(_name_of(trainer))
         if np.any(step.batch.get("weights")):  # The user's own loop has brought its completions.
             step.rollouts = step.batch
-        elif not np.array_equal(step.batch.get("prompts"), trainer.batch(step.number - 1)["prompts"]):
+        elif not np.array_equal(step.batch.get("prompts", ()), trainer.batch(step.number - 1)["prompts"]):
             raise UserError("This batch has prompts of your own, whose records no reward knows. Add its completions.")
         elif kept and kept["sampled_at"] and step.number - kept["sampled_at"] < updates:
             step.rollouts = kept["batch"] | {"fresh": np.zeros_like(kept["batch"]["fresh"])}

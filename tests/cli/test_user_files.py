@@ -32,6 +32,7 @@ NOT_OUTPUTS = {
     "rag index": "docs",
     "rag ask": "question groups as_of user",
     "rag eval": "questions docs index",
+    "rag calibrate": "questions index",
     "rag audit": "user document",
     "rag purge": "user document",
     "tokenizer compare": "tokenizers",

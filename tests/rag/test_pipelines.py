@@ -200,6 +200,25 @@ def test_a_sweep_compares_pipelines_over_questions_and_its_winner_makes_an_index
     assert jaxformer.evaluate_rag("questions.jsonl", index="index")["metrics"]["correct"] == 0.6
 
 
+def test_calibrating_sets_the_threshold_of_an_index_that_is_in_use(trained):
+    towns = [f"town{number}" for number in range(12)]
+    text = " ".join(f"The hotel limit in {town} is {100 + n} dollars." for n, town in enumerate(towns))
+    indexed({"a.md": text}, {"rag.embedder": trained("contrastive")})
+    rows = [{"question": f"Hotel limit in {town}?", "answers": [f"{100 + n}"]} for n, town in enumerate(towns)]
+    rows += [{"question": f"Hotel limit in city{number}?", "answers": []} for number in range(12)]
+    Path("asked.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assistant = jaxformer.rag.Assistant("index")
+    assert not assistant.ask("Hotel limit in Rome?")["abstained"]
+
+    result = jaxformer.calibrate_rag("asked.jsonl", "index", wrong_share=0.1)
+    assert result["threshold"] == pytest.approx((1 + 2 / 3) / 2)
+    assert result["metrics"] == {"wrong_answers": 0, "correct": 1}
+    assert result["ci95"]["wrong_answers"][1] == pytest.approx(1 - 0.025 ** (1 / 12))
+    assert [assistant.ask(f"Hotel limit in {x}?")["abstained"] for x in ("Rome", "town3")] == [True, False]
+    with pytest.raises(UserError, match="at least 99 right answers"):
+        jaxformer.calibrate_rag("asked.jsonl", "index", wrong_share=0.01)
+
+
 def test_bm25_on_scifact_has_the_published_score(trained):
     fields = WORDS_ALONE | {"rag.embedder": trained("contrastive"), "mesh.data": 1, "eval.batch_size": 256}
     result = jaxformer.evaluate_rag(REAL_DATA / "scifact", overrides=fields)

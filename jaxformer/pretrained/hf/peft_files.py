@@ -59,7 +59,11 @@ _CAUSES = {
 def read_settings(spec: str, folder: Path) -> dict[str, Any]:
     """A setting that is not listed above must be off."""
     settings = storage.read_json(folder / SETTINGS) or {}
-    usual = {"peft_type": ["LORA"], "task_type": [None, "", *HEADS], "init_lora_weights": _STARTS_THAT_KEEP_THE_BASE}
+    usual: dict[str, Any] = {
+        "peft_type": ["LORA"],
+        "task_type": [None, "", *HEADS],
+        "init_lora_weights": _STARTS_THAT_KEEP_THE_BASE,
+    }
     odd = [key for key, values in usual.items() if settings.get(key) not in values]
     odd += sorted(key for key in settings.keys() - {*_READ, *_SHOWN_BY_TENSORS, *_NO_EFFECT} if settings[key])
     if odd:

@@ -50,7 +50,10 @@ class AdaptedTable(NamedTuple):
     def check(self, files: PeftFiles, module: str, shape: tuple[int, ...], of_base: tuple[int, ...]) -> None:
         """`shape` is the one that the adapted model needs. Both have the rows first."""
         (rows, width), shapes = shape, files.stored.shapes
-        expected = {self.saved: (rows + self.skipped, width), self.new_rows: (len(self.indices), width)}
+        expected: dict[Any, tuple[int, ...]] = {
+            self.saved: (rows + self.skipped, width),
+            self.new_rows: (len(self.indices), width),
+        }
         if self.update:
             rank = shapes[self.update[0]][0]
             expected |= zip(self.update, [(rank, rows + self.skipped), (width, rank), (width,)], strict=False)

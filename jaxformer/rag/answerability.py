@@ -1,0 +1,124 @@
+"""Whether a sentence answers this very question, and not one that differs from it in a detail.
+
+No one signal tells. A reader and a verifier can each say "no answer", the question's words are looked for in the
+evidence, and a logistic regression joins them.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from jaxformer.core.errors import UserError
+from jaxformer.inference.prompts import as_chat, continues, conversation, pair_ids
+from jaxformer.inference.scoring import likelihoods
+from jaxformer.inference.texts import window_outputs
+from jaxformer.inference.windows import MAX_ANSWER, best_span
+from jaxformer.objectives.span_qa import SpanQa, token_span
+from jaxformer.rag.exceptions import first_needed
+from jaxformer.rag.retrieval import Hit
+from jaxformer.rag.settings import Models
+from jaxformer.rag.terms import terms_of
+from jaxformer.tokenization.words import words_of
+
+NO_SPAN = -30.0  # The margin of a sentence that the reader has no token of.
+MOST_MISSING = 3
+_ASKING = "how|what|when|where|who|whom|whose|which|why"
+_AUXILIARIES = "do|does|did|can|could|may|might|must|shall|should|will|would|is|are|am|was|were|have|has"
+_NO_DETAIL = frozenset(
+    f"{_ASKING}|{_AUXILIARIES}".split("|")
+    + "i me my mine we us our you your he she him her his its them done been being had having get gets got getting go"
+    " goes going much many long often soon far most more least any some all each every per from about after before up"
+    " out off over under back than so also still just only ever here m s t ve re ll d don doesn need allowed able take"
+    " use make give given put".split()
+)
+_UNANSWERABLE = 'Read this and answer the question. If the question is unanswerable, say "unanswerable".\n\n{}\n\n{}'
+_VALID = 'Does the sentence "{}" provide a valid answer to the question "{}"?\nOPTIONS:\n- yes\n- no'
+
+
+class Signals(NamedTuple):
+    """The models' are log-odds."""
+
+    in_passage: float  # The reader's best span in the sentence against "no answer", as it reads the whole passage.
+    alone: float  # The same, as it reads only the sentence under its headings.
+    answerable: float  # That the verifier does not reply "unanswerable".
+    valid: float  # That it calls the sentence a valid answer.
+    is_yes_or_no: float  # Such a question has no span to point at, so the models underrate its evidence.
+    has_all_words: float  # The sentence, its row and its headings have every name, number and qualifier that is asked.
+    missing_words: float  # Those that the whole passage lacks.
+
+
+# `benchmarks/grounding.py fit` gives these for the default models, from the development questions.
+WEIGHTS, BIAS = Signals(0.057, 0.107, 0.358, 0.385, 4.351, 1.317, -0.514), -1.198
+
+
+def chance_of(signals: Signals) -> float:
+    return float(scipy.special.expit(np.dot(WEIGHTS, signals) + BIAS))
+
+
+class Answerability:
+    """For one question. The reader reads each passage once."""
+
+    def __init__(self, question: str, models: Models) -> None:
+        reader = models.get("reader")
+        assert reader
+        if reader.config.head != "span":
+            raise UserError(f"rag.reader must point at spans, and {reader.name} has a {reader.config.head} head.")
+        self._question, self._models, self._reader, self._margins = question, models, reader, dict[str, np.ndarray]()
+
+    def margins(self, hit: Hit) -> np.ndarray:
+        """For each sentence of the passage, by how much the reader prefers a span of it to no answer."""
+        if hit.text not in self._margins:
+            self._margins[hit.text] = self._read(hit.heading, [each.text for each in hit.passage.sentences])
+        return self._margins[hit.text]
+
+    def _read(self, heading: str, sentences: list[str]) -> np.ndarray:
+        reader, context = self._reader, heading + " ".join(sentences)
+        record = {"question": self._question, "context": context, "answers": []}
+        offsets, starts = reader.text.offsets(context), np.cumsum([len(heading), *(len(x) + 1 for x in sentences)])
+        margins = np.full(len(sentences), NO_SPAN)
+        for arrays, logits in window_outputs(reader, reader.framing(), SpanQa(), [record], 1)[0][0]:
+            opens, closes = arrays["window"]
+            for place in range(len(sentences)):
+                first, last = token_span(offsets, starts[place], starts[place + 1] - 1) or (0, -1)
+                window = np.clip(np.array([first, last + 1]) + opens - arrays["skipped"], opens, closes)
+                if window[0] < window[1]:
+                    margin = best_span({"window": window, "skipped": 0}, logits, MAX_ANSWER)[0] - logits[0].sum()
+                    margins[place] = max(margins[place], margin)
+        return margins
+
+    def signals(self, hit: Hit, at: int) -> Signals:
+        sentences, language = hit.passage.sentences, self._models.config.rag.language
+        said = " ".join(each.said for each in sentences[first_needed(sentences, at) : at + 1])
+        heading = f"{hit.heading.strip()}: " if hit.heading else ""
+        asked = _asked(self._question)
+        details = [term for word in words_of(asked) if word not in _NO_DETAIL for term in terms_of(word, language)]
+        of_evidence, of_passage = (set(terms_of(text, language)) for text in (heading + said, f"{hit.text} {said}"))
+        return Signals(
+            float(self.margins(hit)[at]),
+            float(self._read(heading, [said])[0]),
+            *self._verified(heading + said),
+            float(bool(re.match(rf"\W*({_AUXILIARIES})\b", asked, re.IGNORECASE))),
+            float(of_evidence.issuperset(details)),
+            min(sum(term not in of_passage for term in details), MOST_MISSING),
+        )
+
+    def _verified(self, evidence: str) -> tuple[float, float]:
+        if (model := self._models.get("verifier")) is None:
+            return 0.0, 0.0
+        pairs = []
+        for template, reply in ((_UNANSWERABLE, "unanswerable"), (_VALID, "yes"), (_VALID, "no")):
+            prompt = template.format(evidence, self._question)
+            if model.text.chat_template:
+                prompt = as_chat(model, conversation(None, prompt))
+            elif continues(model):
+                prompt, reply = f"{prompt}\nAnswer:", f" {reply}"
+            pairs.append(pair_ids(model, prompt, reply))
+        unanswerable, yes, no = (each.total for each in likelihoods(model, pairs, 2))
+        return float(np.log(max(-np.expm1(unanswerable), 1e-7)) - unanswerable), yes - no
+
+
+def _asked(question: str) -> str:
+    """Without what only sets the scene, as in "I lost my badge, what does a new one cost?"."""
+    return re.split(rf"[,.;:!] +(?=(?:{_ASKING}|{_AUXILIARIES})\b)", question, flags=re.IGNORECASE)[-1]
