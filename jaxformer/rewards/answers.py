@@ -11,31 +11,53 @@ from jaxformer.core.settings import setting
 from jaxformer.data.records import Record
 from jaxformer.rewards.reward import Completion, Reward
 
-_MARKED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>|^#### *([^\n]*)", re.S | re.M)
+_MARKED = re.compile(r"<answer>(.*?)</answer>|^#### *([^\n]*)", re.S | re.M)
+_BRACES = re.compile(r"\\boxed\{|\\[\\{}]|[{}]")
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A dash after a word or a number is no sign, as in 10-12.
 _NUMBER = re.compile(rf"((?<![\w)])-)?[$€£]?({_DECIMAL})([eE][-+]?\d{{1,3}}(?!\d))?(?:/(\d+))?", re.ASCII)
 _LATEX = (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"), (r"\{,\}", ","), (r"\\\$", "$"), ("\N{MINUS SIGN}", "-")
+# Beside these a number is only part of a value, as in \sqrt{2}, x^2, \frac{\pi}{2} and 5\pi.
+_BEFORE_OPERAND = re.compile(
+    r"(?:\\(?:sqrt|ln|log|sin|cos|tan)|frac(?:\{(?:[^{}]|\{[^{}]*\})*\})?\{|[√^]|(?:\\pi|π) */)[ {(]*$"
+)
+_AFTER_OPERAND = re.compile(r" *(?:\\pi\b|\\sqrt|[π√])|\^(?!\{?(?:\\circ|\\text|st|nd|rd|th))")
+LOOK_BACK = 60  # Characters before a number in which such a sign is looked for.
 MAX_DIGITS = 400
 
 
 def final_answer(text: str) -> str:
     """What the last \\boxed{...}, <answer>...</answer> or line with #### holds. With none, all after any thinking."""
     text = text.rpartition("</think>")[2]
-    marked = [found[found.lastindex or 0] for found in _MARKED.finditer(text)]
-    return (marked[-1] if marked else text).strip()
+    marked = [found.span(found.lastindex or 0) for found in _MARKED.finditer(text)] + _boxes(text)
+    start, end = max(marked, default=(0, len(text)))  # Of a mark within another, the inner one.
+    return text[start:end].strip()
+
+
+def _boxes(text: str) -> list[tuple[int, int]]:
+    """The span of what each \\boxed{...} holds, however deep its braces go."""
+    opened, spans = list[re.Match[str]](), list[tuple[int, int]]()
+    for brace in _BRACES.finditer(text):
+        if brace[0] in ("{", "\\boxed{"):
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (opening := opened.pop())[0] != "{":
+            spans.append((opening.end(), brace.start()))
+    return spans
 
 
 def numbers_in(text: str) -> list[Fraction | None]:
-    """None stands for one that has no value, such as 1/0."""
+    """None stands for one that has no value of its own, such as 1/0 or the 2 of √2."""
     for pattern, plain in _LATEX:
         text = re.sub(pattern, plain, text)
-    return [
-        None
-        if len(digits + divisor) > MAX_DIGITS or (divisor and not int(divisor))
-        else Fraction(sign + digits.replace(",", "") + exponent) / int(divisor or 1)
-        for sign, digits, exponent, divisor in _NUMBER.findall(text)
-    ]
+    return list(map(_value, _NUMBER.finditer(text)))
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    (sign, digits, exponent, divisor), text, (start, end) = found.groups(""), found.string, found.span()
+    is_operand = _BEFORE_OPERAND.search(text, max(start - LOOK_BACK, 0), start) or _AFTER_OPERAND.match(text, end)
+    if is_operand or len(digits + divisor) > MAX_DIGITS or (divisor and not int(divisor)):
+        return None
+    return Fraction(sign + digits.replace(",", "") + exponent) / int(divisor or 1)
 
 
 class Answered(Reward):

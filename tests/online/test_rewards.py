@@ -43,6 +43,15 @@ def score(function, text, *answers, stop_reason="eos"):
         (Exact(), "Paris or Rome", ["Paris"], 0),
         (Exact(), r"It is \boxed{\frac{1}{2}}, I think", [r"So $\boxed{\frac{1}{2}}$."], 1),
         (Exact(), "<think>Rome? <answer>Rome</answer></think>Paris", ["Rome"], 0),
+        (Exact(), r"\boxed{1}? No, \boxed{\frac{\sqrt{3}}{2}}", [r"So $\boxed{\frac{\sqrt{3}}{2}}$."], 1),
+        (Exact(), r"\boxed{\left\{x\right.} and \boxed{7", [r"\left\{x\right."], 1),
+        (Exact(), r"<answer>\boxed{Rome}</answer>", ["Rome"], 1),
+        (Number(), r"\boxed{\sqrt{2}}", ["2"], 0),
+        (Number(), r"\boxed{\frac{\pi}{2}}", ["2"], 0),
+        (Number(), r"\boxed{5\pi}", ["5"], 0),
+        (Number(), r"\boxed{\textcolor{red}{12}}", ["12^{th}"], 1),
+        (Number(), "10^3", ["3"], 0),
+        (Number(), r"\sqrt{8100} = 90^\circ", ["90"], 1),
         (Number(), "12 + 34 = 46.", ["46"], 1),
         (Number(), "46, or else 47", ["46"], 0),
         (Number(), "146", ["46"], 0),
@@ -77,6 +86,12 @@ def test_a_reward_gives_what_the_manual_says(function, text, answers, expected):
 )
 def test_a_number_is_found_however_it_is_written_and_its_neighbour_is_not(number, form):
     assert [score(Number(), form.format(number + gap), str(number)) for gap in (0, 1)] == [1, 0]
+
+
+@pytest.mark.parametrize("answer", [r"\sqrt{2}", r"5\pi", r"\frac{\pi}{2}", "x^2"])
+def test_an_expression_is_not_taken_for_the_number_in_it(answer):
+    with pytest.raises(UserError, match="is not one number"):
+        score(Number(), "2", answer)
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
