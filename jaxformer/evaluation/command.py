@@ -71,7 +71,9 @@ def prepare(
         tasks = ", ".join(name for name in registry.options("task") if name != "loss")
         raise UserError(f"An objective's loss is scored by `train`. Choose a task from {tasks}.")
     sources: Any = data if isinstance(data, list | tuple) else [data]
-    if not sources or not all(isinstance(each, str | os.PathLike) for each in sources):
+    if not sources or data is None:
+        raise UserError(f"The task {task} needs data to score. Name it with --data.")
+    if not all(isinstance(each, str | os.PathLike) for each in sources):
         raise UserError("An evaluation's data is named by paths, with --data. Save records as JSON lines.")
     config = request.config
     if not config.eval.generates and "decode.sampler" not in fields:  # The model's own sampler has no bearing on it.
