@@ -176,7 +176,7 @@ results: $(VENV)/.harness $(TORCH_VENV)/.installed $(COMPILER_VENV)/.installed
 	$(COMPILER_VENV)/bin/$(PYTEST) -m 'results and gpu_compiler'
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/senses_learning.py
-	$(BIN)/python benchmarks/grounding.py scifact fit handbook unchecked conflicts squad
+	$(BIN)/python benchmarks/grounding.py scifact fit handbook conflicts squad
 	$(BIN)/python benchmarks/adaptation.py quantization tuning
 	$(BIN)/python benchmarks/reinforcement.py tiny pretrained
 	$(BIN)/python benchmarks/studies.py

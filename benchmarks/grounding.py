@@ -109,11 +109,6 @@ def handbook() -> None:
         shares(name, rows)
 
 
-def unchecked() -> None:
-    header("Right", "Declined", "Wrong")
-    shares("rag.reader=None", [row for rows in of_handbooks("test", reader=None).values() for row in rows])
-
-
 def conflicts() -> None:
     """Each pair of sentences is two documents. Every second pair was kept from the tuning."""
     models, outcomes = Models(configured({"rag.embedder": None, "rag.retriever": "bm25"})), Counter[Any]()
@@ -173,7 +168,7 @@ def speed() -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (scifact, fit, handbook, unchecked, conflicts, squad, speed)}
+    parts = {each.__name__: each for each in (scifact, fit, handbook, conflicts, squad, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

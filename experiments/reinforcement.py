@@ -1,7 +1,7 @@
-"""Which of GRPO, DAPO, Dr. GRPO and RLOO learns fastest, each at its own best rate?
+"""Which of GRPO, DAPO, Dr. GRPO and RLOO does best, each at its own best rate?
 
-The policy learns to write four digits backwards, and is stopped before it has mastered that. Each batch of completions
-is used for two updates, so that clipping matters.
+The policy learns to write four digits backwards, which each variant nearly masters in these 300 steps. Each batch of
+completions is used for two updates, so that clipping matters.
 """
 
 from jaxformer import Experiment, grid, load_config
@@ -17,4 +17,4 @@ def get_experiment(size: str = "cpu") -> Experiment:
     config.objective.grpo.updates_per_rollout = 2
     variants = {"objective.grpo.variant": ["grpo", "dapo", "dr_grpo", "rloo"]}
     rates = {"optim.lr": [config.optim.lr * factor for factor in (0.5, 1, 2)]}
-    return Experiment(config, grid(variants | rates), seeds=range(5), tuned=["optim.lr"])
+    return Experiment(config, grid(variants | rates), tuned=["optim.lr"])

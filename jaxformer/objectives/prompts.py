@@ -43,12 +43,18 @@ def prompt_ids(tokenizer: Tokenizer, record: Record, settings: Any) -> list[int]
     return [*tokenizer.template(False).before, *ids] or present(tokenizer.bos) or [0]
 
 
+def check_template(config: Any) -> None:
+    column = config.data.fields.answers
+    answers = {plain_name(name) for name in ([column.partition(".")[0]] if column else ANSWERS.usual)}
+    for name in compiled_template(config.prompt.template or "")[1]:
+        if plain_name(name) in answers:
+            raise UserError(f"prompt.template shows {name}, which is the answer.")
+
+
 def _rendered(template: str, record: Record) -> str:
     compiled, names = compiled_template(template)
     columns = {plain_name(name): value for name, value in record[WHOLE].items()}
     variables = {name: columns[plain_name(name)] for name in names if plain_name(name) in columns}
-    if shown := [name for name in variables if plain_name(name) in map(plain_name, ANSWERS.usual)]:
-        raise UserError(f"prompt.template shows {shown[0]}, which is the answer.")
     try:
         return compiled.render(variables | {"prompt": record["prompt"]})
     except Exception as error:  # An expression of the user's.

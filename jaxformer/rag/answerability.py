@@ -33,6 +33,12 @@ _NO_DETAIL = frozenset(
     " out off over under back than so also still just only ever here m s t ve re ll d don doesn need allowed able take"
     " use make give given put".split()
 )
+_STORY = re.compile(r"\b(i|my|mine|me|we|our)\b|^\W*(hi|hello|please)\W*$", re.IGNORECASE)
+_POLITE = re.compile(
+    r"^\W*((can|could|would|will) you( please)? (tell|remind|show) me|(do|does) (you|anyone) know)"
+    r"(?P<whether> if\b| whether\b)?",
+    re.IGNORECASE,
+)
 _UNANSWERABLE = 'Read this and answer the question. If the question is unanswerable, say "unanswerable".\n\n{}\n\n{}'
 _VALID = 'Does the sentence "{}" provide a valid answer to the question "{}"?\nOPTIONS:\n- yes\n- no'
 
@@ -120,5 +126,7 @@ class Answerability:
 
 
 def _asked(question: str) -> str:
-    """Without what only sets the scene, as in "I lost my badge, what does a new one cost?"."""
-    return re.split(rf"[,.;:!] +(?=(?:{_ASKING}|{_AUXILIARIES})\b)", question, flags=re.IGNORECASE)[-1]
+    """Without a "Can you tell me", and without the asker's own story, as in "I lost my badge, what does one cost?"."""
+    *before, last = re.split(rf"[,.;:!] +(?=(?:{_ASKING}|{_AUXILIARIES})\b)", question, flags=re.IGNORECASE)
+    last = _POLITE.sub(lambda found: "Is " * bool(found["whether"]), last)
+    return " ".join([last, *(part for part in before if not _STORY.search(part))])

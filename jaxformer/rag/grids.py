@@ -79,8 +79,9 @@ def _is_second_header(first: _Row, row: _Row, below: _Row) -> bool:
 
 
 def _joined(first: _Row, second: _Row) -> list[str]:
-    filled: list[str] = list(itertools.accumulate(first.cells, lambda last, name: name or last))
-    groups = first.cells if first.spans else filled
+    groups = list(first.cells)
+    for place in () if first.spans else range(1, len(groups)):
+        groups[place] = groups[place] or groups[place - 1]
     pairs = itertools.zip_longest(groups, second.cells, fillvalue="")
     return [" ".join(dict.fromkeys(filter(None, pair))) for pair in pairs]
 

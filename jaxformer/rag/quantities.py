@@ -12,7 +12,8 @@ _SMALL = (
 ).split()
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
 _WORDS = {word: place for place, word in enumerate(_SMALL)} | {word: 20 + 10 * at for at, word in enumerate(_TENS)}
-_FACTORS = {"hundred": 100, "thousand": 1e3, "million": 1e6}
+_FACTORS = {"hundred": 100, "thousand": 1e3, "million": 1e6, "billion": 1e9}
+_CURRENCIES = {"dollar": "$", "usd": "$", "pound": "£", "gbp": "£", "p": "£", "pence": "£", "euro": "€", "eur": "€"}
 _DAYS = {"minute": 1 / 1440, "hour": 1 / 24, "day": 1, "week": 7, "fortnight": 14, "month": 30.4375}
 _DAYS |= {"quarter": 91.3125, "year": 365.25}
 _UNITS = {name: ("time", days) for name, days in _DAYS.items()}
@@ -31,6 +32,8 @@ _AMOUNT = re.compile(
     rf"(?P<unit>%|per ?cent\b|(?!{_PER})[^\W\d]+)?(?:[^.;\d]{{0,30}}?{_PER}(?P<per>{_PERIOD})\b)?"
 )
 _IN_WORDS = (
+    (re.compile(r"([$£€] ?[\d.]+)k\b"), r"\1 thousand"),
+    (re.compile(r"([$£€] ?[\d.]+)m\b"), r"\1 million"),
     (re.compile(rf"\b{_WORD}(?:[ -]{_WORD})? \((\d+)\)"), r"\1"),  # "five (5) days"
     (re.compile(rf"\b(for|within|after|least|than|to|of) an? (?=(?:{_PERIOD})\b)"), r"\1 one "),
 )
@@ -39,6 +42,7 @@ _IN_WORDS = (
 class Amount(NamedTuple):
     kind: str  # "time", "money", "share", "distance", "mass", "", or the word that it counts.
     values: tuple[float, ...]  # Each that it may stand for: 5 working days are 5 days, or a week.
+    unit: str  # A currency's sign, or the word.
     period: float | None = None  # In days, if it is so much a month or a year.
 
 
@@ -51,9 +55,9 @@ def amounts(text: str) -> Iterator[Amount]:
         kind, size = _UNITS.get(word, (word, 1))
         values = [size * (_value(found["number"]) + 0.5 * bool(found["half"]))]
         values += [values[0] * 7 / 5] if found["working"] else []
-        yield Amount(kind, tuple(values), _DAYS.get(found["per"]))
+        yield Amount(kind, tuple(values), _CURRENCIES.get(word, word), _DAYS.get(found["per"]))
         if word == "pound":
-            yield Amount("mass", (values[0] * _UNITS["lb"][1],))
+            yield Amount("mass", (values[0] * _UNITS["lb"][1],), "lb")
 
 
 def _value(number: str) -> float:
@@ -84,6 +88,8 @@ def _has_other(ours: list[Amount], theirs: list[Amount]) -> bool:
 
 def _are_equal(first: Amount, second: Amount) -> bool:
     """Months and years have no one length, and units are converted roughly."""
+    if first.unit != second.unit and {first.unit, second.unit} <= set(_CURRENCIES.values()):
+        return False
     factor = first.period / second.period if first.period and second.period else 1
-    tolerance = 0.015 if first.kind in ("time", "distance", "mass") or factor != 1 else 1e-9
+    tolerance = 0.015 if (first.unit != second.unit and first.kind != "money") or factor != 1 else 1e-9
     return any(math.isclose(a, b * factor, rel_tol=tolerance) for a in first.values for b in second.values)

@@ -153,6 +153,8 @@ def make_plan(
     typed, arms = ([_without(each[number], unused) for number, unused in distinct.items()] for each in (typed, arms))
     names, firsts = [names[number] for number in distinct], [firsts[number] for number in distinct]
     former = is_former(stored_index) if stored_index else bool(kept)
+    if "flops" in (*experiment.match, experiment.scaling) and any(is_online(first.config) for first in firsts):
+        raise UserError("An online run's FLOPs leave out its sampling and its rewards, so they are no fair budget.")
     if isinstance(experiment.metric, UsualMetric) and is_online(firsts[0].config):
         experiment = dataclasses.replace(experiment, metric="eval/reward")
     listed = listed_candidates(experiment, typed, arms, names, firsts, maker, former)

@@ -92,7 +92,7 @@ def test_a_second_start_reads_nothing_yet_notices_a_disguised_edit(monkeypatch):
     config = typed({"data.train": write("a.txt", prose(50))})
     first = prepare(config)
     with monkeypatch.context() as patch:
-        for module, name in ((files, "_hash"), (ingest, "write_text"), (tokens, "write_tokens")):
+        for module, name in ((files, "hash_of"), (ingest, "write_text"), (tokens, "write_tokens")):
             patch.setattr(module, name, lambda *_: pytest.fail("it was read again"))
         assert prepare(config).hashes == first.hashes
     before = os.stat("a.txt")

@@ -137,6 +137,7 @@ def test_a_reward_that_fails_stops_the_run_and_names_the_record(value, message):
         ({"reward.weights": [1, 2]}, "2 numbers"),
         ({"eval.task": "perplexity"}, "eval.sets"),
         ({"prompt.template": "{{ question }} {{ answer }}"}, "which is the answer"),
+        ({"prompt.template": "{{ question }} {{ Level }}", "data.fields.answers": "level"}, "which is the answer"),
         ({"objective.name": "sft", "objective.grpo.group_size": 8, "data.seq_len": 64}, "no effect"),
     ],
 )

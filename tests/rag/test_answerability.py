@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from policies import ask, indexed, write
 
 import jaxformer
+from jaxformer.rag.answerability import _asked
 from jaxformer.rag.calibration import calibrated, threshold
 from jaxformer.rag.quantities import differ
 
@@ -56,6 +57,11 @@ def test_an_exception_is_found_after_a_list_and_beyond_the_passages_end():
         ("$40 a month", "$480 a year", False),
         ("$40 a month", "$600 a year", True),
         ("$40 a month", "$40 a year", True),
+        ("37.5 hours", "38 hours", True),
+        ("30 days", "one month", False),
+        ("$100", "€100", True),
+        ("$2 billion", "$2", True),
+        ("$5k", "5,000 dollars", False),
         ("€1,200", "one thousand two hundred euros", False),
         ("$1,200", "$1,210", True),
         ("45 cents a mile", "$0.45 for each mile", False),
@@ -76,6 +82,19 @@ def test_amounts_are_compared_in_common_units(first, second, expected):
 )
 def test_no_text_differs_from_itself(text):
     assert not differ(text, text)
+
+
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        ("I lost my badge, what does one cost?", "what does one cost?"),
+        ("For interns, what is the stipend?", "what is the stipend? For interns"),
+        ("Hi, can you tell me what the stipend is?", "what the stipend is?"),
+        ("Do you know whether parking is free?", "Is parking is free?"),
+    ],
+)
+def test_a_question_keeps_its_qualifiers_and_loses_its_story_and_its_politeness(question, expected):
+    assert _asked(question).split() == expected.split()
 
 
 def test_the_threshold_is_the_lowest_that_keeps_to_the_share():

@@ -22,7 +22,13 @@ from jaxformer.training.config import learning_rate
 def test_how_a_step_executes_changes_only_rounding(tiny, optimizer, execution):
     fields = tiny | {"optim.name": optimizer, "model.num_layers": 2, "model.dropout": 0.1, "data.packing": "whole"}
     fields |= {"optim.adafactor.min_factored_size": 8, "model.init": "fan_in"}
-    assert_trees_close(trained(fields | execution), trained(fields), atol=2e-5)
+    if optimizer != "soap":
+        assert_trees_close(trained(fields | execution), trained(fields), atol=2e-5)
+        return
+    # Rounding turns the eigenvectors of close eigenvalues, and either basis is right. What leads to them must agree.
+    first = (by_path(trained(each, steps=1)[0]) for each in (fields | execution, fields))
+    assert_trees_close(*({path: x for path, x in each.items() if "basis" not in path} for each in first), atol=2e-6)
+    np.testing.assert_allclose(trained(fields | execution)[1], trained(fields)[1], rtol=2e-3)
 
 
 def test_weights_and_optimizer_state_are_really_split(tiny):

@@ -21,7 +21,7 @@ from jaxformer.evaluation.task import EvalJob, EvalTask
 from jaxformer.inference.generation import generate_from_ids, with_defaults
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.online import PART, USUAL_NEW_TOKENS
-from jaxformer.objectives.prompts import OF_PROMPTS, prompt_ids
+from jaxformer.objectives.prompts import OF_PROMPTS, check_template, prompt_ids
 from jaxformer.rewards.config import RewardConfig
 from jaxformer.rewards.reward import Completion
 
@@ -66,6 +66,7 @@ class RewardTask(EvalTask):
             raise UserError(f"The task reward is for a model that goes on with its prompt, and {model.name} does not.")
         if config.prompt.shots:
             raise UserError("The task reward takes no prompt.shots. Write solved examples into prompt.instruction.")
+        check_template(config)
         config.prompt.require_chat(config.prompt.chat)
         if self.samples > 1 and (self.greedy or not config.decode.resolved(model.usage.sampler).sampler.stochastic):
             raise UserError("Without sampling, all of eval.reward.samples would be the same. Set decode.temperature.")

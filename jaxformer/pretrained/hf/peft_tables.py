@@ -50,7 +50,7 @@ class AdaptedTable(NamedTuple):
     def check(self, files: PeftFiles, module: str, shape: tuple[int, ...], of_base: tuple[int, ...]) -> None:
         """`shape` is the one that the adapted model needs. Both have the rows first."""
         (rows, width), shapes = shape, files.stored.shapes
-        expected: dict[Any, tuple[int, ...]] = {
+        expected: dict[str | None, tuple[int, ...]] = {
             self.saved: (rows + self.skipped, width),
             self.new_rows: (len(self.indices), width),
         }
