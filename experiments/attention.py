@@ -16,5 +16,7 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
         "latent": {"model.attention": "latent"},
         "linear": {"model.attention": "linear"},
     }
-    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.25, 0.5, 1, 2)]})
-    return Experiment(config, product(named(kinds), rates), tuned=["optim.lr"], match=["parameters"])
+    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.5, 1, 2)]})
+    return Experiment(
+        config, product(named(kinds), rates), seeds="auto", margin=0.02, tuned=["optim.lr"], match=["parameters"]
+    )

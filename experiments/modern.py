@@ -1,7 +1,6 @@
 """What is each part of the `modern` baseline worth, at equal FLOPs?
 
-An arm takes one part out, or tries another in. `lm_study` takes all of them out. The margin is 0.02. The FLOPs are
-the model's, without the optimizer's own.
+An arm takes one part out, or tries another in. `lm_study` takes all of them out. The FLOPs are the model's, without the optimizer's own.
 """
 
 from jaxformer import Experiment, grid, load_config, named, product
@@ -27,4 +26,4 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
     momentum = {"momentum 0.95": {"optim.normuon.momentum": 0.95}} if size == "cpu" else {}
     arms = named({"modern": {}, "lm_study": lm_study} | WITHOUT | momentum | RIVALS)
     rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.25, 0.5, 1)]})
-    return Experiment(config, product(arms, rates), range(5), tuned=["optim.lr"], match=["flops"], margin=0.02)
+    return Experiment(config, product(arms, rates), seeds="auto", margin=0.02, tuned=["optim.lr"], match=["flops"])

@@ -8,5 +8,5 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
     config.model.scan_layers = True
     depths = [config.model.num_layers, 4 * config.model.num_layers]
     shapes = grid({"model.num_layers": depths, "model.norm_placement": ["pre", "post"]})
-    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (1 / 32, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4)]})
-    return Experiment(config, product(shapes, rates), tuned=["optim.lr"])
+    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)]})
+    return Experiment(config, product(shapes, rates), seeds="auto", margin=0.02, tuned=["optim.lr"])

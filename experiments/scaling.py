@@ -12,4 +12,4 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
     config.model.base_width = width
     factors = (0.5, 0.75, 1, 1.5, 2)
     sizes = {"model.width": [int(width * x) for x in factors], "train.steps": [int(steps * x) for x in factors]}
-    return Experiment(config, zipped(sizes), scaling="flops")
+    return Experiment(config, zipped(sizes), seeds="auto", margin=0.02, scaling="flops")

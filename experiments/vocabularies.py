@@ -9,6 +9,8 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
     kinds = {"byte": {"tokenizer.kind": "byte", "tokenizer.vocab_size": None}} | {
         kind: {"tokenizer.kind": kind, "tokenizer.vocab_size": pieces} for kind in ("byte_bpe", "bpe", "unigram")
     }
-    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.25, 0.5, 1, 2, 4)]})
+    rates = grid({"optim.lr": [config.optim.lr * factor for factor in (0.5, 1, 2)]})
     arms = product(named(kinds), rates)
-    return Experiment(config, arms, metric="eval/bits_per_byte", tuned=["optim.lr"], match=["flops"])
+    return Experiment(
+        config, arms, metric="eval/bits_per_byte", seeds="auto", margin=0.03, tuned=["optim.lr"], match=["flops"]
+    )
