@@ -1,7 +1,7 @@
 """What does each way to adapt an encoder buy, and what does it forget?
 
-On a CPU, all-MiniLM-L6-v2 sees 800 phrases of SST-2. Forgetting is the fall in Spearman's correlation on STS-B. MiniLM
-cannot write, so the prompted arms are Flan-T5-small.
+On a CPU, all-MiniLM-L6-v2 is trained on 800 phrases of SST-2. Forgetting is the fall in Spearman's correlation on
+STS-B. MiniLM cannot generate text, so the two arms that are prompted instead of trained use Flan-T5-small.
 """
 
 from jaxformer import Experiment, UserError, load_config, named
@@ -52,6 +52,5 @@ def get_experiment(size: str = "cpu") -> Experiment:
     }
     arms = [{"adapt.method": method, "optim.lr": rate / slower} for method, rates in RATES.items() for rate in rates]
     arms += named({"Flan-T5, no examples": PROMPTING, "Flan-T5, 4 examples": PROMPTING | SHOTS})
-    return Experiment(
-        load_config(f"sst2:steps={steps}", fields | larger), arms, metric="test/accuracy", tuned=["optim.lr"]
-    )
+    config = load_config(f"sst2:steps={steps}", fields | larger)
+    return Experiment(config, arms, seeds="auto", metric="test/accuracy", margin=0.03, tuned=["optim.lr"])

@@ -1,6 +1,6 @@
-"""What does a smaller cache cost in quality?
+"""What does a smaller KV cache cost in quality?
 
-The feed-forward grows to make up for the parameters that an arm saves.
+An arm that saves attention parameters gets a wider MLP, so that all arms are the same size.
 """
 
 from jaxformer import Experiment, grid, load_config, named, product

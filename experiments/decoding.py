@@ -1,4 +1,4 @@
-"""How should a translator choose its tokens?
+"""Which decoding method translates best?
 
 Each seed trains one translator, which all the arms share.
 """
@@ -16,4 +16,6 @@ def get_experiment(size: str = "cpu") -> Experiment:
         "top-p 0.5": {"decode.top_p": 0.5},
         "sampling": {"decode.temperature": 1.0},
     }
-    return Experiment(config, named(arms), metric="eval/bleu", stages={"translator": translator})
+    return Experiment(
+        config, named(arms), seeds="auto", metric="eval/bleu", margin=1, stages={"translator": translator}
+    )

@@ -38,4 +38,6 @@ def get_experiment(size: str = "cpu") -> Experiment:
         "distilled, int8": {"model.quantization": "int8"},
         "distilled, nf4": {"model.quantization": "nf4"},
     }
-    return Experiment(scoring, named(arms), metric="eval/accuracy", stages={"student": student})
+    return Experiment(
+        scoring, named(arms), seeds="auto", metric="eval/accuracy", margin=0.03, stages={"student": student}
+    )

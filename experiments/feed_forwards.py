@@ -1,4 +1,4 @@
-"""Which feed-forward is best with equally many parameters?"""
+"""Which MLP activation is best at an equal number of parameters?"""
 
 from jaxformer import Experiment, grid, load_config, product
 

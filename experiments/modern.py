@@ -1,6 +1,6 @@
 """What is each part of the `modern` baseline worth, at equal FLOPs?
 
-An arm takes one part out, or tries another in. `lm_study` takes all of them out. The FLOPs are the model's, without the optimizer's own.
+Each arm removes one part or tries a new one, and `lm_study` removes them all. The FLOPs leave out the optimizer's work.
 """
 
 from jaxformer import Experiment, grid, load_config, named, product

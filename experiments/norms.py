@@ -1,4 +1,4 @@
-"""Does the norm belong before a branch or after its sum, and does depth change that?"""
+"""Is pre-norm or post-norm better, and does depth change that?"""
 
 from jaxformer import Experiment, grid, load_config, product
 

@@ -1,4 +1,4 @@
-"""Which optimizer trains a language model best, each at its own best rate?"""
+"""Which optimizer trains a language model best, each at its own best learning rate?"""
 
 from jaxformer import Experiment, grid, load_config, product
 

@@ -1,7 +1,7 @@
 """Which pretraining on the reviews' own text helps a classifier most?
 
-Every arm fine-tunes a stack of one size, whose states are averaged. The stages have equally many rows. The accelerator
-size pretrains on `data`.
+Each arm pretrains a model of the same size on as many sequences, and then fine-tunes it on SST-2 with mean pooling.
+The accelerator size pretrains on `data`.
 """
 
 from jaxformer import Experiment, load_config, named
@@ -35,5 +35,10 @@ def get_experiment(size: str = "cpu", data: str = "") -> Experiment:
         "span corruption": {"pretrain.objective.name": "span_corruption", "pretrain.model.family": "encoder_decoder"},
     }
     return Experiment(
-        load_config(REVIEWS | classifier), named(arms), metric="eval/accuracy", stages={"pretrain": pretrain}
+        load_config(REVIEWS | classifier),
+        named(arms),
+        seeds="auto",
+        metric="eval/accuracy",
+        margin=0.03,
+        stages={"pretrain": pretrain},
     )

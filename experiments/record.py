@@ -5,15 +5,16 @@ from jaxformer import Experiment, load_config, one_at_a_time
 
 def get_experiment() -> Experiment:
     changes: dict[str, list[object]] = {
-        "model.ngram_length": [1, 3, 5],
-        "model.ngram_buckets": [2048],
-        "optim.lr": [0.02, 0.08],
-        "optim.lr_scales": [["ngrams=2"]],
+        "optim.lr": [0.015, 0.06],
         "optim.weight_decay": [0.0],
         "optim.schedule": ["wsd"],
-        "model.position": ["rotary"],
-        "model.num_layers": [2],
-        "model.width": [72],
-        "data.seq_len": [64],
+        "optim.muon.iterations": [5],
+        "optim.muon.momentum": [0.7],
+        "model.qk_norm": [False],
+        "model.activation": ["squared_relu"],
+        "model.num_layers": [1],
+        "model.num_heads": [2],
+        "model.width": [48],
+        "model.mlp_dim": [96],
     }
     return Experiment(load_config("shakespeare_record"), one_at_a_time(changes), match=["flops"])

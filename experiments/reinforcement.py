@@ -1,6 +1,6 @@
-"""Which of GRPO, DAPO, Dr. GRPO and RLOO does best, each at its own best rate?
+"""Which of GRPO, DAPO, Dr. GRPO and RLOO does best, each at its own best learning rate?
 
-The policy learns to write four digits backwards, which each variant nearly masters in these 300 steps. Each batch of
+The policy learns to write four digits backwards, and stops after 150 steps, before it has mastered that. Each batch of
 completions is used for two updates, so that clipping matters.
 """
 
@@ -9,7 +9,7 @@ from jaxformer import Experiment, grid, load_config
 
 def get_experiment(size: str = "cpu") -> Experiment:
     if size == "cpu":
-        config = load_config("grpo_tiny:steps=300", {"eval.limit": 256, "eval.every": 50})
+        config = load_config("grpo_tiny:steps=150", {"eval.limit": 256, "eval.every": 0, "optim.lr": 4e-3})
     else:
         fields = {"data.train": ["puzzles:add-10"], "decode.max_new_tokens": 256, "train.batch_size": 64}
         fields |= {"adapt.method": "full", "optim.lr": 3e-6, "eval.limit": None, "eval.batch_size": 512}
@@ -17,4 +17,4 @@ def get_experiment(size: str = "cpu") -> Experiment:
     config.objective.grpo.updates_per_rollout = 2
     variants = {"objective.grpo.variant": ["grpo", "dapo", "dr_grpo", "rloo"]}
     rates = {"optim.lr": [config.optim.lr * factor for factor in (0.5, 1, 2)]}
-    return Experiment(config, grid(variants | rates), tuned=["optim.lr"])
+    return Experiment(config, grid(variants | rates), seeds="auto", margin=0.1, tuned=["optim.lr"])

@@ -18,4 +18,4 @@ def get_experiment(size: str = "cpu") -> Experiment:
         "rag.chunk.size": [300, 1000],
         "rag.chunk.headings": [False],
     }
-    return Experiment(config, one_at_a_time(changes), metric="test/success")
+    return Experiment(config, one_at_a_time(changes), seeds="auto", metric="test/success", margin=0.05)

@@ -1,6 +1,6 @@
 """How does the loss fall with compute, when the width and the steps grow together?
 
-Under muP one rate serves every width.
+All widths share one learning rate, which muP transfers between them.
 """
 
 from jaxformer import Experiment, load_config, zipped

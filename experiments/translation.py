@@ -1,6 +1,7 @@
 """Where should a translator's layers go: evenly, or mostly into one side?
 
-Every arm has as many blocks in all, and one rate. It translates Multi30k from English into German, greedily.
+All arms have the same total number of layers and the same learning rate. They translate Multi30k from English into
+German, with greedy decoding.
 """
 
 from jaxformer import Experiment, load_config, named
@@ -14,4 +15,4 @@ def get_experiment(size: str = "cpu") -> Experiment:
         "deep encoder": {"model.encoder_layers": blocks - 1, "model.num_layers": 1},
         "deep decoder": {"model.encoder_layers": 1, "model.num_layers": blocks - 1},
     }
-    return Experiment(config, named(arms), metric="eval/bleu")
+    return Experiment(config, named(arms), seeds="auto", metric="eval/bleu", margin=1)
