@@ -51,6 +51,11 @@ def test_each_lower_bound_is_the_version_that_the_oldest_environment_has():
     assert not untested, "Run `make pins`, and then `make test-versions`."
 
 
+def test_pip_installs_no_newer_jax_than_the_tests_run_on():
+    pins = re.findall(r"(?m)^jax==([\d.]+)", (ROOT / "constraints.txt").read_text())
+    assert re.findall(r" jax >=[\d.]+, <=([\d.]+)", (ROOT / "setup.cfg").read_text()) == [max(pins, key=Version)]
+
+
 @pytest.mark.parametrize(
     "origin", [pytest.param("wheel", marks=pytest.mark.slow), pytest.param("git", marks=pytest.mark.results)]
 )
@@ -64,7 +69,7 @@ def test_the_quickstart_runs_from_a_clean_install_in_another_folder(origin, opti
             run("git", *step.split(), cwd=source)
         package, shorter = f"git+{source.as_uri()}", ["--config.train.steps=30"]
     run(sys.executable, "-m", "venv", "clean")
-    run("clean/bin/pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", package)
+    run("clean/bin/pip", "install", "--no-compile", package)  # With no constraints, since a user has none.
     shutil.rmtree(source)
     Path("elsewhere").mkdir()
     result = json.loads(run("../clean/bin/jaxformer", "sweep", "quickstart", "--json", *shorter, cwd="elsewhere"))

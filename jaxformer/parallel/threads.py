@@ -126,10 +126,10 @@ def key_compilation_cache() -> None:
     """
     usual = cache_key.get
 
-    def with_threads(module: Any, devices: Any, *arguments: Any, **options: Any) -> str:
-        key, device = usual(module, devices, *arguments, **options), devices.flat[0]
-        if device.platform != "cpu":
+    def with_threads(module: Any, devices: Any, options: Any, backend: Any, *more: Any, **named: Any) -> str:
+        key = usual(module, devices, options, backend, *more, **named)
+        if backend.platform != "cpu":
             return key
-        return f"{key}-{next((n for n, client in _clients.items() if client is device.client), default())}"
+        return f"{key}-{next((n for n, client in _clients.items() if client is backend), default())}"
 
     cache_key.get = with_threads  # type: ignore[assignment]
