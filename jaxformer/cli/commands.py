@@ -17,15 +17,18 @@ def _list(arguments: Namespace) -> CommandResult:
         from jaxformer.cli.config_reference import field_reference
 
         return {"fields": field_reference()}
-    kinds: tuple[shipped.ShippedKind, ...] = ("configs", "experiments")
-    return {kind: {name: shipped.summary(path) for name, path in shipped.shipped(kind).items()} for kind in kinds}
+    return {
+        kind: {name: shipped.summary(path) for name, path in shipped.shipped(kind).items()} for kind in shipped.KINDS
+    }
 
 
 def _show_list(result: CommandResult) -> None:
     for entry in result.pop("fields", ()):
         print(f"{entry['path']} = {entry['default']!r}\n    {entry['doc']} Takes {entry['takes']}.")
-    for kind, summaries in result.items():
-        print(f"{kind.capitalize()}:", *(f"  {name:<18}{summary}" for name, summary in summaries.items()), sep="\n")
+    for kind in (kind for kind in shipped.KINDS if kind in result):
+        summaries = result[kind]
+        print(f"{kind.capitalize()}, whose files are in {shipped.folder(kind)}:")
+        print(*(f"  {name:<19} {summary}" for name, summary in summaries.items()), sep="\n")
 
 
 def _train_flags(parser: ArgumentParser) -> None:

@@ -8,13 +8,17 @@ from jaxformer.core.errors import UserError, suggestion
 
 VERSION = "0.1.0"
 ShippedKind = Literal["configs", "experiments"]
+KINDS: tuple[ShippedKind, ...] = ("configs", "experiments")
 PACKAGE = Path(__file__).resolve().parent.parent
 
 
-def shipped(kind: ShippedKind) -> dict[str, Path]:
+def folder(kind: ShippedKind) -> Path:
     # A wheel carries the folders inside the package; a checkout has them beside it.
-    folder = PACKAGE / "shipped" / kind if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / kind
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return PACKAGE / "shipped" / kind if (PACKAGE / "shipped").is_dir() else PACKAGE.parent / kind
+
+
+def shipped(kind: ShippedKind) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder(kind).glob("*.py"))}
 
 
 def summary(path: Path) -> str:

@@ -74,11 +74,9 @@ class Answerability:
 
     def margins(self, hit: Hit) -> np.ndarray:
         """For each sentence of the passage, by how much the reader prefers a span of it to no answer."""
-        if hit.text not in self._margins:
-            self._margins[hit.text] = self._read(hit.heading, [each.text for each in hit.passage.sentences])
-        return self._margins[hit.text]
-
-    def _read(self, heading: str, sentences: list[str]) -> np.ndarray:
+        if hit.text in self._margins:
+            return self._margins[hit.text]
+        heading, sentences = hit.heading, [each.text for each in hit.passage.sentences]
         reader, context = self._reader, heading + " ".join(sentences)
         record = {"question": self._question, "context": context, "answers": []}
         offsets, starts = reader.text.offsets(context), np.cumsum([len(heading), *(len(x) + 1 for x in sentences)])
@@ -91,7 +89,7 @@ class Answerability:
                 if window[0] < window[1]:
                     margin = best_span({"window": window, "skipped": 0}, logits, MAX_ANSWER)[0] - logits[0].sum()
                     margins[place] = max(margins[place], margin)
-        return margins
+        return self._margins.setdefault(hit.text, margins)
 
     def signals(self, hit: Hit, at: int) -> Signals:
         sentences, language = hit.passage.sentences, self._models.config.rag.language

@@ -15,11 +15,9 @@ _LATEX |= {char: f"\\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for c
 
 
 def _tables(summary: Summary) -> dict[str, tuple[TextTable, str]]:
-    rows = table.arm_rows(summary)
-    if any(notes := [table.note_of(arm) for arm in summary["arms"]]):
-        rows = [[*row, note] for row, note in zip(rows, ["note", *notes], strict=True)]
-    note = " ".join([table.method(summary), *summary["warnings"]])
-    return {summary["question"] or "Arms": (rows, f"{summary['answer']} {note}")} | table.more_tables(summary)
+    notes = [f"{arm['label']}: {note}." for arm in summary["arms"] if (note := table.note_of(arm))]
+    caption = " ".join([summary["answer"], table.method(summary), *notes, *summary["warnings"]])
+    return {summary["question"] or "Arms": (table.arm_rows(summary), caption)} | table.more_tables(summary)
 
 
 def markdown_text(text: str) -> str:
@@ -44,15 +42,16 @@ def as_latex(summary: Summary) -> str:
     escapes = str.maketrans(_LATEX)
 
     def text(cell: str) -> str:
-        return " ".join(cell.split()).translate(escapes)
+        return re.sub(r"(?<![\w}-])-(?=\d)", "$-$", " ".join(cell.split()).translate(escapes))
 
     parts = []
-    for title, (rows, note) in _tables(summary).items():
+    for place, (title, (rows, note)) in enumerate(_tables(summary).items()):
         header, *lines = (" & ".join(map(text, row)) + r" \\" for row in rows)
         parts += [
             r"\begin{table}",
             r"\centering",
             rf"\caption{{{text(title)}{'.' if title[-1].isalnum() else ''} {text(note)}}}",
+            rf"\label{{tab:{title.lower() if place else 'arms'}}}",
         ]
         parts += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\toprule", header, r"\midrule", *lines]
         parts += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]

@@ -13,7 +13,10 @@ Summary = dict[str, Any]
 
 UNRANKED = 12
 OVER_EXAMPLES = "Brackets give a 95% interval over examples."
-SEQUENTIAL = "Intervals and verdicts allow for every arm, and for every look at the seeds."
+SEQUENTIAL = (
+    "Intervals are widened, and verdicts corrected, for every look at the seeds (alpha spending), and those of"
+    " differences also for the number of arms (Bonferroni)."
+)
 PRICE = (
     "What a trial's steps took, without any stages, as a mean over seeds. Trials that shared a device each count"
     " their share of its time. Memory is what the compiled step takes of one device."
@@ -49,6 +52,8 @@ def method(summary: Summary) -> str:
             "The interval of a difference is widened on each side by the steps between two evaluations.",
         ]
     parts += [SEQUENTIAL if design["sequential"] else "Verdicts use Holm's correction across arms."]
+    if versions := design["earlier_versions"]:
+        parts += [f"The correction also counts earlier versions of the arms, which were tried and edited: {versions}."]
     if len({arm["n"] for arm in summary["arms"]}) > 1 and design["sequential"]:
         parts += ["A difference is over the seeds that both arms have."]
     if design["margin"]:
@@ -142,7 +147,7 @@ def price_rows(summary: Summary) -> TextTable:
     priced = zip(summary["arms"], summary.get("costs", ()), strict=False)
     arms = [arm | cost for arm, cost in priced if arm["trainable_parameters"] is not None]
     forgets = _forgets(summary)
-    header = ["arm", "trained", "tokens", "FLOPs", "seconds", "memory", *(["forgetting"] if forgets else [])]
+    header = ["arm", "trained parameters", "tokens", "FLOPs", "seconds", "memory", *(["forgetting"] if forgets else [])]
     rows = [
         [
             arm["label"],

@@ -58,7 +58,7 @@ def dry_run(result: dict[str, Any]) -> Iterator[str]:
             reach = " or ".join(f"{way} to {ends[-1]}" for way, ends in (("down", below), ("up", above)) if ends)
             wider = f" If the best is at an edge, the range widens {reach} at most." if reach else ""
             yield f"{arm['label']}: {path} is tuned over {', '.join(map(str, values))}.{wider}"
-    yield f"All {len(result['trials']):,} trials are valid. None was run."
+    yield f"All {len(result['trials']):,} trials are valid. None was run, so none was checked for leaks."
     for bound in ("most",) if result["least"] == result["most"] else ("least", "most"):
         left = result[bound]
         yield (

@@ -21,6 +21,7 @@ def answer(summary: dict[str, Any]) -> str:
         interval = baseline["ci95"] and f" (95% interval {_between(baseline['ci95'])})"
         return f"{baseline['label']} reaches {metric} {baseline['mean']:.4g}{interval or ''}.{ending}"
 
+    reference = "the baseline" if baseline["label"] == "baseline" else f"the baseline ({baseline['label']})"
     verdicts = Counter(arm["verdict"] for arm in variants)
     for verdict in ("better", "worse"):
         if decided := [arm for arm in variants if arm["verdict"] == verdict]:
@@ -28,7 +29,7 @@ def answer(summary: dict[str, Any]) -> str:
             verdicts[verdict] -= 1
             several_better = verdict == "better" and len(decided) > 1
             return (
-                f"{arm['label']} is {verdict} than the baseline ({baseline['label']}): {_how(arm, baseline, metric)}."
+                f"{arm['label']} is {verdict} than {reference}: {_how(arm, baseline, metric)}."
                 + _others(verdicts)
                 + (" The better arms are not tested against each other." if several_better else "")
                 + ending
@@ -38,17 +39,17 @@ def answer(summary: dict[str, Any]) -> str:
         first = next(arm["label"] for arm in variants if arm["verdict"] == "equivalent")
         subject = f"{first} is" if alike == 1 else f"{alike:,} arms are"
         return (
-            f"{subject} equivalent to the baseline ({baseline['label']}): the difference in {metric} is shown to be"
+            f"{subject} equivalent to {reference}: the difference in {metric} is shown to be"
             f" under {margin:g}.{_others(verdicts)}{ending}"
         )
     if all(arm["p"] is None for arm in variants):
-        return f"No arm can be judged against the baseline ({baseline['label']}): {variants[0]['note']}.{ending}"
+        return f"No arm can be judged against {reference}: {variants[0]['note']}.{ending}"
     hint = ""
     if within_reach := [arm for arm in variants if arm.get("seeds_needed")]:
         arm = min(within_reach, key=lambda arm: arm["seeds_needed"])
         hint = f" If the difference of {arm['label']} is real, about {arm['seeds_needed']:,} seeds would show it."
-        hint = f" About {arm['seeds_needed']:,} seeds may decide {arm['label']}." if margin else hint
-    return f"No arm differs clearly from the baseline ({baseline['label']}) in {metric}.{hint}{ending}"
+        hint = f" A verdict on {arm['label']} may take about {arm['seeds_needed']:,} seeds." if margin else hint
+    return f"No arm differs clearly from {reference} in {metric}.{hint}{ending}"
 
 
 def _others(verdicts: Counter[str]) -> str:

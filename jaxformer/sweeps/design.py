@@ -23,6 +23,7 @@ class Design:
     reach: float | None = None  # Compare the steps until the metric first is at this level or better.
     max_seeds: int | None = None  # Seeds are added in rounds, up to this many an arm. None if their number is fixed.
     looks: tuple[int, ...] = ()  # The numbers of seeds that earlier verdicts on these trials had. 0 stands for rounds.
+    earlier_versions: int = 0  # Of arms that an edit has replaced. Each was one more chance of a false verdict.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "looks", tuple(self.looks))

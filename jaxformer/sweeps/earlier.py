@@ -30,6 +30,13 @@ def with_earlier(results: Results, folders: Sequence[Path]) -> Results:
     return dataclasses.replace(results, arms=[baseline, *variants, *arms], origin=origin)
 
 
+def count_earlier(folder: Path, index: dict[str, Any]) -> int:
+    """The earlier versions that had the seeds for a verdict."""
+    if not any(map(is_set_aside, storage.children(folder))):
+        return 0
+    return sum(len(arm.outcomes) > 1 for arm in _earlier_arms(folder, index, read_sweep(folder, index).arms))
+
+
 def _with_seeds_of(earlier: list[Arm], baseline: Arm, planned: list[Arm]) -> Arm:
     """Today's arms may be decided in fewer rounds than an earlier version, for which the baseline ran more seeds."""
     count, first = len(baseline.outcomes), baseline.outcomes[0].workdir

@@ -29,6 +29,17 @@ Entry = dict[str, Any]
 
 
 def entries(results: Results, called: list[str]) -> list[Entry]:
+    """The design counts earlier versions whether they are shown or not, so showing them changes no other verdict."""
+    present = [arm for arm in results.arms if not arm.is_earlier]
+    found = _entries(dataclasses.replace(results, arms=present), called[: len(present)])
+    if earlier := results.arms[len(present) :]:
+        unseen = max(results.design.earlier_versions - len(earlier), 0)
+        design = dataclasses.replace(results.design, earlier_versions=unseen)
+        found += _entries(dataclasses.replace(results, design=design), called)[len(present) :]
+    return found
+
+
+def _entries(results: Results, called: list[str]) -> list[Entry]:
     """An arm that repeats another is not tested. It could win by rounding, and would raise the bar for the rest."""
     design, metric, scores, originals = results.design, results.metric, scores_of(results), results.originals
     found = [_entry(arm, of_arm, design) for arm, of_arm in zip(results.arms, scores, strict=True)]
@@ -44,7 +55,7 @@ def entries(results: Results, called: list[str]) -> list[Entry]:
     changes = {0: {"verdict": "baseline"}}
     for place, each in zip(places[1:], judged, strict=True):
         is_whole = not (scores[0].has_lost or scores[place].has_lost)
-        changes[place] = _against_baseline(each, design, len(judged), is_whole)
+        changes[place] = _against_baseline(each, design, len(judged) + design.earlier_versions, is_whole)
     for place, (entry, first) in enumerate(zip(found, originals, strict=True)):
         change = changes.get(place) or {"verdict": "same", "note": f"the same run as {called[first]}"}
         entry |= change | {"note": _joined(entry["note"], change.get("note", ""))}

@@ -20,6 +20,7 @@ Index = dict[str, Any]
 
 def with_looks(index: Index, stored: Index | None, folder: Path) -> Index:
     """`index` as it takes the place of the `stored` one. Its design counts the looks that bear on its verdicts."""
+    index = with_earlier_versions(index, (stored or {}).get("design", {}).get("earlier_versions", 0))
     looks = (stored or {}).get("looks", [])
     if stored and stored != _with(index, looks) and _gave_verdicts(stored, folder):
         seeds = _seeds_of(stored)
@@ -27,6 +28,10 @@ def with_looks(index: Index, stored: Index | None, folder: Path) -> Index:
         arms = {key for look in looks if look["seeds"] == seeds for key in look["arms"]}.union(*_arms_of(stored))
         looks = [look for look in looks if look["seeds"] != seeds] + [{"seeds": seeds, "arms": sorted(arms)}]
     return _with(index, looks)
+
+
+def with_earlier_versions(index: Index, count: int) -> Index:
+    return index | {"design": index["design"] | {"earlier_versions": count}}
 
 
 def _gave_verdicts(index: Index, folder: Path) -> bool:

@@ -38,7 +38,7 @@ def describe(results: Results) -> str:
     baseline, *variants = (len(arm.outcomes) for arm in results.arms)
     return (
         f"This round goes up to {baseline} seeds, of at most {results.design.max_seeds}."
-        f" Arms that are open: {variants.count(baseline)} of {len(variants)}."
+        f" Undecided arms: {variants.count(baseline)} of {len(variants)}."
     )
 
 
@@ -59,4 +59,5 @@ def joined_design(folders: Sequence[Results], joined: Sequence[Arm]) -> Design:
             earlier[SEQUENTIAL] = 1
         elif grown > 1 and is_look(results):
             gained.append(len(results.arms[0].outcomes))
-    return dataclasses.replace(folders[0].design, max_seeds=None, looks=(*earlier.elements(), *gained))
+    looks, versions = (*earlier.elements(), *gained), sum(results.design.earlier_versions for results in folders)
+    return dataclasses.replace(folders[0].design, max_seeds=None, looks=looks, earlier_versions=versions)

@@ -1,8 +1,8 @@
 """Launching a sweep: checking it, recording it, and handing an executor what is due until nothing is."""
 
-import json
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from jaxformer.core import record
 from jaxformer.core.errors import UserError
 from jaxformer.parallel import hosts
 from jaxformer.sweeps import notes, rounds
+from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.benchmarks import first_of_each_base
 from jaxformer.sweeps.candidates import Addition, stored_additions
 from jaxformer.sweeps.checks import check, check_folder, check_kept_stages
+from jaxformer.sweeps.earlier import count_earlier
 from jaxformer.sweeps.index import make_index
 from jaxformer.sweeps.jobs import Job, Sweep
 from jaxformer.sweeps.local import Local
-from jaxformer.sweeps.looks import with_looks
+from jaxformer.sweeps.looks import with_earlier_versions, with_looks
 from jaxformer.sweeps.outcomes import Outcome, Results
 from jaxformer.sweeps.plan import Plan
 from jaxformer.sweeps.results import INDEX, read_sweep
@@ -232,6 +234,25 @@ class Launch:
         self.index = make_index(self.plan, self.workdir, self.checked, self._on_change)
         self._bases = [self._base_job(trial) for trial in first_of_each_base(self.plan)]
 
+    def _write_index(self, stored: dict[str, Any] | None) -> None:
+        if hosts.is_first() and stored != self.index:
+            storage.write_json(self.workdir / INDEX, self.index)
+
+    def _set_aside_outdated(self) -> None:
+        """All at once, so that no report mixes old answers with new ones. Another launcher may have been faster."""
+        moved = Counter[tuple[str, str]]()
+        for name in sorted(self._outdated, key=lambda name: (not self.plan.by_name[name].until, name)):
+            trial, folder = self.sweep.plan.by_name[name], RunFolder(self.workdir / name)
+            # A trunk comes first, and its branches are stale once it is gone.
+            decision = decide_with_trunk(trial, self.workdir, self.checked.manifests[trial.kind], "rerun")
+            if decision.action == "rerun":
+                run.move_aside(folder)
+                arm = self.plan.names[trial.arm] or describe_arm(self.plan.arms[trial.arm])
+                moved[f"stage {trial.stage}" if trial.stage else arm, ", ".join(decision.stale)] += 1
+        for (what, changed), count in moved.items():
+            logger.warning("Changed: %s. Set aside %d of the runs of %s, as NAME.oldN.", changed, count, what)
+        self._outdated = set()
+
     def _record(self) -> None:
         with sharing.owning_when_free(self.workdir):
             stored = hosts.run_on_main(check_folder, self.plan, self.workdir)
@@ -241,16 +262,11 @@ class Launch:
             ):
                 self._take(replanned(self.plan, self.workdir))
             self.index = hosts.run_on_main(with_looks, self.index, stored, self.workdir)
-            if hosts.is_first() and stored != json.loads(storage.to_json(self.index, None)):
-                storage.write_json(self.workdir / INDEX, self.index)
-            # All at once, so that no report mixes old answers with new ones. Another launcher may have been faster.
-            for name in sorted(self._outdated, key=lambda name: (not self.plan.by_name[name].until, name)):
-                trial, folder = self.sweep.plan.by_name[name], RunFolder(self.workdir / name)
-                # A trunk comes first, and its branches are stale once it is gone.
-                decision = decide_with_trunk(trial, self.workdir, self.checked.manifests[trial.kind], "rerun")
-                if decision.action == "rerun":
-                    run.set_aside(folder, decision)
-            self._outdated = set()
+            self._write_index(stored)
+            self._set_aside_outdated()
+            written = self.index
+            self.index = with_earlier_versions(written, hosts.run_on_main(count_earlier, self.workdir, written))
+            self._write_index(written)
             for name in (name for name, decision in self.checked.decisions.items() if decision.new_sets):
                 trial, folder = self.sweep.plan.by_name[name], RunFolder(self.workdir / name)
                 # Its job is then due again, to score what it lacks.

@@ -59,9 +59,9 @@ def corrected(p_values: Sequence[float | None], is_sequential: bool) -> list[flo
 def ruled_out(interval: Sequence[float], unit: str) -> str:
     """What an inconclusive arm does show. An end beyond zero would amount to a verdict, and is left out."""
     low, high = (f"{end:+.3g}" if abs(end) < 1000 else f"{end:+,.0f}" for end in interval)
-    sides = [f"below {low}"] if -math.inf < interval[0] <= 0 else []
-    sides += [f"above {high}"] if 0 <= interval[1] < math.inf else []
-    return f"its {unit} rule out a difference {' or '.join(sides)}" if sides else ""
+    sides = [f"at least {low}"] if -math.inf < interval[0] <= 0 else []
+    sides += [f"at most {high}"] if 0 <= interval[1] < math.inf else []
+    return f"its {unit} show only that the difference is {' and '.join(sides)}" if sides else ""
 
 
 def power(effect: float, pairs: int, level: float = LEVEL) -> float:

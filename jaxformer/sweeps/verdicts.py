@@ -55,8 +55,9 @@ def judge(
     witnesses = two_modes.witnesses_among((list(a.values.values()) for a in arms if design.solved is None), noise)
     around = functools.partial(two_modes.modes_around, witnesses=witnesses, noise=noise)
     found = [_measured(baseline, arm, design, around, metric, higher_is_better) for arm in variants]
+    comparisons = len(found) + design.earlier_versions
     for place, each in enumerate(found, 1):
-        each.level = LEVEL * each.share / (len(found) if design.is_sequential else 1)
+        each.level = LEVEL * each.share / (comparisons if design.is_sequential else 1)
         # The t test is shown, since its readers know it. The exact test can only withhold the verdict.
         each.test = each.test or each.exact
         if each.resolution:
@@ -69,7 +70,7 @@ def judge(
     def adjusted(p_values: list[float | None]) -> list[float | None]:
         # No seed changes a test over examples, so further looks give it no further chances.
         ps = [p if p is None or each.of_examples else p / each.share for p, each in zip(p_values, found, strict=True)]
-        return corrected(ps, design.is_sequential)
+        return corrected(ps + [None] * design.earlier_versions, design.is_sequential)[: len(ps)]
 
     shown = strict = adjusted([each.p for each in found])
     if any(each.exact for each in found):
@@ -78,7 +79,7 @@ def judge(
     for arm, each, p, strict_p in zip(variants, found, shown, strict, strict=True):
         each.p_adjusted = p
         if each.pairs > 1:
-            why = _decide(each, baseline, arm, design, more_is_better, strict_p, LEVEL / len(found))
+            why = _decide(each, baseline, arm, design, more_is_better, strict_p, LEVEL / comparisons)
             each.why, each.is_explained = "; ".join(filter(None, [each.why, why])), bool(why)
         else:
             each.why, each.is_explained = arm.obstacle or "fewer than two paired seeds", True

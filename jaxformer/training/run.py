@@ -134,7 +134,7 @@ class Run:
         hosts.run_on_main(self.folder.write, record.to_flat(config), manifest, config.user_source, tokenizer_model)
         trained = manifest.trainable_parameters or 0
         logger.info(
-            "%s %s: %s parameters%s, %s training tokens, %s on %d x %s%s.",
+            "%s %s: %s parameters%s, %s tokens of data, %s on %d x %s%s.",
             f"Going on from step {step} in" if step else "Training in",
             self.folder.path,
             f"{manifest.parameters:,}",
@@ -239,10 +239,13 @@ class Run:
         return [*stored.history, {"step": step, "changes": changes, "kept_despite": self.decision.stale}]
 
 
-def set_aside(folder: RunFolder, decision: Decision) -> None:
+def move_aside(folder: RunFolder) -> str:
     with sharing.owning(folder.path):
-        kept = hosts.run_on_main(lambda: str(folder.set_aside(whole=resume.holds_work(folder))))
-        logger.warning("Changed: %s. The old run is now in %s.", ", ".join(decision.stale), kept)
+        return hosts.run_on_main(lambda: str(folder.set_aside(whole=resume.holds_work(folder))))
+
+
+def set_aside(folder: RunFolder, decision: Decision) -> None:
+    logger.warning("Changed: %s. The old run is now in %s.", ", ".join(decision.stale), move_aside(folder))
 
 
 def reason_of(error: Exception) -> str:

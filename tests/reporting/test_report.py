@@ -42,6 +42,7 @@ def test_names_stay_text_in_every_form(folder):
     assert r"| =cmd\|\<script\>" in Path("out.md").read_text()
     latex = Path("out.tex").read_text()
     assert r"\$a\_b\$ 5\% \& \textbackslash{}input\{x\} {[}y{]}(z) & 3 & " in latex
+    assert re.search(r"\\_b & 3 & .* & \$-\$0\.\d+ \$\\pm\$ .* & better \\\\", latex)
     assert len(re.findall(rb"/Type /Page\b", Path("out.pdf").read_bytes())) == 3
 
 

@@ -85,6 +85,15 @@ def test_a_comment_runs_nothing_and_a_constant_only_the_arm_that_reads_it(fields
     assert (shown["arms"][3]["label"], shown["warnings"]) == ("optim.schedule=steep (earlier version 1)", [])
 
 
+def test_an_earlier_version_counts_in_the_correction_whether_it_is_shown_or_not(fields):
+    experiment = Experiment(fields, ARMS[:2], seeds=[0, 1])
+    jaxformer.sweep(experiment, "sweep")
+    edit("constants.py", "2.0", "3.0")
+    arms = jaxformer.sweep(experiment, "sweep")["arms"]
+    assert arms[1]["p_holm"] == pytest.approx(2 * arms[1]["p"])
+    assert jaxformer.report("sweep")["arms"] == arms == jaxformer.report("sweep", earlier=True)["arms"][:2]
+
+
 @pytest.mark.slow
 def test_each_earlier_version_is_one_arm_unless_it_is_the_present_one(fields):
     words = {"task": "perplexity", "data": fields["data.train"], "eval.limit": 2}

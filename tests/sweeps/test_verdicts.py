@@ -97,7 +97,10 @@ def test_a_steady_difference_inside_the_margin_is_equivalent():
 def test_an_inconclusive_arm_says_what_its_seeds_rule_out():
     rows = losses([0, 0], seeds=4)
     low, high = stats.ttest_rel(rows[1], rows[0]).confidence_interval()
-    assert judged(rows, Design())[0]["note"] == f"its seeds rule out a difference below {low:+.3g} or above {high:+.3g}"
+    assert (
+        judged(rows, Design())[0]["note"]
+        == f"its seeds show only that the difference is at least {low:+.3g} and at most {high:+.3g}"
+    )
 
 
 def test_an_earlier_look_raises_the_bar():
