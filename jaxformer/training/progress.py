@@ -10,6 +10,25 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from jaxformer.checkpoints.metrics import Metrics
 
 SECONDS_BETWEEN_LINES = 10
+SECONDS_TO_ESTIMATE = 2  # Of work without compiling.
+
+
+class Pace:
+    """The time that a step takes, without the stretches that compile: the first, and that of the first evaluation."""
+
+    def __init__(self) -> None:
+        self._last: tuple[int, float] | None = None
+        self._steps, self._seconds, self._has_evaluated = 0, 0.0, False
+
+    def record(self, step: int, now: float, evaluated: bool) -> None:
+        if self._last and (self._has_evaluated or not evaluated):
+            self._steps += step - self._last[0]
+            self._seconds += now - self._last[1]
+        self._last, self._has_evaluated = (step, now), self._has_evaluated or evaluated
+
+    def seconds_for(self, steps: int) -> float | None:
+        """None until enough has been timed."""
+        return steps * self._seconds / self._steps if self._steps and self._seconds >= SECONDS_TO_ESTIMATE else None
 
 
 class ProgressDisplay:
@@ -17,8 +36,8 @@ class ProgressDisplay:
         # A notebook can show a bar only with its widgets.
         in_notebook = None if importlib.util.find_spec("ipywidgets") else False
         self._console = Console(stderr=True, quiet=not shown, force_jupyter=in_notebook)
-        self._first_step, self._steps, self._unit = first_step, steps, unit
-        self._started = self._said = time.monotonic()
+        self._steps, self._unit = steps, unit
+        self._pace, self._said = Pace(), time.monotonic()
         self._latest: Metrics = {}
         self._bar = None
         if shown and (self._console.is_terminal or self._console.is_jupyter):
@@ -40,13 +59,14 @@ class ProgressDisplay:
         words.append(f"{latest['speed/utilisation']:.0%} util")
         self.advance(step, words, "eval/loss" in metrics)
 
-    def advance(self, step: int, words: list[str], is_news: bool = False) -> None:
+    def advance(self, step: int, words: list[str], evaluated: bool = False) -> None:
         now = time.monotonic()
-        left = (now - self._started) / (step - self._first_step) * (self._steps - step)
-        words.append(f"{datetime.timedelta(seconds=round(left))} left")
+        self._pace.record(step, now, evaluated)
+        if left := self._pace.seconds_for(self._steps - step):
+            words.append(f"{datetime.timedelta(seconds=round(left))} left")
         if self._bar:
             self._bar.update(self._task, completed=step, description="  ".join(words))
-        elif now - self._said > SECONDS_BETWEEN_LINES or is_news:
+        elif now - self._said > SECONDS_BETWEEN_LINES or evaluated:
             self._console.out(f"{self._unit} {step}/{self._steps}", *words, sep="  ", highlight=False)
             self._said = now
 
