@@ -7,6 +7,7 @@ from jaxformer.data.messages import WHOLE
 from jaxformer.data.prompt_templates import compiled_template
 from jaxformer.data.records import Record, Role, plain_name
 from jaxformer.data.tokens import checked_ids
+from jaxformer.data.vocabulary import Needed
 from jaxformer.objectives.conversations import BESIDE_PROMPT, PROMPT
 from jaxformer.objectives.pieces import present
 from jaxformer.tokenization.chat import generation_prompt
@@ -24,10 +25,7 @@ OF_PROMPTS = (_PROMPT, *BESIDE_PROMPT, ANSWERS, Role(WHOLE, ("*",), "record", re
 
 def prompt_ids(tokenizer: Tokenizer, record: Record, settings: Any) -> list[int]:
     """`settings` are the fields under `prompt`."""
-    *earlier, last = record["messages"]
-    text = _rendered(settings.template, record) if settings.template else last.get("content")
-    if settings.instruction:
-        text = settings.instruction.replace("\\n", "\n") + f"\n\n{text}"
+    (*earlier, last), text = record["messages"], _request(record, settings)
     if settings.chat:
         if not tokenizer.chat_template:
             raise UserError("the model has no chat template. Give it plain prompts, with prompt.chat=False.")
@@ -43,12 +41,27 @@ def prompt_ids(tokenizer: Tokenizer, record: Record, settings: Any) -> list[int]
     return [*tokenizer.template(False).before, *ids] or present(tokenizer.bos) or [0]
 
 
+def needed_texts(settings: Any) -> Needed:
+    """What a tokenizer must be able to spell: the answers, and what the fields under `prompt` add to a prompt."""
+
+    def texts(record: Record) -> list[str]:
+        request = _request(record, settings) if settings.template or settings.instruction else None
+        return [text for text in (*record["answers"], request, settings.system) if text]
+
+    return Needed(texts, [settings.template, settings.instruction, settings.system])
+
+
 def check_template(config: Any) -> None:
     column = config.data.fields.answers
     answers = {plain_name(name) for name in ([column.partition(".")[0]] if column else ANSWERS.usual)}
     for name in compiled_template(config.prompt.template or "")[1]:
         if plain_name(name) in answers:
             raise UserError(f"prompt.template shows {name}, which is the answer.")
+
+
+def _request(record: Record, settings: Any) -> str:
+    text = _rendered(settings.template, record) if settings.template else record["messages"][-1].get("content")
+    return settings.instruction.replace("\\n", "\n") + f"\n\n{text}" if settings.instruction else text
 
 
 def _rendered(template: str, record: Record) -> str:

@@ -26,6 +26,8 @@ from jaxformer.data.unlabelled import has_classes
 from jaxformer.data.vocabulary import learn_tokenizer
 from jaxformer.objectives.datasets import Encoded, count_labels, reading_of, tokenizer_of
 from jaxformer.objectives.kinds import LabelObjective, RecordObjective, StreamObjective, as_kind, reads_labels
+from jaxformer.objectives.online import is_online
+from jaxformer.objectives.prompts import needed_texts
 from jaxformer.objectives.task import Task, choose_labels
 from jaxformer.tokenization.simple import GivenIds
 from jaxformer.tokenization.tokenizer import Tokenizer
@@ -105,7 +107,10 @@ def prepare(
     if not data.eval and data.holdout_copies == "drop":
         split = without_copies(config, trained, workers)
 
-    model = tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split, reading)
+    needed = needed_texts(config.prompt) if is_online(config) else None
+    model = (
+        tokenizer_model or config.tokenizer.kind.ready() or learn_tokenizer(config, training, split, reading, needed)
+    )
     seen = count_labels(config, training, split, False) if reads_labels(objective) else Counter()
     of_lists = _check_label_lists(config, seen, trained) if has_classes(reading) else []
     labels = choose_labels(config.model, seen, label_sets) if seen else as_kind(objective, LabelObjective).labels
