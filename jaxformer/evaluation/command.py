@@ -23,7 +23,8 @@ from jaxformer.evaluation.scoring import OF_TRAINING, READING, SECTIONS, Evaluat
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.stored_intervals import with_current_intervals
 from jaxformer.evaluation.tasks.classification import ClassifyTask
-from jaxformer.evaluation.trained_rewards import with_trained_rewards
+from jaxformer.evaluation.tasks.rewards import RewardTask
+from jaxformer.evaluation.trained_rewards import with_trained_rewards, without_repeats
 from jaxformer.inference.loading import PathLike
 from jaxformer.inference.model import LoadedModel
 from jaxformer.inference.request import Request
@@ -54,7 +55,7 @@ def prepare(
     architecture: ModelConfig | None = None,
 ) -> tuple[Request[EvalSettings], Evaluation]:
     """Checks the settings, and reads the data. The `architecture` decides what a record is, such as an image."""
-    fields = flatten(overrides)
+    fields = given = flatten(overrides)
     if unused := [path for path in fields if path in (*OF_TRAINING, "eval.task") or path.startswith("eval.sets")]:
         raise UserError(f"{unused[0]} is for evaluating during training, and has no effect here.")
     fields = with_trained_rewards(model, fields) if task == "reward" else fields
@@ -80,6 +81,8 @@ def prepare(
         config = dataclasses.replace(config, decode=dataclasses.replace(config.decode, sampler=AutoSampler()))
     if model and config.eval.generates:
         config = dataclasses.replace(config, decode=config.decode.filled_from(dict(request.usage().decoding), fields))
+    if model and isinstance(config.eval.task, RewardTask):
+        config = without_repeats(config, given, request.usage().sampler)
     if model and config.eval.task.modality == ("audio",) and "decode.translate" not in fields:
         decode = dataclasses.replace(config.decode, translate=request.usage().translates)
         config = dataclasses.replace(config, decode=decode)

@@ -86,6 +86,7 @@ class _Linear(NamedTuple):
     weights: np.ndarray  # They sum to 1.
     added: float  # The weight of the added unit: that of the unit in which a random token or word lies.
     bounds: Bounds
+    span: Bounds | None  # Without bounds, the added unit lies at least this far out.
 
     @classmethod
     def of(cls, ratio: Ratio, units: Units) -> "_Linear":
@@ -94,12 +95,12 @@ class _Linear(NamedTuple):
         total = bottoms.sum() or math.nan
         value, weights = tops.sum() / total, bottoms / total
         added = max(float(weights @ weights), ratio.unseen_bottom / total)
-        return cls(value, tops / total - value * weights, weights, added, ratio.bounds)
+        return cls(value, tops / total - value * weights, weights, added, ratio.bounds, ratio.span)
 
     def minus(self, other: "_Linear") -> "_Linear":
         weights, added = (self.weights + other.weights) / 2, max(self.added, other.added)
-        bounds = _between(self.bounds, other.bounds)
-        return _Linear(self.value - other.value, self.pulls - other.pulls, weights, added, bounds)
+        bounds, span = _between(self.bounds, other.bounds), self.span and other.span and _between(self.span, other.span)
+        return _Linear(self.value - other.value, self.pulls - other.pulls, weights, added, bounds, span)
 
     def inference(self, level: float = LEVEL) -> Inference:
         if not math.isfinite(self.value):
@@ -109,6 +110,8 @@ class _Linear(NamedTuple):
         variance = (count - 1) / count * (jackknife @ jackknife)
         if not (extremes := _extremes(self.value, self.bounds, math.sqrt(variance / self.added), count)):
             return Inference()
+        if self.span:
+            extremes = min(extremes[0], self.span[0]), max(extremes[1], self.span[1])
         low, high = (self._end(extreme, level) for extreme in extremes)
         p = 2 * min(self._tail(0, extremes[0], 1), self._tail(0, extremes[1], -1))
         return Inference([max(low, self.bounds[0]), min(high, self.bounds[1])], min(p, 1.0))

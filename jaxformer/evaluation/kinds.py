@@ -21,6 +21,7 @@ class Ratio(NamedTuple):
     bounds: Bounds = SHARE
     exponential: bool = False  # The metric is e to the power of the ratio.
     unseen_bottom: float = 0  # What a row could add to the bottoms, even if none of these does.
+    span: Bounds | None = None  # Values that a row is known to be able to take, though it has no bounds.
 
 
 class Resampled(NamedTuple):

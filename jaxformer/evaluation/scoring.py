@@ -56,6 +56,7 @@ class Evaluation:
     sources: tuple[str, ...]
     records: Records
     examples: Records | None
+    held_out: bool = False  # The records are those that a run holds out of the sources.
 
     @classmethod
     def of(cls, config: EvalSettings, sources: Sequence[str], split: Records | None = None) -> "Evaluation":
@@ -68,7 +69,7 @@ class Evaluation:
         examples = task.read(config.prompt.examples, config) if config.prompt.examples else None
         with _offering_validation(sources, config):
             records = task.from_split(split) if split else task.read(sources, config)
-        evaluation = cls(config, tuple(sources), records, examples)
+        evaluation = cls(config, tuple(sources), records, examples, split is not None)
         for name in config.eval.slices:
             if len({str(item.fields[name]) for item in evaluation.records.items}) > MAX_SLICES:
                 raise UserError(f"eval.slices names {name}, which has more than the limit of {MAX_SLICES} values.")
@@ -143,6 +144,7 @@ class Evaluation:
         rows = _placed(rows, job)
         sample = Sample.of(task, rows)
         result: dict[str, Any] = {"task": task.option_name, "model": model.name, "data": list(self.sources)}
+        result |= {"held_out": True} if self.held_out else {}
         result |= {"count": len({row["record"] for row in rows}) if "record" in rows[0] else len(sample.units)}
         result |= sample.summary(config.eval.resamples if intervals else None)
         result |= {"truncated": len(job.cut)}

@@ -80,6 +80,7 @@ class Answered(Reward):
 class Exact(Answered):
     """1 if the final answer equals the record's, ignoring white space and a final full stop, else 0."""
 
+    bounds = (0, 1)
     match_case: bool = setting(False, "Compare case-sensitively.")
 
     def compare(self, given: str, answer: str) -> float:
@@ -92,6 +93,7 @@ class Exact(Answered):
 class Number(Answered):
     """1 if the last number of the final answer is the record's, and else 0. 1,000, 1e3 and 2000/2 are equal."""
 
+    bounds = (0, 1)
     tolerance: float = setting(0.0, "Allowed error, relative to the record's number.", minimum=0)
 
     def check_record(self, record: Record) -> None:
@@ -113,6 +115,8 @@ class Number(Answered):
 @register("reward", "overlap")
 class Overlap(Answered):
     """The fraction of character positions where the final answer matches the record's, over the longer length."""
+
+    bounds = (0, 1)
 
     def compare(self, given: str, answer: str) -> float:
         return sum(map(operator.eq, given, answer)) / max(len(given), len(answer), 1)

@@ -11,9 +11,10 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.settings import choice, setting
 from jaxformer.data.messages import WHOLE
 from jaxformer.data.records import Record
-from jaxformer.rewards.reward import Completion, Reward
+from jaxformer.rewards.reward import Bounds, Completion, Reward
 
 LARGEST = 1e18  # Its square is still finite in float32.
+ROUNDING = 1e-6  # By which a value may pass its bounds.
 
 
 class Rewards(NamedTuple):
@@ -31,7 +32,7 @@ class RewardConfig:
     )
     weights: tuple[float, ...] = setting((), "Weight of each reward function in the sum. Empty: 1 for each.")
     score_truncated: bool = setting(
-        False, "Score truncated completions like finished ones. False: they get no positive reward."
+        False, "Score truncated completions like finished ones. False: each function gives them at most 0."
     )
 
     def check(self) -> None:
@@ -41,11 +42,24 @@ class RewardConfig:
             )
         if any(weight < 0 for weight in self.weights):  # A truncated completion would escape such a penalty.
             raise UserError("reward.weights cannot be negative. Let a penalty's function return negative numbers.")
+        for function in self.functions:
+            if function.bounds is not None and not _are_bounds(function.bounds):
+                raise UserError(
+                    f"The reward {function.option_name} has bounds = {function.bounds!r}. Give the least and the most"
+                    " that it can return, as in (0, 1) or (0, math.inf)."
+                )
 
     @property
     def parts(self) -> list[str]:
         """The functions that are logged apart. A lone one is the reward itself."""
         return [function.option_name for function in self.functions] if self.functions[1:] else []
+
+    def bounds_of(self, function: Reward, max_tokens: int) -> Bounds | None:
+        """What a function's values can be, with those of truncated completions. None if it does not say."""
+        if (bounds := function.bounds_within(max_tokens)) is None:
+            return None
+        ends = [*bounds, *(() if self.score_truncated else map(function.if_truncated, bounds))]
+        return min(ends), max(ends)
 
     def check_record(self, record: Record) -> None:
         for function in self.functions:
@@ -73,6 +87,12 @@ class RewardConfig:
                     f"The reward {function.option_name} gave {value!r:.40} for the completion {completion[:60]!r} of"
                     f" {_name(record)}. It must give a finite number."
                 )
+            low, high = function.bounds or (-LARGEST, LARGEST)
+            if not low - ROUNDING <= float(number) <= high + ROUNDING:
+                raise UserError(
+                    f"The reward {function.option_name} gave {number} for the completion {completion[:60]!r} of"
+                    f" {_name(record)}, which is outside its bounds = {function.bounds}. Correct one or the other."
+                )
             is_whole = completion.finished or self.score_truncated
             checked.append(float(number) if is_whole else function.if_truncated(float(number)))
         return np.array(checked)
@@ -81,6 +101,11 @@ class RewardConfig:
 def as_given(record: Record) -> Record:
     """What a reward function sees."""
     return {"prompt": record["prompt"]} | record[WHOLE] | {x: record[x] for x in ("messages", "answers", "variables")}
+
+
+def _are_bounds(value: Any) -> bool:
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    return is_pair and all(isinstance(end, numbers.Real) for end in value) and value[0] < value[1]
 
 
 def _blaming(function: Reward, record: Record, call: Callable[..., Any], *arguments: Any, subject: str = "") -> Any:

@@ -10,7 +10,7 @@ from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.records import Record
 from jaxformer.inference.constraints import read_schema, schema_check
-from jaxformer.rewards.reward import Completion, Reward
+from jaxformer.rewards.reward import Bounds, Completion, Reward
 
 
 @register("reward", "regex")
@@ -18,6 +18,7 @@ from jaxformer.rewards.reward import Completion, Reward
 class Regex(Reward):
     """1 if the whole completion matches, apart from the white space around it, and else 0."""
 
+    bounds = (0, 1)
     pattern: str | None = setting(None, "A regular expression. Its dot matches line breaks too.")
 
     def check(self) -> None:
@@ -37,6 +38,7 @@ class Regex(Reward):
 class Json(Reward):
     """1 if the completion is JSON that follows a schema, and else 0."""
 
+    bounds = (0, 1)
     schema: str = setting("{}", "A JSON Schema: a file, or the JSON itself. The default accepts any JSON.")
 
     def inputs(self) -> Any:
@@ -60,8 +62,11 @@ class Json(Reward):
 class Length(Reward):
     """A length penalty: minus per_token for each token beyond free_tokens."""
 
-    free_tokens: int = setting(0, "Number of tokens that are not penalised.", minimum=0)
+    free_tokens: int = setting(0, "Number of tokens that are not penalised. The end token counts as one.", minimum=0)
     per_token: float = setting(0.01, "Penalty for each further token.", above=0)
+
+    def bounds_within(self, max_tokens: int) -> Bounds:
+        return self.per_token * min(self.free_tokens - max_tokens, 0), 0
 
     def __call__(self, record: Record, completion: Completion) -> float:
         return self.per_token * min(self.free_tokens - len(completion.tokens), 0)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 class ModelReward(Reward):
     """The score that a reward model, such as one from objective.name=reward, gives the prompt and completion."""
 
+    bounds = (-math.inf, math.inf)
     name: str | None = setting(None, "The reward model, named as in model.pretrained.")
     truncation_penalty: float = setting(1.0, "A truncated completion gets min(score, 0) minus this.", minimum=0)
     batch_size: int = setting(16, "Batch size for the reward model.", minimum=1, execution=True)

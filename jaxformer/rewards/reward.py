@@ -1,10 +1,12 @@
 """The base class of the options that `reward.functions` lists."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxformer.core.registry import Option
 from jaxformer.data.records import Record
+
+Bounds = tuple[float, float]
 
 
 class Completion(str):
@@ -26,6 +28,13 @@ class Reward(Option):
 
     A record has its file's own fields, and "prompt", "messages" and "answers", which is a list of texts.
     """
+
+    # The least and the most that it can give, which intervals rest on. None: 0 and 1 if its values lie between those.
+    bounds: ClassVar[Bounds | None] = None
+
+    def bounds_within(self, max_tokens: int) -> Bounds | None:
+        """Its bounds for completions of up to this many tokens."""
+        return self.bounds
 
     def __call__(self, record: Record, completion: Completion) -> float:
         """The same arguments must give the same number, or a run would not resume or reproduce."""

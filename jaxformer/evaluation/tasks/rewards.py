@@ -13,11 +13,13 @@ from jaxformer.core.errors import UserError
 from jaxformer.core.registry import register
 from jaxformer.core.settings import setting
 from jaxformer.data.records import Role
-from jaxformer.evaluation.kinds import POSITIVE, SHARE, UNBOUNDED
-from jaxformer.evaluation.metrics import Row, Statistic, ratio_of_sums, together
+from jaxformer.evaluation.kinds import POSITIVE, SHARE, Described, Ratio
+from jaxformer.evaluation.metrics import Row, Statistic, column, means
 from jaxformer.evaluation.records import Item
+from jaxformer.evaluation.reward_ranges import Range, reward_ranges
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, EvalTask
+from jaxformer.inference.config import DecodeConfig
 from jaxformer.inference.generation import generate_from_ids, with_defaults
 from jaxformer.inference.model import LoadedModel
 from jaxformer.objectives.online import PART, USUAL_NEW_TOKENS
@@ -51,9 +53,7 @@ class RewardTask(EvalTask):
     reads = ("prompt.", "decode.", "reward.")
     settings_class = RewardSettings
     methods = ("samples", "greedy")
-    samples: int = setting(
-        1, "Completions per prompt, which is the largest k in pass@k.", minimum=1, maximum=MAX_SAMPLES
-    )
+    samples: int = setting(1, "Completions per prompt. No k in pass@k is larger.", minimum=1, maximum=MAX_SAMPLES)
     greedy: bool = setting(False, "Decode greedily, ignoring decode.temperature.")
     passes_at: float = setting(1.0, "A completion passes if the first of reward.functions gives it at least this.")
 
@@ -70,8 +70,21 @@ class RewardTask(EvalTask):
             raise UserError("The task reward takes no prompt.shots. Write solved examples into prompt.instruction.")
         check_template(config)
         config.prompt.require_chat(config.prompt.chat)
-        if self.samples > 1 and (self.greedy or not config.decode.resolved(model.usage.sampler).sampler.stochastic):
-            raise UserError("Without sampling, all of eval.reward.samples would be the same. Set decode.temperature.")
+        self._check_sampling(config.decode, model.usage.sampler)
+
+    def _check_sampling(self, decode: DecodeConfig, models_sampler: str | None) -> None:
+        named = decode.sampler.option_name != "auto"
+        sampler = f"decode.sampler={decode.sampler.option_name}"
+        if self.greedy and named and decode.sampler.stochastic:
+            raise UserError(f"eval.reward.greedy contradicts {sampler}. Leave one out.")
+        if self.samples > 1 and (self.greedy or not decode.resolved(models_sampler).sampler.stochastic):
+            causes = {"eval.reward.greedy": self.greedy, sampler: named, "decode.beams": decode.beams > 1}
+            cause = " and ".join(name for name, applies in causes.items() if applies)
+            remedy = f"leave out {cause}" if cause else "set decode.temperature above 0"
+            raise UserError(
+                f"Without sampling, all {self.samples} of eval.reward.samples would be the same. Set"
+                f" eval.reward.samples=1, or {remedy}."
+            )
 
     def metrics_under(self, model: LoadedModel, config: Any) -> list[str]:
         passes = [f"pass@{k}" for k in KS if k <= self.samples]
@@ -107,6 +120,10 @@ class RewardTask(EvalTask):
         rewards = config.reward.score([item.fields for item in job.items for _ in range(self.samples)], completions)
         is_finished = np.array([config.reward.score_truncated or each.finished for each in completions])
         passes = ((next(iter(rewards.each.values())) >= self.passes_at) & is_finished).reshape(-1, self.samples)
+        max_tokens = decode.max_new_tokens or USUAL_NEW_TOKENS
+        ranges = reward_ranges(config.reward, rewards, max_tokens)
+        ranges["length"] = Range.of(np.array([len(each.tokens) for each in completions]), (1, max_tokens))
+        stored = {name: each.stored() for name, each in ranges.items()}
         rows = []
         for place, completion in enumerate(completions):
             index = place // self.samples
@@ -115,7 +132,8 @@ class RewardTask(EvalTask):
             row |= {PART + name: float(rewards.each[name][place]) for name in config.reward.parts}
             row |= {"length": len(completion.tokens), "truncated_share": int(not completion.finished)}
             passed = int(passes[index].sum())
-            rows.append(row | {f"pass@{k}": pass_at(k, self.samples, passed) for k in KS if k <= self.samples})
+            row |= {f"pass@{k}": pass_at(k, self.samples, passed) for k in KS if k <= self.samples}
+            rows.append(row | {"ranges": stored})
         return rows
 
     def _prompt(self, job: EvalJob, item: Item, room: int) -> list[int]:
@@ -131,8 +149,14 @@ class RewardTask(EvalTask):
         return ids[-room:]
 
     def statistic(self, rows: Sequence[Row]) -> Statistic:
-        def mean(name: str) -> Statistic:
-            bounds = POSITIVE if name == "length" else UNBOUNDED if name.startswith("reward") else SHARE
-            return ratio_of_sums(name, [(row[name], 1) for row in rows], bounds)
+        def kind(name: str) -> Ratio:
+            values = column(rows, name)
+            if stored := rows[0].get("ranges", {}).get(name):
+                bounds, span = Range.from_stored(stored)
+            else:  # A share, or predictions that were saved without their ranges.
+                declared = POSITIVE if name == "length" else None if name.startswith("reward") else SHARE
+                bounds, span = Range.of(values, declared)
+            return Ratio(values, np.ones(len(rows)), bounds, span=span)
 
-        return together(*(mean(name) for name in rows[0] if name in self.metrics or name.startswith(PART)))
+        names = [name for name in rows[0] if name in self.metrics or name.startswith(PART)]
+        return Described(means(rows, names), {name: kind(name) for name in names})
