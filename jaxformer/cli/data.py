@@ -50,8 +50,14 @@ def _show_check(result: CommandResult) -> None:
         for label in result["labels"]:
             cells = (f"{each[label]:>10,}{each[label] / sum(each.values()):>8.1%}" for each in counts.values())
             print(f"{label:<{width}}" + "".join(cells))
-    print("\nThe first batch. [[ ]] marks the tokens that carry loss.")
+    print(f"\nThe first batch. {_what_carries_loss(result)}")
     show_rows(result["batch"])
+
+
+def _what_carries_loss(result: CommandResult) -> str:
+    if result["online"]:
+        return "These are prompts. Only the completions, which are sampled in training, carry loss."
+    return "[[ ]] marks the tokens that carry loss."
 
 
 def _rows_flags(parser: ArgumentParser) -> None:
@@ -64,7 +70,7 @@ def _rows(arguments: Namespace) -> CommandResult:
 
 
 def _show_marked(result: CommandResult) -> None:
-    print("[[ ]] marks the tokens that carry loss.")
+    print(_what_carries_loss(result))
     for number, row in enumerate(result["rows"]):
         for name, text in row.items():
             print(f"\n--- Row {number}" + ("" if len(row) == 1 else f", {name}"), harmless(str(text)), sep="\n")

@@ -23,6 +23,7 @@ from jaxformer.inference.request import Request
 from jaxformer.inference.settings import InferenceSettings, Settings
 from jaxformer.inference.speech import Clip, transcribe
 from jaxformer.parallel import hosts
+from jaxformer.tokenization.tokenizer import Ids
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +101,7 @@ def generate(
     else:
         texts = [_text_of(loaded, prompt, config) for prompt in listed]
         ids, cut = zip(*(source_ids(loaded, text, room) for text in texts), strict=True)
+        _warn_of_unknown(loaded, ids)
         replies, truncated = all(isinstance(text, Marked) for text in texts), loaded.warn_of_cut(sum(cut), room)
         dated = date_used(loaded, config.prompt.date) if any(isinstance(text, Marked) for text in texts) else {}
         outputs = generate_from_ids(
@@ -114,6 +116,19 @@ def generate(
         "truncated": truncated,
         "cost": loaded.meter.report(loaded.config, loaded.params),
     } | dated
+
+
+def _warn_of_unknown(model: LoadedModel, prompts: Sequence[Ids]) -> None:
+    unknown = model.text.unknown
+    if unknown is None or unknown == model.text.bos:
+        return
+    if numbers := [number for number, ids in enumerate(prompts, 1) if unknown in ids]:
+        first = list(prompts[numbers[0] - 1])
+        place = first.index(unknown)
+        logger.warning(
+            "Prompts with text that is not in %s's vocabulary: %s. Prompt %d is read as %r.",
+            *(model.name, f"{len(numbers):,}", numbers[0], model.text.show(first[max(place - 20, 0) : place + 20])),
+        )
 
 
 def _files(images: Any, audio: Any, prompts: list[Any], stream: TextCallback | None) -> list[File]:

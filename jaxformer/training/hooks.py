@@ -165,7 +165,7 @@ class Evaluating(Callback):
         elif status == "done" and number < self._config.train.steps:
             reason = f"{self.early_stopping.metric} had no new best in {settings.patience} evaluations."
         if status == "done" and number and last.metrics.get(TIED_STEPS) == number:
-            reason = f"{reason or ''} In every step, {why_tied(last.metrics)}".strip()
+            reason = f"{reason or ''} In every step, {why_tied(last.metrics, self._config)}".strip()
         metrics = {name: x for name, x in last.metrics.items() if name != "step" and not name.startswith("speed/")}
         had = self._run.manifest.sets or {}
         if chosen := self.early_stopping.step if status == "done" else None:

@@ -21,6 +21,8 @@ TIED_STEPS = "train/tied_steps"  # The latest steps, in a row, in which every gr
 WARN_AFTER = 10  # Of those.
 MAX_GAP = 0.25  # Nats for each token. Rounding to bfloat16 gives a tenth of this or less.
 CHECKED_AT_A_TIME = 1024
+EMPTY_LENGTH = 1.1  # Tokens. An empty completion has just its end token.
+COLLAPSED_ENTROPY = 0.1  # Nats for each token. Below it, the samples of a prompt are nearly all the same.
 
 
 class Rollouts(Callback):
@@ -67,7 +69,7 @@ class Rollouts(Callback):
         tied = step.extra["tied_steps"] = (step.extra["tied_steps"] + 1) * (metrics["train/tied_groups"] == 1)
         step.log(TIED_STEPS, tied)
         if tied == WARN_AFTER:
-            logger.warning("For %d steps, %s", tied, why_tied(metrics))
+            logger.warning("For %d steps, %s", tied, why_tied(metrics, config))
 
 
 def _name_of(trainer: Any) -> str:
@@ -78,13 +80,40 @@ def _name_of(trainer: Any) -> str:
     return f"rollouts_{record.digest([sections, sizes, trainer.manifest.hashes['train_data']])[:8]}"
 
 
-def why_tied(metrics: Any) -> str:
+def why_tied(metrics: Any, config: Any) -> str:
     """The end of a sentence about steps in which every group has tied."""
-    if metrics["train/truncated_share"] == 1:
-        remedy = "All were truncated: raise decode.max_new_tokens, or set decode.stop or reward.score_truncated."
-    else:
-        remedy = f"The mean is {metrics['train/reward']:.3g}. The task may be too hard or too easy for this model."
-    return f"all completions of each prompt got the same reward, so the reward taught nothing. {remedy}"
+    cause = _cause_of_ties(metrics, config)
+    return f"all completions of each prompt got the same reward, so the reward taught nothing. {cause}"
+
+
+def _cause_of_ties(metrics: Any, config: Any) -> str:
+    reward, truncated, entropy = config.reward, metrics["train/truncated_share"], metrics["train/entropy"]
+    name = reward.functions[0].option_name
+    weight = (reward.weights or (1,))[0] or 1
+    first = metrics[f"train/{PART}{name}"] if reward.parts else metrics["train/reward"] / weight
+    if truncated == 1 and not reward.score_truncated:
+        return "All were truncated: raise decode.max_new_tokens, or set decode.stop or reward.score_truncated."
+    if metrics["train/length"] < EMPTY_LENGTH and truncated < 0.5:
+        return (
+            "The policy has collapsed to empty completions. If a penalty favours those, weaken it, as with"
+            " reward.length.free_tokens. Otherwise lower optim.lr."
+        )
+    if first >= config.eval.task.passes_at - 1e-6:
+        return (
+            f"The mean of the reward {name} is {first:.3g}, which passes. The task is solved or too easy, or the reward"
+            " is too lenient."
+        )
+    if entropy < COLLAPSED_ENTROPY:
+        return (
+            f"The policy has collapsed to one completion for each prompt: its entropy is {entropy:.2g}. Lower optim.lr,"
+            " or raise decode.temperature."
+        )
+    if first == 0:
+        return (
+            f"The reward {name} was 0 for all. Check that it accepts a right answer and that the tokenizer can spell"
+            " one. If so, the task is too hard: give partial credit, or start from a better model."
+        )
+    return f"The completions differ, but the reward {name} does not tell them apart. Its mean is {first:.3g}."
 
 
 def sample(trainer: Any, state: Any, number: int, seed: int) -> Features:

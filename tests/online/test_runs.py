@@ -16,9 +16,14 @@ from support import ROOT, config_file, logged, run_json
 import jaxformer
 from jaxformer import UserError
 from jaxformer.checkpoints.checkpoints import saved_steps
+from jaxformer.cli import main
+from jaxformer.evaluation import command
 from jaxformer.rewards import Reward
 from jaxformer.training.callbacks import Callback
+from jaxformer.training.resolve import resolve
+from jaxformer.training.rollouts import why_tied
 
+GREEDY = "eval.reward.greedy"
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"
@@ -51,7 +56,7 @@ def spread():
             return sum(completion.tokens) % 7
 
 
-def test_a_run_logs_saves_resumes_reproduces_and_reports():
+def test_a_run_logs_saves_resumes_reproduces_and_reports(caplog):
     Path("mine.py").write_text(BY_LEVEL)
     fields = online_fields(objective__grpo__updates_per_rollout=2, eval__reward__samples=2, imports=["mine.py"])
     fields |= {"reward.functions": ["by_level", "length"], "reward.weights": [1, 2], "decode.temperature": 0.9}
@@ -87,6 +92,22 @@ def test_a_run_logs_saves_resumes_reproduces_and_reports():
     Path("again.jsonl").write_text("\n".join(json.dumps(x) for x in lines("sums.jsonl") if x["question"] in held_out))
     again = jaxformer.evaluate("whole", "reward", "again.jsonl")["metrics"]
     assert again == pytest.approx({name: metrics[f"eval/{name}"] for name in again})
+    saved = json.loads(Path("whole/evaluations/eval/evaluation.json").read_text())
+    assert saved["held_out"]
+    assert -0.04 <= saved["ci95"]["reward_length"][0] < saved["ci95"]["reward_length"][1] <= 0
+
+    def prepared(overrides):
+        return command.prepare("whole", "reward", "again.jsonl", overrides)[1]
+
+    for way in ({"decode.sampler": "greedy"}, {"decode.beams": 2}, {"decode.temperature": 0}, {GREEDY: True}):
+        assert prepared(way).task.samples == 1
+    assert prepared({"decode.sampler": "sample"}).task.samples == 2
+    with pytest.raises(UserError, match=r"samples=1, or leave out decode.sampler=greedy"):
+        prepared({"decode.sampler": "greedy", "eval.reward.samples": 2}).score(jaxformer.load("whole"))
+
+    caplog.clear()
+    jaxformer.generate("whole", ["1+1=", "x+1="], max_new_tokens=1)
+    assert "vocabulary: 1. Prompt 2 is read as '</s>\ufffd+1='" in caplog.text
 
 
 def test_under_lora_the_reference_is_the_base_and_a_chat_template_frames_the_prompts(spread):
@@ -113,6 +134,41 @@ def test_truncated_completions_gain_nothing_and_a_run_of_ties_says_so():
     assert set(logged("run", "train/grad_norm").values()) == {0}
     assert "the reward taught nothing" in result["reason"]
     assert "every group tied in every step" in jaxformer.report("run")["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("seen", "cause"),
+    [
+        ({"truncated_share": 1}, "All were truncated"),
+        ({"length": 1, "entropy": 0.02}, "collapsed to empty completions"),
+        ({"entropy": 0.02}, "collapsed to one completion"),
+        ({"reward_exact": 1, "entropy": 0.02}, "solved or too easy"),
+        ({}, "exact was 0 for all"),
+        ({"reward_exact": 0.5}, "does not tell them apart"),
+    ],
+)
+def test_the_warning_of_ties_names_the_cause_that_the_metrics_show(seen, cause):
+    config = resolve(online_fields(reward__functions=["exact", "length"], reward__score_truncated=False))[0]
+    metrics = {"reward": -0.03, "reward_exact": 0, "length": 3, "truncated_share": 0, "entropy": 2} | seen
+    assert cause in why_tied({f"train/{name}": value for name, value in metrics.items()}, config)
+
+
+@pytest.mark.parametrize("kind", ["char", "word"])
+def test_a_trained_tokenizer_spells_the_answers_and_the_instruction(kind):
+    Path("yes.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": f"{n % 7} {n // 7}", "answer": "Y"}) for n in range(49))
+    )
+    fields = online_fields(data__train=["yes.jsonl"], tokenizer__kind=kind)
+    for more, text in (({}, "Y"), ({"prompt.instruction": "Q"}, "Y Q")):
+        tokenizer = jaxformer.Trainer(fields | more).corpus.tokenizer
+        assert tokenizer.unknown not in tokenizer.encode(text)
+
+
+def test_data_check_shows_prompts_without_a_weight(capsys):
+    assert main(["data", "check", f"--config={config_file(online_fields())}"]) == 0
+    shown = capsys.readouterr().out
+    assert "Only the completions" in shown
+    assert "weight" not in shown
 
 
 @pytest.mark.parametrize(("value", "message"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "finite number")])

@@ -9,6 +9,7 @@ import numpy as np
 from jaxformer.core.load import ConfigLike
 from jaxformer.data.batches import TrainingBatches
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.online import is_online
 from jaxformer.objectives.task import Task
 from jaxformer.training.corpus import Corpus
 from jaxformer.training.held_out_sets import corpora_of_sets
@@ -35,6 +36,7 @@ def check_data(config: ConfigLike, *, overrides: Mapping[str, Any] | None = None
         "lengths": lengths,
         "warnings": corpus.warnings,
         "batch": rows,
+        "online": is_online(typed),
     }
 
 
@@ -45,11 +47,11 @@ def training_features(corpus: Corpus, first_row: int) -> Features:
 
 
 def described(features: Features, task: Task) -> list[dict[str, Any]]:
-    """Each row as text, with how many of its places carry loss."""
+    """Each row as text, with how many of its places carry loss. An online run's are yet to be sampled."""
     rows = [{name: array[place] for name, array in features.items()} for place in range(task.config.train.batch_size)]
     return [
         task.config.objective.name.describe(row, task)
-        | ({"weight": float(row["weights"].sum())} if "weights" in row else {})
+        | ({"weight": float(row["weights"].sum())} if "weights" in row and not is_online(task.config) else {})
         for row in rows
     ]
 

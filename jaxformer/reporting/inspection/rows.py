@@ -9,6 +9,7 @@ import numpy as np
 from jaxformer.core.errors import UserError
 from jaxformer.core.load import ConfigLike
 from jaxformer.objectives.model import Features
+from jaxformer.objectives.online import is_online
 from jaxformer.objectives.preferences import SIDES, Pairwise, of_side
 from jaxformer.objectives.task import Task
 from jaxformer.reporting.inspection.data import training_features
@@ -28,7 +29,7 @@ def show_data(config: ConfigLike, *, rows: int = 3, overrides: Mapping[str, Any]
         features = training_features(corpus, first)
         for place in range(min(size, rows - first)):
             shown.append(_shown({name: x[place] for name, x in features.items()}, corpus.task))
-    return {"rows": shown, "warnings": corpus.warnings}
+    return {"rows": shown, "warnings": corpus.warnings, "online": is_online(typed)}
 
 
 def _shown(row: Features, task: Task) -> dict[str, str]:
