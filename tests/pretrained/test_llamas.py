@@ -20,7 +20,7 @@ from jaxformer.inference.generation import generate_from_ids
 from jaxformer.models.fields import model_config, model_fields
 from jaxformer.models.params import position_table
 from jaxformer.pretrained.hf import Fused
-from jaxformer.pretrained.hf.exporting import choose
+from jaxformer.pretrained.hf.choosing import choose
 from jaxformer.pretrained.hf.importing import Imported, under_model
 from jaxformer.pretrained.hf.names import HfTensor
 from jaxformer.pretrained.hf.tensors import TensorFiles

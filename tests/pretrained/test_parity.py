@@ -10,7 +10,7 @@ from support import REAL_DATA, config_file, logged, run_json
 from tasks import BERT, GPT2, LLAMA, T5, task_fields
 
 import jaxformer
-from jaxformer.pretrained.hf import exporting
+from jaxformer.pretrained.hf import weight_files
 from jaxformer.reporting.inspection.attention import attention_maps
 from jaxformer.reporting.inspection.data import training_features
 from jaxformer.training.inputs import corpus_of
@@ -151,7 +151,7 @@ def test_bfloat16_weights_in_several_files(peer, monkeypatch):
     peer("make", "theirs", "LlamaForCausalLM", GROUPED, dtype="bfloat16", shard_size="5KB")
     model = jaxformer.load("theirs")
     check(peer, model, "theirs", random_batch(model))
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 10_000)
     assert "model.safetensors.index.json" in jaxformer.export("theirs", "ours")["files"]
     check(peer, model, "ours", random_batch(model))
 

@@ -9,7 +9,7 @@ import jaxformer
 from jaxformer import UserError
 from jaxformer.models.fields import model_config
 from jaxformer.models.params import param_infos
-from jaxformer.pretrained.hf.exporting import choose
+from jaxformer.pretrained.hf.choosing import choose
 from jaxformer.pretrained.hf.hf_model import hf_model_of
 from jaxformer.pretrained.hf.importing import under_model
 

@@ -47,6 +47,9 @@ class HfModel(registry.Option):
             if not getattr(self, name):
                 raise UserError(f"The hf_model {self.option_name!r} has no `{name}`. Set that attribute in its class.")
 
+    def class_with(self, head: Head) -> str:
+        return next(name for name, its_head in self.classes.items() if its_head == head)
+
     def read(self, hf_config: HfConfig) -> Flat:
         """The fields that a config.json means, by their paths under `model`."""
         fields = {"init": "normal", "normal.std": hf_config.get("initializer_range") or USUAL_STD} | self.fixed_fields

@@ -19,7 +19,8 @@ from jaxformer.core.errors import UserError
 from jaxformer.layers.projection import Projection
 from jaxformer.models import heads
 from jaxformer.models.config import ModelConfig
-from jaxformer.pretrained.hf.exporting import choose, new_folder
+from jaxformer.pretrained.hf.choosing import choose
+from jaxformer.pretrained.hf.exporting import new_folder
 from jaxformer.pretrained.hf.names import Fused
 from jaxformer.pretrained.hf.peft_files import ENDINGS, HEADS, NOTES, PREFIX, SETTINGS, WEIGHTS
 
