@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from peer import _load, _output, _pixels, _tensors
+from peer import _load, _output, _tensors
 
 
 def make_bart(folder, settings, generation):
@@ -36,14 +36,6 @@ def labelled(model, sources, targets):
     """The ids that their tokenizer gives to each source and to each target."""
     ids = transformers.AutoTokenizer.from_pretrained(model)(sources, text_target=targets)
     return ids["input_ids"], ids["labels"]
-
-
-@torch.no_grad()
-def of_images_with_lora(model, adapter, name, labels, files):
-    import peft
-
-    base = getattr(transformers, name).from_pretrained(model, num_labels=labels)
-    return peft.PeftModel.from_pretrained(base, adapter).eval()(**_pixels(model, files)).logits.numpy()
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """For peer.py: adapters as people share them, trained by peft under transformers' Trainer."""
 
+from pathlib import Path
+
 import peft
 import torch
 import transformers
@@ -64,3 +66,22 @@ def generated(model, name, adapter, text, tokens):
     prompt = tokenizer(text, return_tensors="pt")["input_ids"]
     written = adapted.generate(input_ids=prompt, max_new_tokens=5, do_sample=False)
     return tokenizer.decode(written[0, prompt.shape[1] :], skip_special_tokens=True)
+
+
+@torch.no_grad()
+def as_readme_says(adapter, texts=None, chat=None, images=None):
+    """Runs the README's code, and uses only what that defines. Texts are padded into one batch."""
+    exec(Path(adapter, "README.md").read_text().split("```python")[1].split("```")[0], defined := {})
+    model = defined["model"]
+    if images:
+        from PIL import Image
+
+        return model(**defined["processor"]([Image.open(x) for x in images], return_tensors="pt")).logits.numpy()
+    if "tokenizer" not in defined:
+        return model.encode(texts)
+    tokenizer = defined["tokenizer"]
+    if chat:
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        return inputs["input_ids"].numpy(), model(**inputs).logits.numpy(), model.generation_config.eos_token_id
+    logits = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits.numpy()
+    return logits, transformers.pipeline("text-classification", model, tokenizer=tokenizer)(texts, truncation=True)

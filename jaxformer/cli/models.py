@@ -45,6 +45,8 @@ def _export(arguments: Namespace) -> CommandResult:
 
 def _show_export(result: CommandResult) -> None:
     print(f"Wrote a {result['class']} to {result['folder']}: {', '.join(result['files'])}")
+    if "code" in result:
+        print(f"Load it with these lines, which its README.md has too:\n\n{result['code']}")
 
 
 def _inspect(arguments: Namespace) -> CommandResult:

@@ -19,10 +19,13 @@ from jaxformer.pretrained.hf.choosing import choose
 def export(
     model: PathLike, out: PathLike, overrides: Mapping[str, Any] | None = None, *, adapter: bool = False
 ) -> dict[str, Any]:
-    """Writes a folder that transformers loads, with any update merged, or says which options have no counterpart."""
+    """Writes a folder that transformers loads, with any update merged, or says which options have no counterpart.
+
+    With `adapter` it writes only the low-rank update, and the result's `code` is the Python that loads it with PEFT.
+    """
     source, config, arrays = configured_model(model, overrides)
     if adapter:
-        return export_adapter(source, config, arrays, out)
+        return export_adapter(source, config, arrays, storage.path(out))
     has_text = config.family.option_name != "vit" and source.fields.get("tokenizer.kind") != "ids"
     tokenizer = tokenizer_of(source) if has_text else None
     if config.family.has_source and tokenizer:

@@ -212,7 +212,7 @@ def test_a_dinov2_backbone_becomes_a_classifier(peer, files, method, settings):
     assert_close(ours, peer("of_images", "out", files))
     if method == "lora":
         jaxformer.export("run", "adapter", adapter=True)
-        assert_close(ours, peer("peer_encoders.of_images_with_lora", "dino", "adapter", name, 3, files))
+        assert_close(ours, peer("peer_peft.as_readme_says", "adapter", images=files))
         assert_close(ours, jaxformer.load("adapter")(images=files))
 
 

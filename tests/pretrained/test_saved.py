@@ -21,6 +21,7 @@ from jaxformer.core import registry
 from jaxformer.pretrained.hf.common_keys import COMMON_KEYS, FIXED_KEYS
 from jaxformer.pretrained.hf.decoding import read_decoding
 from jaxformer.pretrained.hf.keys import GENERATION
+from jaxformer.pretrained.opening import open_model
 from jaxformer.tokenization.tokenizer import IMAGE
 
 pytestmark = pytest.mark.slow
@@ -174,9 +175,55 @@ def test_a_classifiers_adapter_keeps_its_length_limit_both_ways(peer):
     assert json.loads(Path("adapter/tokenizer_config.json").read_text())["model_max_length"] == 9
     assert_close(jaxformer.load("adapter")(TEXTS), jaxformer.load("run")(TEXTS))
     peer("make_lora", "fresh", "theirs", "BertForSequenceClassification", r=2, task_type="SEQ_CLS")
+    assert "tokenizer.json" in jaxformer.export("theirs", "again", adapter=True)["files"]
+    assert open_model("again").tokenizer_model == open_model("fresh").tokenizer_model
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(Path("adapter", name), "theirs")
     assert jaxformer.load("theirs").features(" ".join(TEXTS))["padding_mask"].sum() == 9
+
+
+def lora_on_bfloat16(objective, rows, **more):
+    """Trains `run` on `fresh`, which transformers would load in bfloat16, and exports it as `adapter`."""
+    changed("fresh/config.json", {"dtype": "bfloat16"})
+    fields = {"objective.name": objective, "model.pretrained": "fresh", "adapt.method": "lora", "mesh.data": 1}
+    fields |= {"data.train": [write("rows.jsonl", rows)], "train.steps": 1, "optim.lr": 0.05}
+    jaxformer.train(fields | more, "run")
+    assert jaxformer.export("run", "adapter", adapter=True)["code"] in Path("adapter/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "more"),
+    [
+        ("bert", "BertForSequenceClassification", {"problem_type": "multi_label_classification", "num_labels": 2}),
+        ("llama", "LlamaForCausalLM", {"closes": True, "pad": "</s>"}),  # It needs another token to pad with.
+    ],
+    ids=["other_labels", "decoder"],
+)
+def test_an_adapters_readme_loads_a_classifier_with_its_labels(peer, model_type, name, more):
+    make(peer, model_type, name, **more)
+    labels = ["it's", "b", "c"]
+    rows = [{"text": f"{'a' * n} {text}", "label": labels[n % 3]} for n in range(12) for text in TEXTS]
+    lora_on_bfloat16("classify", rows, **{"data.seq_len": 9, "model.multi_label": False})
+    model, texts = jaxformer.load("run"), ["a", *TEXTS]
+    logits, classified = peer("peer_peft.as_readme_says", "adapter", texts)
+    assert_close(ours := model(texts), logits)
+    assert [each["label"] for each in classified] == [model.labels[place] for place in ours.argmax(-1)]
+    assert_close([each["score"] for each in classified], softmax(ours, -1).max(-1))
+
+
+def test_an_adapters_readme_loads_a_chat_model_with_its_template_and_end_tokens(peer):
+    make(peer, "llama", "LlamaForCausalLM")
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }}<mask>{% endfor %}"
+    changed("fresh/tokenizer_config.json", {"chat_template": template + "{{ 'assistant ' * add_generation_prompt }}"})
+    lora_on_bfloat16("sft", [{"prompt": "a" * n, "response": "b"} for n in range(1, 12)], **{"data.seq_len": 32})
+    model, chat = jaxformer.load("run"), [{"role": "user", "content": "cat"}]
+    ids, logits, ends = peer("peer_peft.as_readme_says", "adapter", chat=chat)
+    assert model.text.decode(ids[0]) == "user cat<mask>assistant "
+    assert_close(model.run({"inputs": ids.astype(np.int32)}), logits)
+    assert {SPECIALS.index("</s>"), SPECIALS.index("<mask>")} <= set(ends)
+    assert open_model("adapter").fields.get("tokenizer.chat_template") is None  # That would replace named templates.
+    jaxformer.export("fresh", "plain")
+    assert read("plain", GENERATION)["eos_token_id"] == read("plain")["eos_token_id"]
 
 
 def test_a_decoder_that_is_not_causal_sees_both_ways(peer):

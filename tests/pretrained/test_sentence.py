@@ -126,6 +126,7 @@ def test_an_exported_adapter_pools_prompts_and_cuts_there_as_its_run_does(peer, 
     jaxformer.export("run", "adapter", adapter=True)
     agree(jaxformer.load("run"), theirs := peer("peer_sentence.embeddings", "adapter", TEXTS))
     agree(jaxformer.load("adapter"), theirs)
+    np.testing.assert_allclose(peer("peer_peft.as_readme_says", "adapter", TEXTS), theirs["vectors"][None], atol=1e-6)
 
 
 @pytest.mark.parametrize(

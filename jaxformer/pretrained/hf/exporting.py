@@ -23,7 +23,7 @@ from jaxformer.pretrained.hf.dense import write_dense
 from jaxformer.pretrained.hf.hf_model import HfModel
 from jaxformer.pretrained.hf.keys import GENERATION, HfConfig
 from jaxformer.pretrained.hf.sentence import sentence_files
-from jaxformer.pretrained.hf.tokenizer_files import tokenizer_files
+from jaxformer.pretrained.hf.tokenizer_files import token_ids, tokenizer_files
 from jaxformer.pretrained.hf.weight_files import hf_tensors, write_weights
 from jaxformer.tokenization.rebuilding import check_export
 from jaxformer.tokenization.tokenizer import Tokenizer
@@ -39,11 +39,7 @@ def export(
 ) -> dict[str, Any]:
     """`weights` read each array when it is needed. `preferred` is the model type that the weights came from."""
     inner, settings = tokenizer_files(tokenizer, model, usage) if tokenizer else (None, {})
-    ids = {
-        f"{role}_token_id": settings.get(f"{role}_token") and inner.token_to_id(settings[f"{role}_token"])
-        for role in ("bos", "eos", "pad")
-        if inner
-    }
+    ids = token_ids(inner, settings) if inner else {}
     if inner and (ids["pad_token_id"] or 0) >= (rows := model.vocab_size or 0):
         model = dataclasses.replace(model, vocab_size=rows + 1)
         weights = {**weights, "embedding": lambda read=weights["embedding"]: np.pad(read(), ((0, 1), (0, 0)))}  # type: ignore[misc]

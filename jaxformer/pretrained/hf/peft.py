@@ -42,7 +42,10 @@ class PeftAdapter:
         self._files = files = PeftFiles(spec, folder)
         self.settings, self.notes = files.settings, files.notes
         self.quantization = self.notes.get("quantization", "none")
-        self.chat_template = default_template(settings_of(folder))
+        # The tokenizer that we export is for transformers. It is made from the base's, with a run's template beside it.
+        self._tokenizer_of_base = bool(self.notes.get("sha256") or self.notes.get("tokenizer_of_base"))
+        has_template = not self._tokenizer_of_base or (folder / "chat_template.jinja").exists()
+        self.chat_template = default_template(settings_of(folder)) if has_template else None
         kind = base.model_type or choose(model_config(base.fields, base.head), 1, None)[0].option_name
         self.head = files.head(hf_model_of(kind), base.head)
         self._arrays = arrays = PeftArrays(files, base, self.head)
@@ -101,7 +104,7 @@ class PeftAdapter:
 
     def tokenizer_model(self) -> bytes | None:
         """The tokenizer that was saved beside it, which may have more tokens. A run of ours used its base's."""
-        if self.notes.get("sha256"):
+        if self._tokenizer_of_base:
             return None
         hf_config = self._base.weights.hf_config if isinstance(self._base.weights, Imported) else {}
         rows = self.model.vocab_size if self._arrays.hf_model.has_spare_tokens else None

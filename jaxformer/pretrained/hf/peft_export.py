@@ -22,7 +22,7 @@ from jaxformer.models.config import ModelConfig
 from jaxformer.pretrained.hf.choosing import choose
 from jaxformer.pretrained.hf.exporting import new_folder
 from jaxformer.pretrained.hf.names import Fused
-from jaxformer.pretrained.hf.peft_files import ENDINGS, HEADS, NOTES, PREFIX, SETTINGS, WEIGHTS
+from jaxformer.pretrained.hf.peft_files import ENDINGS, HEADS, NOTES, PREFIX, SETTINGS, WEIGHTS, split_revision
 
 
 def write(
@@ -73,7 +73,7 @@ def write(
             alphas[name] = float(joined.lora_scale) * ranks[name]
 
     usual = min(ranks, key=ranks.__getitem__)
-    name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")
+    name, revision = split_revision(base)
     task = next(task for task, head in HEADS.items() if head == model.head)
     if model.head == "vocabulary":
         task = "SEQ_2_SEQ_LM" if model.family.has_source else task if model.family.causal else ""
@@ -81,7 +81,7 @@ def write(
         "peft_type": "LORA",
         "task_type": None if model.family.modality else task or None,  # PEFT's tasks all pass on input_ids.
         "base_model_name_or_path": name,
-        "revision": revision or None,
+        "revision": revision,
     }
     settings |= {"r": ranks[usual], "rank_pattern": {key: x for key, x in ranks.items() if x != ranks[usual]}}
     settings |= {

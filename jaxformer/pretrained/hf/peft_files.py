@@ -56,6 +56,12 @@ _CAUSES = {
 }
 
 
+def split_revision(address: str) -> tuple[str, str | None]:
+    """A base's address as peft's base_model_name_or_path and revision."""
+    name, _, revision = (address, "", "") if address.startswith("/") else address.partition("@")
+    return name, revision or None
+
+
 def read_settings(spec: str, folder: Path) -> dict[str, Any]:
     """A setting that is not listed above must be off."""
     settings = storage.read_json(folder / SETTINGS) or {}

@@ -41,3 +41,9 @@ def tokenizer_files(tokenizer: Tokenizer, model: ModelConfig, usage: Usage) -> t
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": names,
     }
+
+
+def token_ids(inner: Any, settings: HfConfig) -> HfConfig:
+    """The keys of config.json that follow from those files."""
+    names = {role: settings.get(f"{role}_token") for role in ("bos", "eos", "pad")}
+    return {f"{role}_token_id": inner.token_to_id(name) if name else None for role, name in names.items()}
