@@ -14,6 +14,7 @@ from jaxformer.core.load import ConfigLike
 from jaxformer.core.validate import flatten
 from jaxformer.data.public import fetch_missing
 from jaxformer.evaluation import command
+from jaxformer.evaluation.encoding import suggesting_trained_encoding
 from jaxformer.evaluation.folder import RESULT, EvalFolder
 from jaxformer.inference.model import LoadedModel
 from jaxformer.parallel import hosts
@@ -247,7 +248,8 @@ def evaluate(
     given = {
         path: value for path, value in (("eval.batch_size", batch_size), ("eval.limit", limit)) if value is not None
     }
-    request, evaluation = command.prepare(model, task, data, {**(overrides or {}), **given})
+    with suggesting_trained_encoding(run_of(model)):
+        request, evaluation = command.prepare(model, task, data, {**(overrides or {}), **given})
     checked = partial(with_trained_count, run_of(model), request.name, evaluation)
     result = command.run(request, evaluation, workdir, checked)
     plot = storage.path(result["workdir"]) / "reliability.svg"

@@ -52,6 +52,9 @@ def _show_run(result: CommandResult) -> None:
         print(f"The result is the checkpoint of step {result['chosen_step']}.")
     prefixes = ("eval/", "test/", "retain/", "train/loss", "train/reward", "train/tied_groups")
     shown = {name: x for name, x in result["metrics"].items() if x is not None and name.startswith(prefixes)}
+    for name in [name for name in shown if name.endswith("/examples")]:
+        if shown.get(count := name.removesuffix("examples") + "count") == shown[name]:  # The loss's and the task's.
+            del shown[count]
     width = max([21, *map(len, shown)])
     for name, value in sorted(shown.items(), key=lambda item: item[0].rpartition("/")):
         print(f"  {name:<{width}} {value:,}" if isinstance(value, int) else f"  {name:<{width}} {value:.4f}")

@@ -50,8 +50,20 @@ _SIGNATURES = (
     (rb"SQLite format 3\0|\x93NUMPY|\x89HDF|\x80[\x02-\x05]|Obj\x01", "a database, an array or a pickle", _CONVERT),
     (rb"PAR1\x15|ARROW1\0|\xff{4}..\0\0", "Parquet or Arrow", "End its name in .parquet or .arrow"),
 )
+_STRAY = "If it is a stray file in a folder, name the others with a glob."
 
 Placed = Iterator[tuple[str, Any]]  # Records as a file has them, each after words that say where, such as "line 3".
+
+
+class Undecodable(UserError):
+    """A file is not in the encoding that it was read with."""
+
+    def __init__(self, fault: str, encoding: str) -> None:
+        super().__init__(fault, encoding)
+        self.fault, self.encoding = fault, encoding
+
+    def __str__(self) -> str:
+        return f"{self.fault} Save it as UTF-8, or set --config.data.encoding, such as to utf-16 or cp1252. {_STRAY}"
 
 
 def format_of(path: Path) -> str:
@@ -87,11 +99,8 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
         with _open(path, encoding, "strict") as file:
             yield file
     except UnicodeError as error:
-        raise UserError(
-            f"{path}{_undecodable_line(path, encoding)} is not valid {encoding.removesuffix('-sig').upper()}"
-            f" ({getattr(error, 'reason', error)}). If it is text, save it as UTF-8 or set --config.data.encoding,"
-            " for example to utf-16 or cp1252. If not, leave it out with a glob."
-        ) from None
+        fault = f"{path}{_undecodable_line(path, encoding)} is not valid {encoding.removesuffix('-sig').upper()}"
+        raise Undecodable(f"{fault} ({getattr(error, 'reason', error)}).", encoding) from None
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
@@ -117,7 +126,7 @@ def _open(path: Path, encoding: str, errors: str) -> Iterator[IO[str]]:
         head = _fetched(file.peek(HEAD_BYTES), path)
         for signature, kind, remedy in _SIGNATURES:
             if re.match(signature, head, re.DOTALL):
-                raise UserError(f"{path} is {kind}, not text. {remedy}. Or leave it out with a glob.")
+                raise UserError(f"{path} is {kind}, not text. {remedy}. {_STRAY}")
         with io.TextIOWrapper(file, encoding, errors) as text:
             yield text
 

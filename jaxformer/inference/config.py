@@ -149,7 +149,9 @@ class PromptConfig:
         None, "Jinja template over a record's fields, such as 'Review: {{ text }}\\nMood:'. None: the task's default."
     )
     instruction: str | None = setting(None, "Text placed once at the start of the prompt, before any examples.")
-    chat: bool = setting(False, "Use the model's chat template. `generate` turns this on for a run trained on chats.")
+    chat: bool = setting(
+        False, "Use the model's chat template. `generate` and `predict` turn this on for a run trained on chats."
+    )
     system: str | None = setting(None, "The system message. It needs prompt.chat.")
     chat_template_kwargs: str | None = setting(
         None, 'Chat template variables as JSON, such as {"enable_thinking": false}. A record\'s values take precedence.'

@@ -161,7 +161,7 @@ def prepared(
             value = json.dumps(value) if isinstance(value, Mapping) else os.fspath(value)
         if value is not None and name not in FOR_TEMPLATE:
             fields[_PATHS.get(name, f"decode.{name}")] = [value] if name == "stop" and isinstance(value, str) else value
-    request = Request.of(model, InferenceSettings, fields, FIELDS)
+    request = Request.of(model, InferenceSettings, fields, FIELDS, chats_as_trained=True)
     loaded = replace(request.load().metered(), draft=draft if isinstance(draft, LoadedModel) else None)
     if not loaded.usage.chat_date:  # As in transformers. Only what is stored needs a day that stays.
         loaded = replace(loaded, usage=loaded.usage._replace(chat_date=datetime.date.today().isoformat()))

@@ -45,8 +45,12 @@ class Request(Generic[Settings]):
         settings: type[Settings],
         overrides: Mapping[str, Any],
         usable: tuple[str, ...],
+        chats_as_trained: bool = False,
     ) -> "Request[Settings]":
-        """`usable` are the prefixes of the paths in `settings` that the command reads."""
+        """`usable` are the prefixes of the paths in `settings` that the command reads.
+
+        `chats_as_trained` is for a command that turns prompt.chat on for a model that was trained on chats.
+        """
         fields = flatten(overrides)
         changes = {path: fields.pop(path) for path in list(fields) if path.startswith(MODEL_FIELDS)}
         if changes and isinstance(model, LoadedModel):
@@ -57,6 +61,9 @@ class Request(Generic[Settings]):
         run_imports_in(fields)
         if fields.get("decode.sampler", "auto") == "auto" and (sampler := _sampler_of(model, changes)):
             fields["decode.sampler"] = sampler  # So that its settings count, and an evaluation records them.
+        may_chat = chats_as_trained and fields.get("prompt.system") and "prompt.chat" not in fields
+        if may_chat and _usage_of(model, changes).chats:
+            fields["prompt.chat"] = True  # Before the check that a system message has a chat.
         return cls(model, command_settings(settings, fields, (*usable, *MODEL_FIELDS)), changes)
 
     @property
@@ -75,10 +82,7 @@ class Request(Generic[Settings]):
         return configured_model(self.model, changes)[1]
 
     def usage(self) -> Usage:
-        if isinstance(self.model, LoadedModel):
-            return self.model.usage
-        base = self.changes.get("model.pretrained")
-        return open_model(self.name, base and os.fspath(base)).usage
+        return _usage_of(self.model, self.changes)
 
     def choices(self) -> Choices:
         """The options that the model may be made of."""
@@ -125,14 +129,17 @@ class Request(Generic[Settings]):
         return identity_of(self.name, self.config.cache, changes.get("model.pretrained"), rebuilt) | as_hashed(changes)
 
 
+def _usage_of(model: PathLike | LoadedModel, changes: Flat) -> Usage:
+    if isinstance(model, LoadedModel):
+        return model.usage
+    base = changes.get("model.pretrained")
+    return open_model(os.fspath(model), base and os.fspath(base)).usage
+
+
 def _sampler_of(model: PathLike | LoadedModel, changes: Flat) -> str | None:
     """The sampler that the model's objective named, if that is registered. A model on the hub is not asked."""
-    name = None
-    if isinstance(model, LoadedModel):
-        name = model.usage.sampler
-    elif model and storage.path(split_at(os.fspath(model))[0]).is_dir():
-        base = changes.get("model.pretrained")
-        name = open_model(os.fspath(model), base and os.fspath(base)).usage.sampler
+    is_local = isinstance(model, LoadedModel) or (model and storage.path(split_at(os.fspath(model))[0]).is_dir())
+    name = _usage_of(model, changes).sampler if is_local else None
     return name if name in registry.options("sampler") else None
 
 

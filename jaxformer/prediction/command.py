@@ -19,6 +19,7 @@ from jaxformer.data.records import ABSENT, Role, plain_name
 from jaxformer.data.textfile import format_of
 from jaxformer.data.values import EMBEDDED
 from jaxformer.evaluation.columns import with_trained_columns
+from jaxformer.evaluation.encoding import suggesting_trained_encoding
 from jaxformer.evaluation.records import Item, Records
 from jaxformer.evaluation.settings import EvalSettings
 from jaxformer.evaluation.task import EvalJob, check_single_texts
@@ -68,9 +69,10 @@ def predict(
 
     fields = flatten(overrides or {}) | ({} if batch_size is None else {"eval.batch_size": batch_size})
     loaded, config, predictor = _prepared(model, fields)
-    source = _input_of(path, loaded, config, predictor.roles)
-    writer = writer_class(source)
-    total, inputs = _survey(source, writer, loaded, config)
+    with suggesting_trained_encoding(loaded.run_folder):
+        source = _input_of(path, loaded, config, predictor.roles)
+        writer = writer_class(source)
+        total, inputs = _survey(source, writer, loaded, config)
     names = _free_names(predictor.columns, writer.columns)
     logger.info("Reading %s.", ", ".join(f'the {role} from "{name}"' for role, name in inputs.items()))
 
@@ -115,7 +117,7 @@ def _prepared(model: PathLike | LoadedModel, fields: dict[str, Any]) -> tuple[Lo
     if "eval.task" in fields:
         raise UserError("eval.task has no effect here. The model's head decides what is predicted.")
     task = {"eval.task": "span_qa"} if any(path.startswith("eval.span_qa.") for path in fields) else {}
-    request = Request.of(model, EvalSettings, fields | task, (*FIELDS, *task))
+    request = Request.of(model, EvalSettings, fields | task, (*FIELDS, *task), chats_as_trained=True)
     loaded = request.load().metered()
     config = as_trained(loaded, request.config, fields)
     predictor = predictor_of(loaded, config)

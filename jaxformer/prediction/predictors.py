@@ -80,7 +80,8 @@ def _writing(model: LoadedModel, config: EvalSettings) -> Predictor:
         roles = *(role for role in CLIP if role.name != "text"), LANGUAGE
         return Predictor(roles, _WRITTEN | {"predicted_language": str}, _transcripts, ("decode.",))
     if model.config.family.modality == "image":
-        return Predictor((IMAGE, QUESTION), _WRITTEN, _captions, ("decode.", "prompt.instruction", "prompt.system"))
+        reads = "decode.", "prompt.instruction", "prompt.chat", "prompt.system"  # A system message needs prompt.chat.
+        return Predictor((IMAGE, QUESTION), _WRITTEN, _captions, reads)
     if config.prompt.chat and not (config.prompt.template or config.prompt.instruction):
         prompt, *beside = (role for role in OF_DEMONSTRATIONS if role.name != "response")
         roles = prompt._replace(usual=(*prompt.usual, "source", "text")), *beside

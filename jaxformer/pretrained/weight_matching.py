@@ -78,9 +78,9 @@ def to_read(
         why = (
             f"has the labels [{_some(base.labels)}], not [{_some(model.labels)}]"
             if base.head == model.head
-            else "has another head"
+            else "was not trained for this task"
         )
-        warn_once(logger, f"{base.spec} {why}, so these start at random: {_some(fresh)}.")
+        warn_once(logger, f"{base.spec} {why}, so it gets new layers, which start at random: {_some(fresh)}.")
     if unused := [found[0] for path in stored if path not in shapes and (found := re.match(r"\w+/layer_\d+", path))]:
         warn_once(logger, f"Not used from {base.spec}: {_some(unused)}.")
     return {path: _abstract_array(infos[path], offered[path], mesh) for path in shapes if path in offered}

@@ -47,5 +47,6 @@ def lines(result: dict[str, Any]) -> Iterator[str]:
             yield f"  {repr(value)[1:-1]:<21} {score}  n={group['count']:,}"
     for stage, seconds in result.get("latency", {}).items():
         yield f"  seconds, {stage:<13}{seconds['median']:.3f}, and {seconds['p95']:.3f} at the 95th percentile"
-    yield f"Brackets give 95% intervals over {result['units']:,} units."
+    drawn = "examples" if result["units"] == result["count"] else "groups of related examples"
+    yield f"Brackets give 95% confidence intervals, which take the {result['units']:,} {drawn} as independent."
     yield f"Cost: {describe_cost(result['cost'])}."

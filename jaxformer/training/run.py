@@ -126,8 +126,12 @@ class Run:
         if manifest.started_from and manifest.started_from.may_have_seen_held_out:
             manifest = dataclasses.replace(manifest, warnings=[*manifest.warnings, UNCHECKED_PARENT])
             logger.warning(UNCHECKED_PARENT)
-        if config.optim.warmup_steps > config.train.steps > 0:
-            logger.warning("optim.warmup_steps is more than train.steps, so the rate never reaches optim.lr.")
+        if config.optim.warmup_steps >= max(config.train.steps, 2) and config.train.steps:
+            logger.warning(
+                "The whole run is warm-up: optim.warmup_steps is %d, and train.steps is %d. Set a shorter warm-up.",
+                config.optim.warmup_steps,
+                config.train.steps,
+            )
         if self._stored:
             manifest = dataclasses.replace(manifest, history=hosts.run_on_main(self._history, self._stored, step))
         self.manifest = manifest = dataclasses.replace(manifest, user_inputs=config.user_inputs.record())

@@ -10,6 +10,7 @@ import soundfile
 
 import jaxformer
 from jaxformer import Experiment, UserError, grid
+from jaxformer.cli.commands import COMMANDS
 
 SPECIALS = ["<|startoftranscript|>", "<|en|>", "<|de|>", "<|transcribe|>", "<|translate|>"]
 SHORT = {"decode.max_new_tokens": 3}
@@ -96,3 +97,35 @@ def test_a_run_trained_to_chat_gets_its_template(tiny):
     fields = {"objective.name": "sft", "data.train": "chats.jsonl", "data.seq_len": 48, "train.steps": 1}
     jaxformer.train(tiny | fields, "run")
     assert reply("run") == reply(as_first_stored("run")) == reply("run", chat=True) != reply("run", chat=False)
+    kind = reply("run", chat=True, system="Hi")
+    assert kind == reply("run", system="Hi") == reply(jaxformer.load("run"), system="Hi") != reply("run")
+    Path("prompts.txt").write_text("a cat")
+    jaxformer.predict("run", "prompts.txt", "out.jsonl", overrides=SHORT | {"prompt.system": "Hi"})
+    assert json.loads(Path("out.jsonl").read_text())["prediction"] == kind[0]["text"].strip()
+    with pytest.raises(UserError, match="part of a chat"):
+        reply("run", chat=False, system="Hi")
+
+
+def test_a_runs_encoding_is_suggested_and_never_assumed(tiny):
+    Path("old.csv").write_text("text,label\n" + "".join(f"café {n},{'ab'[n % 2]}\n" for n in range(20)), "cp1252")
+    fields = {"objective.name": "classify", "data.train": "old.csv", "data.encoding": "cp1252", "train.steps": 0}
+    jaxformer.train(tiny | fields, "run")
+    remedy = r"line 2 is not valid UTF-8.*--config\.data\.encoding=cp1252\.$"
+    with pytest.raises(UserError, match=remedy):
+        jaxformer.evaluate("run", "classify", "old.csv")
+    with pytest.raises(UserError, match=remedy):
+        jaxformer.predict("run", "old.csv")
+
+
+@pytest.mark.parametrize(("warmup", "warns"), [(1, False), (2, True)])
+def test_a_run_that_only_warms_up_says_so(tiny, caplog, warmup, warns):
+    jaxformer.train(tiny | {"train.steps": 2, "optim.warmup_steps": warmup}, "run")
+    assert ("whole run is warm-up" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("count", "is_shown"), [(7, False), (9, True)])
+def test_the_terminal_shows_one_count_of_examples_unless_they_differ(capsys, count, is_shown):
+    metrics = {"eval/count": count, "eval/examples": 7}
+    COMMANDS["train"].show({"status": "done", "step": 1, "workdir": "run", "metrics": metrics})
+    shown = capsys.readouterr().out
+    assert ("eval/examples" in shown, "eval/count" in shown) == (True, is_shown)

@@ -249,6 +249,22 @@ def test_a_mirror_that_lists_a_commit_which_it_does_not_hold_still_serves_its_fi
     assert (folder.name, (folder / "config.json").read_text()) == (held, "{}")
 
 
+@pytest.mark.parametrize(("cached", "has_bar"), [("12", False), ("1", True)])
+def test_only_weights_that_are_not_cached_get_a_progress_bar(monkeypatch, tmp_path, cached, has_bar):
+    folder, bars = tmp_path / "models--some--model" / "snapshots" / ("a" * 40), []
+    folder.mkdir(parents=True)
+    shards = {number: f"model-{number}-of-2.safetensors" for number in "12"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name in ("config.json", *map(shards.get, cached)):
+        (folder / name).touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, tqdm_class, **__: bars.append(tqdm_class) or ""
+    )
+    hub.fetch.__wrapped__("some/model", folder.name, weights=True)
+    assert (bars == [None]) == has_bar
+
+
 def test_an_unknown_id_and_no_network_are_told_apart(monkeypatch):
     class Absent(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,6 +1,7 @@
 """Fetching a model from the Hugging Face hub: its small files at once, and its weights when they are needed."""
 
 import contextlib
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def fetch(name: str, revision: str | None, weights: bool = False) -> Path:
         # The commit is that of config.json, as for transformers: a mirror may list one that it does not hold.
         with contextlib.suppress(errors.EntryNotFoundError):  # An adapter has no such file.
             revision = Path(hf_hub_download(name, "config.json", revision=revision, tqdm_class=Quiet)).parent.name
-        patterns, bar = (WEIGHTS, None) if weights else (DESCRIPTION, Quiet)
+        patterns = WEIGHTS if weights else DESCRIPTION
+        bar = None if weights and not _has_weights(name, revision) else Quiet
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except errors.HFValidationError:
         raise UserError(f"{spec} is neither a folder nor a hub id such as openai-community/gpt2.") from None
@@ -53,3 +55,18 @@ def fetch(name: str, revision: str | None, weights: bool = False) -> Path:
             f"{spec} is no folder, is not in the Hugging Face cache, and cannot be downloaded ({cause})."
             " Check the network and HF_HUB_OFFLINE, or download it elsewhere and name its folder."
         ) from None
+
+
+def _has_weights(name: str, revision: str | None) -> bool:
+    """Whether they are all in the cache, so that there is no download to show."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def cached(file: str) -> Path | None:
+        return Path(found) if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str) else None
+
+    if cached("model.safetensors") or cached("adapter_model.safetensors"):
+        return True
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):  # Reading it will say what is wrong.
+        if index := cached("model.safetensors.index.json"):
+            return all(map(cached, set(json.loads(index.read_bytes())["weight_map"].values())))
+    return False
