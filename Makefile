@@ -158,6 +158,7 @@ bench: $(VENV)/.dev $(TORCH_VENV)/.installed
 	$(BIN)/python benchmarks/grounding.py speed
 	$(BIN)/python benchmarks/sweeping.py speed size --torch $(TORCH_VENV)/bin/python
 	$(BIN)/python benchmarks/data_speed.py
+	$(BIN)/python benchmarks/generated_speed.py
 	$(BIN)/python benchmarks/roofline.py
 
 bench-memory: install
@@ -184,6 +185,7 @@ results: $(VENV)/.harness $(TORCH_VENV)/.installed $(COMPILER_VENV)/.installed
 	$(BIN)/python benchmarks/replications.py
 	$(BIN)/python benchmarks/sweeping.py halving mup
 	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/copies.py
 
 # Needs uv. The second file has each lower bound of setup.cfg, and the newest of the rest that goes with those.
 pins:

@@ -1,15 +1,12 @@
-"""The search for held-out text in the training text: its precision and recall on planted copies, and its cost.
-
-python -m benchmarks.copies FOLDER, where the folder has WikiText-2's wiki.test.raw and wiki.valid.raw.
-"""
+"""The search for held-out text in the training text: its precision and recall on planted copies, and its cost."""
 
 import random
-import sys
 import tempfile
 import time
 import tracemalloc
 from pathlib import Path
 
+from evaluations import DATA
 from rapidfuzz.distance import LCSseq
 
 from jaxformer.data.copies import Side, copies_in
@@ -92,4 +89,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(DATA / "wikitext-2-raw")

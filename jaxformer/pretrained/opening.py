@@ -32,7 +32,8 @@ from jaxformer.pretrained.hf.importing import Imported, under_model
 from jaxformer.pretrained.hf.sentence import changed_from_default, read_sentence_model, shorter_limit, tokenizer_limit
 from jaxformer.pretrained.inherited import INHERITED, OF_EMBEDDERS, inherited_fields
 from jaxformer.pretrained.model import Pretrained
-from jaxformer.tokenization.config import TokenizerKind
+from jaxformer.tokenization.config import TokenizerKind, load_tokenizer
+from jaxformer.tokenization.files import FromFile
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +152,10 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     notes = file.notes
     check_format(folder, notes.get("jaxformer_format", 1))
     fields, base_paths = dict(file.fields), file.base_paths
+    template = file.chat_template
     if tokenizer_model := file.tokenizer_model():
+        if load_tokenizer(FromFile(), tokenizer_model).named_templates:
+            template = None  # It would take the place of all of them, also of the one for tools.
         fields = {path: value for path, value in fields.items() if not path.startswith("tokenizer.")}
         fields["tokenizer.kind"] = "file"
     if fields.get("model.multi_label") and not base.has_head(file.head, file.labels):
@@ -164,7 +168,7 @@ def _from_peft(spec: str, folder: Path, named: str | None) -> Pretrained:
     return dataclasses.replace(
         base,
         spec=spec,
-        fields=fields | ({"tokenizer.chat_template": file.chat_template} if file.chat_template else {}),
+        fields=fields | ({"tokenizer.chat_template": template} if template else {}),
         tokenizer_model=tokenizer_model or base.tokenizer_model,
         has_update=True,
         head=file.head,

@@ -115,8 +115,9 @@ def compare_evaluations(
         warnings.append(
             "These evaluations computed in different types. Give each the same model.dtype to compare models."
         )
+    part = "the validation split of " if first.get("held_out") else ""
     summary = {
-        "question": f"{first['task']} on {', '.join(first['data'])}",
+        "question": f"{first['task']} on {part}{', '.join(first['data'])}",
         "metric": metric,
         "higher_is_better": task.metrics[metric],
         "quantity": metric,

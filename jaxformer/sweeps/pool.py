@@ -167,15 +167,7 @@ class _Round:
     def _take_jobs(self, worker: TrialWorker | None) -> None:
         while self._goes_on() and self.waiting and self._is_loaded(worker) and (job := self._next(worker)):
             try:
-                self._compile(worker, job)
-                self._has_answered.wait()  # Should no worker serve, a trial on few threads would be slow for nothing.
-                if self._goes_on():
-                    self._attempt(worker, job)
-                else:
-                    self.waiting.append(job)
-            except CannotServe as error:
-                self._pool.refuse(error)
-                self.waiting.append(job)
+                self._attempt(worker, job)
             except Lost as error:
                 self._lost.append(job)
                 if error.status == -signal.SIGKILL:  # Memory may have run out.
@@ -225,9 +217,18 @@ class _Round:
             with self._lock:
                 self._pool.step_bytes[self._kind(job)] = needed
 
-    def _attempt(self, worker: TrialWorker | None, job: Job) -> None:
-        if (worker.attempt if worker else trial_worker.attempt)(self._sweep, job, self._stop):
-            self.tried.append(job)
+    def _attempt(self, worker: TrialWorker | None, job: Job, is_alone: bool = False) -> None:
+        """A job that this share turns out not to suit goes back among the waiting ones."""
+        try:
+            self._compile(worker, job)
+            self._has_answered.wait()  # Should no worker serve, a trial on few threads would be slow for nothing.
+            if not (is_alone or self._goes_on()):
+                self.waiting.append(job)
+            elif (worker.attempt if worker else trial_worker.attempt)(self._sweep, job, self._stop):
+                self.tried.append(job)
+        except CannotServe as error:
+            self._pool.refuse(error)
+            self.waiting.append(job)
 
     def _try_alone(self, job: Job) -> None:
         """With the machine to itself, which shows whether it was this trial that killed its worker."""
@@ -236,12 +237,9 @@ class _Round:
             other.close()
         try:
             if self._is_loaded(worker):
-                self._attempt(worker, job)
+                self._attempt(worker, job, is_alone=True)
             else:
                 self.waiting.append(job)
-        except CannotServe as error:
-            self._pool.refuse(error)
-            self.waiting.append(job)
         except Lost as error:
             if not self._stop:
                 self._sweep.fail(job, with_remedy(watch.cause_of(error.status or 0)))

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jaxformer
 from jaxformer import UserError
+from jaxformer.tokenization.templates import ChatOptions, template_of
 
 pytestmark = pytest.mark.slow
 
@@ -180,6 +181,12 @@ def test_an_adapter_with_new_tokens_reads_them_generates_and_is_trained_on(peer)
     assert peer("peer_peft.ids", "adapter", text) == [5, 41, 9, 40] == list(model.tokenizer.encode(text))
     written = peer("peer_peft.generated", "base", name, "adapter", text, TOKENS + 2)
     assert jaxformer.generate(model, text, max_new_tokens=5)["outputs"][0]["text"].strip() == written
+
+    Path("adapter/chat_template.jinja").write_text("plain")
+    Path("adapter/additional_chat_templates").mkdir()
+    Path("adapter/additional_chat_templates/tool_use.jinja").write_text("tools")
+    chatting = jaxformer.load("adapter").tokenizer
+    assert [template_of(chatting, ChatOptions({"tools": tools})) for tools in ([], [{}])] == ["plain", "tools"]
 
     fields = tiny_fields(write(Path("texts.jsonl"), [{"text": f"{text} w{id_} " * 4} for id_ in range(3, 40)]))
     fields = {path: x for path, x in fields.items() if not path.startswith(("model.", "tokenizer."))}
