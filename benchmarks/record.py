@@ -1,49 +1,82 @@
-"""The time to nanoGPT's loss on Tiny Shakespeare: `shakespeare_record` against that recipe in PyTorch, in turns.
+"""The time to nanoGPT's loss on Tiny Shakespeare: its recipe and a tuned one, each in jaxformer and in PyTorch.
 
-Each is a whole process. Ours starts with no compilation cache and no token cache.
+Each run is a whole process, which starts with no compilation cache and no token cache.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from racing import machine, timed, with_range
+from torch_modes import MODES
 
 from jaxformer.data.public import locate
 from jaxformer.training.resolve import resolve
 
 TARGET = 1.88
+RECIPES = PLAIN, TUNED = "nanogpt_cpu", "shakespeare_record"
 
 
-def timed(*command: Any) -> tuple[float, float]:
-    started = time.perf_counter()
-    output = subprocess.run(command, capture_output=True, check=True).stdout
-    return time.perf_counter() - started, json.loads(output)["metrics"]["eval/loss"]
+class Run(NamedTuple):
+    seconds: float
+    loss: float
+
+
+def run(*command: Any) -> Run:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = ("JAXFORMER_CACHE", "JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+        options = {"env": os.environ | {name: f"{empty}/{name}" for name in caches}, "cwd": empty}
+        seconds, done = timed(subprocess.run, list(map(str, command)), stdout=subprocess.PIPE, check=True, **options)
+    return Run(seconds, json.loads(done.stdout)["metrics"]["eval/loss"])
+
+
+def race(recipe: str, python: str, seeds: list[int]) -> tuple[list[Run], list[Run]]:
+    """The runs of jaxformer and of PyTorch, whose mode is the fastest on the first seed."""
+    config = resolve(recipe, None)[0]
+    text = Path(locate(config.data.train[0], config)).resolve()
+
+    def of_torch(mode: str, seed: int) -> Run:
+        return run(python, Path(__file__).resolve().with_name("torch_record.py"), recipe, mode, text, seed)
+
+    first = {mode: of_torch(mode, seeds[0]) for mode in MODES}
+    print(recipe, *(f"{mode} {each.seconds:.1f} s" for mode, each in first.items()), sep=", ", file=sys.stderr)
+    mode, ours, theirs = min(first, key=first.get), [], []
+    for seed in seeds:
+        theirs.append(of_torch(mode, seed) if theirs else first[mode])
+        flags = f"--config={recipe}:data={text}", f"--config.seed={seed}", "--config.eval.every=0", "--json"
+        ours.append(run(sys.executable, "-m", "jaxformer", "train", *flags))
+    cells = (
+        f"{statistics.fmean(each.seconds for each in runs):.1f} | {mean_loss(runs):.3f}" for runs in (ours, theirs)
+    )
+    print(f"| `{recipe}` | {' | '.join(cells)} | {mode} | {gain(ours, theirs)} |", flush=True)
+    return ours, theirs
+
+
+def mean_loss(runs: list[Run]) -> float:
+    return statistics.fmean(each.loss for each in runs)
+
+
+def gain(runs: list[Run], others: list[Run]) -> str:
+    return with_range(other.seconds / each.seconds for each, other in zip(runs, others, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch", required=True, help="a Python that has PyTorch")
+    parser.add_argument("--torch", required=True, type=os.path.abspath, help="a Python that has PyTorch")
     parser.add_argument("--seeds", nargs="+", type=int, default=[401, 402, 403], help="ones that no search has used")
     arguments = parser.parse_args()
-    config = resolve("shakespeare_record", None)[0]
-    text, rounds = locate(config.data.train[0], config), []
-    print("| Seed | Seconds | Loss | PyTorch's seconds | Its loss | Ratio |\n|---|---|---|---|---|---|")
-    for seed in arguments.seeds:
-        with tempfile.TemporaryDirectory() as empty:
-            flags = [f"--config.seed={seed}", f"--config.cache_dir={empty}/cache", f"--workdir={empty}/run", "--json"]
-            ours = timed(sys.executable, "-m", "jaxformer", "train", f"--config=shakespeare_record:data={text}", *flags)
-        theirs = timed(arguments.torch, Path(__file__).with_name("torch_nanogpt.py"), text, str(seed))
-        rounds.append((*ours, *theirs, theirs[0] / ours[0]))
-        print("| {} | {:.1f} | {:.4f} | {:.1f} | {:.4f} | {:.2f} |".format(seed, *rounds[-1]), flush=True)
-    means = [statistics.fmean(column) for column in zip(*rounds, strict=True)]
-    print("| Mean | {:.1f} | {:.4f} | {:.1f} | {:.4f} | {:.2f} |".format(*means))
-    if means[1] > TARGET:
-        sys.exit(f"The mean loss is over {TARGET}, so this is no record.")
+    print(f"On {machine()}.\n")
+    print("| Recipe | jaxformer, s | Loss | PyTorch, s | Loss | Its mode | The framework's gain |\n" + "|---" * 7 + "|")
+    plain, tuned = (race(recipe, arguments.torch, arguments.seeds) for recipe in RECIPES)
+    print("| The recipe's gain | {} | | {} | | | |".format(*map(gain, tuned, plain)))
+    if max(map(mean_loss, tuned)) > TARGET:
+        sys.exit(f"A mean loss of {TUNED} is over {TARGET}, so this is no record.")
 
 
 if __name__ == "__main__":

@@ -5,15 +5,15 @@ from ml_collections import ConfigDict
 from jaxformer import load_config
 
 
-def get_config(data: str = "public:tinyshakespeare/input.txt", steps: int = 250) -> ConfigDict:
+def get_config(data: str = "public:tinyshakespeare/input.txt", steps: int = 600) -> ConfigDict:
     fields = {
         "data.train": [data],
         "data.holdout": 0.1,
         "data.seq_len": 64,
         "tokenizer.kind": "char",
-        "model.num_layers": 2,
-        "model.width": 64,
-        "model.num_heads": 4,
+        "model.num_layers": 1,
+        "model.width": 48,
+        "model.num_heads": 3,
         "model.qk_norm": True,
         "model.activation": "swiglu",
         "model.init": "zero_outputs",

@@ -12,9 +12,9 @@ def get_experiment() -> Experiment:
         "optim.muon.momentum": [0.7],
         "model.qk_norm": [False],
         "model.activation": ["squared_relu"],
-        "model.num_layers": [1],
+        "model.num_layers": [2],
         "model.num_heads": [2],
-        "model.width": [48],
+        "model.width": [64],
         "model.mlp_dim": [96],
     }
     return Experiment(load_config("shakespeare_record"), one_at_a_time(changes), match=["flops"])
