@@ -12,56 +12,86 @@ import jaxformer
 from jaxformer.core import shipped
 from jaxformer.reporting import plots, table
 from jaxformer.reporting.drawing import image
-from jaxformer.reporting.formats import markdown_table
+from jaxformer.reporting.formats import markdown_table, markdown_text
+from jaxformer.reporting.table import Summary, TextTable
 from jaxformer.sweeps.comparison import FLATTERED
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 STUDIES = [
-    *("positions", "norms", "feed_forwards", "attention", "experts", "lstm", "vocabularies", "optimizers", "scaling"),
-    *("pretraining", "adaptation", "distillation", "translation", "decoding", "retrieval", "modern"),
-    "reinforcement",
+    *("positions", "extrapolation", "norms", "feed_forwards", "attention", "experts", "lstm", "vocabularies"),
+    *("optimizers", "modern", "scaling", "pretraining", "adaptation", "distillation", "translation", "decoding"),
+    *("retrieval", "reinforcement"),
 ]
-MORE_METRICS = {"positions": ["eval/nats_per_token"]}
 MORE_TABLES = {"norms": "Effects", "scaling": "Scaling"}
 PLOTS = {"scaling": plots.scaling, "adaptation": plots.against_parameters}
 COSTS = {
-    "experts": ("trained", "tokens"),
-    "modern": ("trained", "tokens"),
-    "lstm": ("trained", "FLOPs"),
-    "vocabularies": ("trained", "tokens"),
-    "adaptation": ("trained", "seconds", "memory", "forgetting"),
+    "experts": ("trained parameters", "tokens"),
+    "modern": ("trained parameters", "tokens"),
+    "lstm": ("trained parameters", "FLOPs"),
+    "vocabularies": ("trained parameters", "tokens"),
+    "adaptation": ("trained parameters", "seconds", "memory", "forgetting"),
 }
+VERDICTS = {"better": "better", "equivalent": "equivalent", "worse": "worse", "inconclusive": "undecided"}
 
 
-def columns(name: str, summary: dict[str, Any]) -> table.TextTable:
-    """The arms' results, beside what they cost where that is part of the question."""
-    prices = table.price_rows(summary)
-    places = [prices[0].index(what) for what in COSTS.get(name, ())]
-    more = [[row[place] for place in places] for row in prices]
+def first_trial(summary: Summary, arm: dict[str, Any]) -> dict[str, Any]:
+    return next(trial for trial in summary["trials"] if trial["overrides"] == arm["overrides"] and not trial["tunes"])
+
+
+def short_label(summary: Summary, arm: dict[str, Any]) -> str:
+    """Its name, or else the fields that the study is about, without those that were tuned or matched."""
+    if name := first_trial(summary, arm)["name"]:
+        return name
+    adjusted = {"optim.lr", "optim.weight_decay", *(("model.mlp_dim", "train.steps") if summary["matched"] else ())}
+    fields = {path.rpartition(".")[2]: value for path, value in arm["overrides"].items() if path not in adjusted}
+    if len(fields) == 1 and isinstance(value := next(iter(fields.values())), str):
+        return value
+    return ", ".join(f"{key}={value}" for key, value in fields.items()) or "the default"
+
+
+def answer(summary: Summary) -> str:
+    if summary["scaling"]:
+        exponent = table.scaling_rows(summary)[1][2]
+        return f"The loss falls towards a floor as a power of the FLOPs, with the exponent {exponent}."
+    baseline, *variants = summary["arms"]
+    clauses = []
+    for verdict, word in VERDICTS.items():
+        if names := [f"*{markdown_text(arm['label'])}*" for arm in variants if arm["verdict"] == verdict]:
+            *others, last = names
+            clauses.append(f"{', '.join(others)} and {last} are {word}" if others else f"{last} is {word}")
+    return f"Against the baseline (*{markdown_text(baseline['label'])}*): {'; '.join(clauses)}."
+
+
+def columns(name: str, summary: Summary) -> TextTable:
+    """The arms' results, beside their tuned learning rates, and what they cost where that is part of the question."""
+    rows, arms = table.arm_rows(summary), summary["arms"]
+    header, *prices = table.price_rows(summary)
+    more = {what: [row[header.index(what)] for row in prices] for what in COSTS.get(name, ())}
+    if summary["tuning"]:
+        more = {"learning rate": [f"{arm['overrides'].get('optim.lr', '-')}" for arm in arms]} | more
     if name == "attention":
-        runs = [next(t for t in summary["trials"] if t["overrides"] == arm["overrides"]) for arm in summary["arms"]]
-        sizes = (jaxformer.inspect(run["workdir"], length=64)["cache_bytes"] for run in runs)
-        more = [["cache of a row, KiB"], *([f"{size / 1024:.1f}"] for size in sizes)]
-    return [[row[0], *row[2:], *own] for row, own in zip(table.arm_rows(summary), more, strict=True)]
+        caches = (jaxformer.inspect(first_trial(summary, arm)["workdir"], length=64)["cache_bytes"] for arm in arms)
+        more["KV cache of 64 tokens, KiB"] = [f"{size / 1024:.1f}" for size in caches]
+    added = ([title, *cells] for title, cells in more.items())
+    return [[*row, *cells] for row, *cells in zip(rows, *added, strict=True)]
 
 
 def section(name: str, folder: Path) -> str:
-    question, _, design = (ast.get_docstring(ast.parse(shipped.find("experiments", name).read_text())) or "").partition(
-        "\n\n"
-    )
-    parts = [f"## {question}", design, f"`jaxformer sweep {name}`"]
-    for number, metric in enumerate([None, *MORE_METRICS.get(name, ())]):
-        summary = jaxformer.report(folder, metric=metric, output=folder / "studies.csv")
-        plot = f"studies/{name}{'_' * bool(number)}{number or ''}.png"
-        (DOCS / plot).write_bytes(image([PLOTS.get(name, plots.differences)(summary)], "png", dpi=100))
-        parts += [f"With `--metric={metric}` on its `report`:"] * bool(metric) + [
-            markdown_table(columns(name, summary))
-        ]
-        more = table.more_tables(summary).get(MORE_TABLES.get(name, ""))
-        notes = [f"{arm['label']}: {arm['note']}." for arm in summary["arms"] if arm["n"] < summary["arms"][0]["n"]]
-        notes += [text for text in summary["warnings"] if text != FLATTERED.format(summary["metric"])]
-        parts += [markdown_table(more[0]) if more else "", " ".join(notes), f"![{question}]({plot})"]
-    return "\n\n".join(filter(None, parts))
+    docstring = ast.get_docstring(ast.parse(shipped.find("experiments", name).read_text())) or ""
+    question, _, design = docstring.partition("\n\n")
+    summary = jaxformer.report(folder, output=folder / "studies.csv")
+    for arm in summary["arms"]:
+        arm["label"] = short_label(summary, arm)
+    plot = f"studies/{name}.png"
+    (DOCS / plot).write_bytes(image([PLOTS.get(name, plots.differences)(summary)], "png", dpi=100))
+    command = f"`jaxformer sweep {name}` runs it, with a margin of {summary['design']['margin']:g}."
+    parts = [f"## {question}", answer(summary), f"![{question}]({plot})", f"{design}\n{command}".strip()]
+    more = table.more_tables(summary).get(MORE_TABLES.get(name, ""))
+    parts += [markdown_table(columns(name, summary)), markdown_table(more[0]) if more else ""]
+    lost = [arm for arm in summary["arms"] if re.search("diverged|failed", arm["note"])]
+    notes = [f"{arm['label']}: {arm['note']}." for arm in lost]
+    notes += [text for text in summary["warnings"] if text != FLATTERED.format(summary["metric"])]
+    return "\n\n".join(filter(None, [*parts, " ".join(notes)]))
 
 
 def main() -> None:
@@ -79,7 +109,8 @@ def main() -> None:
         introduction, *sections = re.split(r"(?m)^(?=## )", page.read_text())
         texts = {re.findall(r"`jaxformer sweep (\w+)`", text)[0]: text for text in sections}
         texts[name] = section(name, folder)
-        page.write_text("\n\n".join(text.strip() for text in [introduction, *texts.values()]) + "\n")
+        ordered = [texts[each] for each in STUDIES if each in texts]
+        page.write_text("\n\n".join(text.strip() for text in [introduction, *ordered]) + "\n")
 
 
 if __name__ == "__main__":
