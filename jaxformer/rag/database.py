@@ -27,7 +27,7 @@ def transaction(path: Path, schema: Schema, writes: bool = False, mode: int = 0o
             if writes:
                 path.touch(mode, exist_ok=False)
                 path.chmod(mode)  # Whatever the umask.
-        with contextlib.closing(sqlite3.connect(address, 120, isolation_level=None, uri=True)) as database:
+        with contextlib.closing(sqlite3.connect(address, timeout=120, isolation_level=None, uri=True)) as database:
             database.execute("PRAGMA secure_delete = ON")
             database.execute("PRAGMA foreign_keys = ON")
             database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")

@@ -66,7 +66,7 @@ def test_evaluations_are_equivalent_only_within_a_margin_that_holds_their_interv
     marked(run, ["01"] * 2 + ["10"] * 2 + ["11"] * 56)
     plain = jaxformer.report("0", "1")["arms"][1]
     end = plain["delta_ci95"][1]
-    assert f"or above {end:+.3g}" in plain["note"]
+    assert f"at most {end:+.3g}" in plain["note"]
     verdicts = [jaxformer.report("0", "1", margin=end * factor)["arms"][1]["verdict"] for factor in (0.99, 1.01)]
     assert verdicts == ["inconclusive", "equivalent"]
 
