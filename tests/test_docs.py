@@ -50,6 +50,7 @@ SHRINK = {
     "--config=whisper_lora": "--config.data.eval=public:fsdd/recordings/*_theo_0.wav",
     "--config=llama_1b": f"{ONE_LAYER} --config.data.seq_len=128",
     "size=accelerator": f"{ONE_LAYER} --config.tokenizer.kind=byte --config.data.seq_len=128",
+    "sweep --config=modern": f"--config.train.steps=20 --config.optim.warmup_steps=0 --seeds=1 --widen=0 {ONE_LAYER}",
     "sweep positions": "--dry_run",
     "sweep retrieval": FEW_QUESTIONS,
     "rag calibrate": "--wrong_share=0.5",
