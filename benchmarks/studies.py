@@ -65,8 +65,8 @@ def answer(summary: Summary) -> str:
 def columns(name: str, summary: Summary) -> TextTable:
     """The arms' results, beside their tuned learning rates, and what they cost where that is part of the question."""
     rows, arms = table.arm_rows(summary), summary["arms"]
-    header, *prices = table.price_rows(summary)
-    more = {what: [row[header.index(what)] for row in prices] for what in COSTS.get(name, ())}
+    prices = table.price_rows(summary)
+    more = {what: [row[prices[0].index(what)] for row in prices[1:]] for what in COSTS.get(name, ())}
     if summary["tuning"]:
         more = {"learning rate": [f"{arm['overrides'].get('optim.lr', '-')}" for arm in arms]} | more
     if name == "attention":

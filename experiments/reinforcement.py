@@ -1,7 +1,8 @@
 """Which of GRPO, DAPO, Dr. GRPO and RLOO does best, each at its own best learning rate?
 
 The policy learns to write four digits backwards, and stops after 150 steps, before it has mastered that. Each batch of
-completions is used for two updates, so that clipping matters.
+completions is used for two updates, so that clipping matters. Three seeds choose each learning rate. Seeds vary so
+widely here that they may still choose badly, so a difference may be due to the rates.
 """
 
 from jaxformer import Experiment, grid, load_config
@@ -17,4 +18,6 @@ def get_experiment(size: str = "cpu") -> Experiment:
     config.objective.grpo.updates_per_rollout = 2
     variants = {"objective.grpo.variant": ["grpo", "dapo", "dr_grpo", "rloo"]}
     rates = {"optim.lr": [config.optim.lr * factor for factor in (0.5, 1, 2)]}
-    return Experiment(config, grid(variants | rates), seeds="auto", margin=0.1, tuned=["optim.lr"])
+    return Experiment(
+        config, grid(variants | rates), seeds="auto", margin=0.1, tuned=["optim.lr"], tuning_seeds=range(10_000, 10_003)
+    )
