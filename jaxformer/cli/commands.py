@@ -25,10 +25,10 @@ def _list(arguments: Namespace) -> CommandResult:
 def _show_list(result: CommandResult) -> None:
     for entry in result.pop("fields", ()):
         print(f"{entry['path']} = {entry['default']!r}\n    {entry['doc']} Takes {entry['takes']}.")
-    for kind in (kind for kind in shipped.KINDS if kind in result):
-        summaries = result[kind]
-        print(f"{kind.capitalize()}, whose files are in {shipped.folder(kind)}:")
-        print(*(f"  {name:<19} {summary}" for name, summary in summaries.items()), sep="\n")
+    for kind in shipped.KINDS:
+        if summaries := result.get(kind):
+            print(f"{kind.capitalize()}, whose files are in {shipped.folder(kind)}:")
+            print(*(f"  {name:<19} {summary}" for name, summary in summaries.items()), sep="\n")
 
 
 def _train_flags(parser: ArgumentParser) -> None:
