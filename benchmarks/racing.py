@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import platform
 import re
 import statistics
@@ -18,11 +19,15 @@ from torch_modes import MODES
 
 from jaxformer.parallel.limits import usable_cores
 
+SCORES = "reference_scores.py"
+
 
 def machine() -> str:
     processor = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    with contextlib.suppress(OSError, KeyError):
+        facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+        # A virtual machine's name for its processor may leave out the generation.
+        processor = "{model name} (family {cpu family}, model {model})".format_map(facts)
     return f"{usable_cores()} cores of {processor}, with JAX {jax.__version__}"
 
 
@@ -40,9 +45,9 @@ def with_range(ratios: Iterable[float]) -> str:
 class Peer(subprocess.Popen[str]):
     """Calls the functions of a script under a Python that has PyTorch."""
 
-    def __init__(self, python: str, mode: str = "eager", script: str = "reference_scores.py") -> None:
-        command = [python, Path(__file__).with_name(script), mode]
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    def __init__(self, python: str, mode: str = "eager", script: str = SCORES) -> None:
+        command, env = [python, Path(__file__).with_name(script)], os.environ | {"PEER_MODE": mode}
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
         self.mode = mode
 
     def __call__(self, *call: Any) -> dict[str, Any]:
@@ -51,10 +56,10 @@ class Peer(subprocess.Popen[str]):
 
 
 @contextlib.contextmanager
-def fastest_peer(python: str, *call: Any) -> Any:
+def fastest_peer(python: str, *call: Any, script: str = SCORES) -> Any:
     """The peer of the mode in which the call is fastest, once it has loaded and compiled."""
     with contextlib.ExitStack() as stack:
-        peers, seconds = [stack.enter_context(Peer(python, mode)) for mode in MODES], {}
+        peers, seconds = [stack.enter_context(Peer(python, mode, script)) for mode in MODES], {}
         for peer in peers:
             peer(*call)
         for peer in peers:
@@ -81,6 +86,8 @@ def race(ours: Callable[[], Any], peer: Peer, call: tuple[Any, ...], rounds: int
     return Race(*medians, ratio, own[-1][1], other[-1][1], peer.mode)
 
 
-def race_fastest(ours: Callable[[], Any], python: str, call: tuple[Any, ...], rounds: int) -> Race:
-    with fastest_peer(python, *call) as peer:
+def race_fastest(
+    ours: Callable[[], Any], python: str, call: tuple[Any, ...], rounds: int, script: str = SCORES
+) -> Race:
+    with fastest_peer(python, *call, script=script) as peer:
         return race(ours, peer, call, rounds)

@@ -1,8 +1,4 @@
-"""Scores by transformers on PyTorch, from the raw files. It knows nothing of jaxformer, and checks and races it.
-
-As a program it takes a mode of torch_modes.py. It then reads lines of JSON, [function, model, path, limit, ...], and
-answers each with the metrics and the seconds.
-"""
+"""Scores by transformers on PyTorch, from the raw files. It knows nothing of jaxformer, and checks and races it."""
 
 import collections
 import csv
@@ -11,30 +7,19 @@ import json
 import math
 import re
 import string
-import sys
-import time
 
 import torch
 import transformers
 from scipy import stats
-from torch_modes import set_allocator
+from torch_peer import compiled_blocks, compiled_decoding, serve
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 BATCH = 16
-MODE = sys.argv[1] if __name__ == "__main__" else "eager"
-
-
-def _tuned(network):
-    """Compiles each block. Blocks share their code, which takes a fraction of the whole model's time to compile."""
-    lists = (module for module in network.modules() if isinstance(module, torch.nn.ModuleList))
-    for block in (block for blocks in lists for block in blocks) if MODE == "compiled" else ():
-        block.compile()
-    return network
 
 
 @functools.lru_cache(1)
-def _load(model, kind, tune=_tuned):
+def _load(model, kind, tune=compiled_blocks):
     loaded = getattr(transformers, f"AutoModel{kind}").from_pretrained(model, dtype=torch.float32).eval()
     return tune(loaded.requires_grad_(False)), transformers.AutoTokenizer.from_pretrained(model)
 
@@ -187,18 +172,8 @@ def tag(model, path, limit, names):
     return {"f1": 2 * both / total}
 
 
-def _for_generation(network):
-    """A compiled decode step needs a KV cache of fixed size."""
-    if MODE == "compiled":
-        network.generation_config.cache_implementation = "static"
-        eager, compiled = network.forward, torch.compile(network.forward, fullgraph=True, dynamic=False)
-        step = lambda **inputs: (compiled if inputs["input_ids"].shape[1] == 1 else eager)(**inputs)  # noqa: E731
-        network.forward = functools.wraps(eager)(step)
-    return network
-
-
 def generate(model, prompts, new_tokens):
-    network, tokenizer = _load(model, "ForCausalLM", _for_generation)
+    network, tokenizer = _load(model, "ForCausalLM", compiled_decoding)
     network.generation_config.eos_token_id = None
     inputs = tokenizer(prompts, return_tensors="pt")
     with torch.inference_mode():
@@ -209,7 +184,7 @@ def generate(model, prompts, new_tokens):
 @functools.lru_cache(1)
 def _with_front(model, kind, front):
     loaded = getattr(transformers, f"AutoModel{kind}").from_pretrained(model, dtype=torch.float32).eval()
-    _tuned(loaded.get_encoder() if loaded.config.is_encoder_decoder else loaded)
+    compiled_blocks(loaded.get_encoder() if loaded.config.is_encoder_decoder else loaded)
     return loaded, getattr(transformers, front).from_pretrained(model)
 
 
@@ -243,7 +218,7 @@ def _with_lora(model):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="sdpa")
     network = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")).train()
     trained = [weight for weight in network.parameters() if weight.requires_grad]
-    return _tuned(network), trained, torch.optim.AdamW(trained, 0.0, fused=True)
+    return compiled_blocks(network), trained, torch.optim.AdamW(trained, 0.0, fused=True)
 
 
 def lora_step(model, rows):
@@ -260,7 +235,7 @@ def lora_step(model, rows):
 @functools.lru_cache(1)
 def _pipeline(model):
     pipeline = transformers.pipeline("text-classification", model, dtype=torch.float32, device="cpu")
-    _tuned(pipeline.model)
+    compiled_blocks(pipeline.model)
     return pipeline
 
 
@@ -279,8 +254,5 @@ def pipeline_labels(model, path, output, batch_size, limit=None):
 
 
 if __name__ == "__main__":
-    set_allocator(MODE)
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
-        started = time.perf_counter()
-        print(json.dumps(globals()[name](*arguments) | {"seconds": time.perf_counter() - started}), flush=True)
+    scores = last_word, perplexity, classify, similarity, retrieval, span_qa, tag
+    serve(*scores, generate, top_classes, transcripts, lora_step, pipeline_labels)

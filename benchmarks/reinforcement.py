@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inference_speed import prompts_for
-from racing import Peer, race
+from racing import race_fastest
 
 import jaxformer
 from jaxformer.reporting import table
@@ -42,12 +42,10 @@ def speed(python: str, case: str, folder: Path, rounds: int) -> str:
         state, metrics = trainer.step(state)
         return metrics["train/length"]
 
-    with Peer(python, "allocator", "torch_grpo.py") as peer:
-        peer("start", MODEL, prompts[:PROMPTS], GROUP_SIZE, new_tokens, method == "lora")
-        peer("iterate")
-        own, other, ratio, length, theirs, _ = race(iterate, peer, ("iterate",), rounds)
+    call = "iterate", MODEL, prompts[:PROMPTS], GROUP_SIZE, new_tokens, method == "lora"
+    own, other, ratio, length, theirs, mode = race_fastest(iterate, python, call, rounds, "torch_grpo.py")
     sizes = f"{prompt_tokens} + {new_tokens} | {length:.1f} and {theirs['length']:.1f}"
-    return f"| {method} | {sizes} | {own:.1f} | {other:.1f} | {ratio} |"
+    return f"| {method} | {sizes} | {own:.1f} | {other:.1f} | {mode} | {ratio} |"
 
 
 def tiny(folder: Path) -> None:
@@ -75,7 +73,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, default=Path("runs/reinforcement"))
     arguments = parser.parse_args()
     if "speed" in arguments.parts:
-        print("| Method | Tokens | Mean lengths | Ours, s | trl, s | Ratio (range) |\n|---|---|---|---|---|---|")
+        print("| Method | Tokens | Mean lengths | Ours, s | trl, s | Its mode | Ratio |\n" + "|---" * 7 + "|")
         for case in arguments.cases:
             with tempfile.TemporaryDirectory() as scratch:
                 print(speed(arguments.torch, case, Path(scratch), arguments.rounds), flush=True)

@@ -1,14 +1,12 @@
-"""The peer of recurrences.py: transformers' models at their best chunk size. It times a step for each line of stdin."""
+"""The peer of recurrences.py: transformers' models at their best chunk size."""
 
-import json
-import sys
 import time
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import transformers
-from torch_modes import set_allocator
+from torch_peer import compiled_blocks, serve
 from torch_worker import adamw, update
 from transformers.models.qwen3_next import modeling_qwen3_next
 
@@ -33,29 +31,33 @@ def built(mixer: str, layers: int, vocab: int) -> Any:
     return transformers.Qwen3NextForCausalLM(config)
 
 
-def main(job: dict[str, Any]) -> None:
-    set_allocator(job["mode"])
-    torch.set_flush_denormal(True)  # As XLA does. Decays make many such numbers, and they are slow.
-    transformers.logging.set_verbosity_error()
-    model, rows = built(job["mixer"], job["layers"], job["vocab"]).train(), torch.tensor(job["rows"])
-    optimizer, clock = adamw(model), getattr(time, job["clock"])
+@cache
+def tuned(mixer: str, layers: int, vocab: int, rows: tuple[tuple[int, ...], ...]) -> tuple[Any, dict[str, int]]:
+    """A step at the chunk size that is fastest without compiling, and facts about it."""
+    model, ids = built(mixer, layers, vocab).train(), torch.tensor(rows)
+    optimizer, delta_rules = adamw(model), {chunk: partial(DELTA_RULE, chunk_size=chunk) for chunk in CHUNKS}
 
-    def seconds_with(chunk: int, forward: Any = model) -> float:
+    def seconds_with(chunk: int) -> float:
         modeling_qwen3_next.torch_chunk_gated_delta_rule = delta_rules[chunk]  # Its config has no chunk size.
         for module in model.modules():
             if hasattr(module, "chunk_size"):
                 module.chunk_size = chunk
-        started = clock()
-        update(model, optimizer, forward(rows, labels=rows, use_cache=False).loss)
-        return clock() - started
+        started = time.perf_counter()
+        update(model, optimizer, model(ids, labels=ids, use_cache=False).loss)
+        return time.perf_counter() - started
 
-    delta_rules = {chunk: partial(DELTA_RULE, chunk_size=chunk) for chunk in CHUNKS}
     _, best = min((seconds_with(chunk), chunk) for chunk in 3 * CHUNKS)
-    forward = torch.compile(model) if job["mode"] == "compiled" else model
-    facts = {"chunk": best, "parameters": sum(weight.numel() for weight in model.parameters())}
-    for _ in sys.stdin:
-        print(json.dumps({"seconds": seconds_with(best, forward)} | facts), flush=True)
+    compiled_blocks(model)
+    return partial(seconds_with, best), {"chunk": best, "parameters": sum(x.numel() for x in model.parameters())}
+
+
+def step(mixer: str, layers: int, vocab: int, rows: list[list[int]]) -> dict[str, int]:
+    work, facts = tuned(mixer, layers, vocab, tuple(map(tuple, rows)))
+    work()
+    return facts
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    torch.set_flush_denormal(True)  # As XLA does. Decays make many such numbers, and they are slow.
+    transformers.logging.set_verbosity_error()
+    serve(step)
