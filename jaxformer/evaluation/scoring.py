@@ -140,6 +140,8 @@ class Evaluation:
         job = EvalJob(model.metered(), config, kept.records, kept.examples)
         if unlabelled := len(self.records.items) - len(kept.records.items):
             job.warnings.append(f"Records that have no label are left out: {unlabelled:,}.")
+        if intervals and (unreadable := job.unreadable(task.roles(config))):
+            job.warnings.append(f"Records with text that is not in the model's vocabulary: {unreadable:,}.")
         rows, cost = task.predict(job), job.model.meter.report(model.config, model.params)
         rows = _placed(rows, job)
         sample = Sample.of(task, rows)

@@ -52,6 +52,14 @@ class EvalJob:
             raise UserError(f"eval.max_tokens={asked} is past the {model.context:,} tokens of {model.name}'s context.")
         return asked or model.usual_tokens
 
+    def unreadable(self, roles: Sequence[Role]) -> int:
+        """How many records have text that the model's vocabulary lacks."""
+        if (unknown := self.model.unknown_id) is None:
+            return 0
+        names = [role.name for role in roles if role.holds in ("text", "turns")]
+        texts = ([text for name in names if isinstance(text := item.fields.get(name), str)] for item in self.items)
+        return sum(any(unknown in self.model.text.encode(text) for text in own) for own in texts)
+
     def likelihoods(self, pairs: Sequence[Pair], items: Sequence[Item] = ()) -> list[Likelihood]:
         """The log-probability of each (context ids, target ids). `items` are the pairs' records, for errors to name."""
         for (_, target), item in zip(pairs, items, strict=False):

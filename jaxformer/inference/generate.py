@@ -119,8 +119,7 @@ def generate(
 
 
 def _warn_of_unknown(model: LoadedModel, prompts: Sequence[Ids]) -> None:
-    unknown = model.text.unknown
-    if unknown is None or unknown == model.text.bos:
+    if (unknown := model.unknown_id) is None:
         return
     if numbers := [number for number, ids in enumerate(prompts, 1) if unknown in ids]:
         first = list(prompts[numbers[0] - 1])

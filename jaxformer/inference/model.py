@@ -106,6 +106,12 @@ class LoadedModel:
         return self.tokenizer
 
     @property
+    def unknown_id(self) -> int | None:
+        """The id of text that the vocabulary lacks, if that id means nothing else."""
+        tokenizer = self.tokenizer
+        return None if tokenizer is None or tokenizer.unknown == tokenizer.bos else tokenizer.unknown
+
+    @property
     def is_autoregressive(self) -> bool:
         return self.config.is_autoregressive
 

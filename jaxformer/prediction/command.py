@@ -193,6 +193,7 @@ def _predictions(
         job = EvalJob(model, config, Records(items, ""))
         values = list(predictor.run(job)) if items else []
     counts.update(rows=len(rows), empty=len(rows) - len(items), truncated=len(job.cut))
+    counts["unreadable"] += job.unreadable(predictor.roles)
     if "stop_reason" in predictor.columns:
         counts["cut_short"] += sum(each[1] in ("length", "context") for each in values)
     filled = iter(values)
@@ -212,6 +213,7 @@ def _warnings(counts: Counter[str]) -> list[str]:
     texts = {
         "empty": "Rows with an empty input, which are kept with no prediction",
         "truncated": "Rows whose text was cut to the model's length, or to eval.max_tokens",
+        "unreadable": "Rows with text that is not in the model's vocabulary",
         "cut_short": "Outputs that were cut short, by the model's context or by decode.max_new_tokens",
     }
     return [f"{text}: {counts[name]:,} of {counts['rows']:,}." for name, text in texts.items() if counts[name]]

@@ -16,12 +16,13 @@ from jaxformer.sweeps.statistics import (
     LEVEL,
     MOST_PAIRS,
     NOT_AFTER_HOLM,
+    NOT_WITHIN_MARGIN,
     POWER,
     Estimate,
+    as_bounds,
     estimate,
     pairs_needed,
     power,
-    ruled_out,
 )
 from jaxformer.sweeps.verdicts import FEWEST_CONSTANT, Judgement, judge
 
@@ -125,12 +126,12 @@ def _against_baseline(found: Judgement, design: Design, comparisons: int, is_who
         elif differs:
             why.append("not significant after the correction for all arms" if design.is_sequential else NOT_AFTER_HOLM)
         elif is_within:
-            why.append("not within the margin after the correction for all arms")
+            why.append(NOT_WITHIN_MARGIN)
         elif of_steps and (is_in_a_gap or interval[0] > -found.resolution or interval[1] < found.resolution):
             why.append(f"evaluations up to {found.resolution:,.0f} steps apart could explain it: lower eval.every")
     if is_inconclusive and is_whole and interval and not found.needs:
         unbounded = "it takes more seeds that reach the level to bound the difference"
-        why.append(_ruled_out(found, interval) or ("" if is_in_a_gap else unbounded))
+        why.append(_what_it_shows(found, interval) or ("" if is_in_a_gap else unbounded))
     if interval and not all(map(math.isfinite, interval)):
         if not is_inconclusive and (least := min(map(abs, interval))) > 0:
             why.append(f"it takes at least {least:,.0f} steps {'more' if interval[0] > 0 else 'fewer'}")
@@ -149,11 +150,11 @@ def _against_baseline(found: Judgement, design: Design, comparisons: int, is_who
     }
 
 
-def _ruled_out(found: Judgement, interval: list[float]) -> str:
+def _what_it_shows(found: Judgement, interval: list[float]) -> str:
     """Where seeds may land far from the rest, the t interval promises too much."""
     if found.exact and (test := found.strictest):
-        return f"by both tests, {ruled_out(test.interval(found.level), 'seeds')}"
-    text = ruled_out(interval, "examples" if found.of_examples else "seeds")
+        return f"by both tests, {as_bounds(test.interval(found.level), 'seeds')}"
+    text = as_bounds(interval, "examples" if found.of_examples else "seeds")
     return f"{text}, unless a rare seed solves or fails the task in one arm alone" if found.jump else text
 
 

@@ -26,7 +26,7 @@ from jaxformer.sweeps.arms import describe_arm
 from jaxformer.sweeps.classes import by_class
 from jaxformer.sweeps.design import Design
 from jaxformer.sweeps.outcomes import Arm, Outcome
-from jaxformer.sweeps.statistics import LEVEL, NOT_AFTER_HOLM, holm, ruled_out
+from jaxformer.sweeps.statistics import LEVEL, NOT_AFTER_HOLM, NOT_WITHIN_MARGIN, as_bounds, holm
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ def compare_evaluations(
                 f"it is {verdict}, but by less than the margin" if verdict in DIFFERENT else "",
             )
         elif verdict == "inconclusive" and test.interval:
-            note = "; ".join(filter(None, [note, ruled_out(test.interval, "examples")]))
+            note = note or (NOT_WITHIN_MARGIN if max(map(abs, test.interval)) < (margin or 0) else "")
+            note = "; ".join(filter(None, [note, as_bounds(test.interval, "examples")]))
         if outdated[0] or outdated[place]:
             note = f"{metric} was computed otherwise when these were scored. Evaluate into new folders"
         arms.append(

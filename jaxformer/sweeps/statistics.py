@@ -14,6 +14,7 @@ from jaxformer.sweeps.differences import OfMeans
 POWER = 0.8
 MOST_PAIRS = 5000
 NOT_AFTER_HOLM = "not significant after Holm's correction"
+NOT_WITHIN_MARGIN = "not within the margin after the correction for all arms"
 
 
 class Estimate(NamedTuple):
@@ -56,7 +57,7 @@ def corrected(p_values: Sequence[float | None], is_sequential: bool) -> list[flo
     return [p if p is None else min(p * len(p_values), 1.0) for p in p_values] if is_sequential else holm(p_values)
 
 
-def ruled_out(interval: Sequence[float], unit: str) -> str:
+def as_bounds(interval: Sequence[float], unit: str) -> str:
     """What an inconclusive arm does show. An end beyond zero would amount to a verdict, and is left out."""
     low, high = (f"{end:+.3g}" if abs(end) < 1000 else f"{end:+,.0f}" for end in interval)
     sides = [f"at least {low}"] if -math.inf < interval[0] <= 0 else []

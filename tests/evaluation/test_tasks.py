@@ -491,6 +491,10 @@ def test_two_evaluations_are_compared_example_by_example(lm, writes):
     assert 0 < low < exact.low  # It also allows for a loss that none of these examples shows.
     assert high == pytest.approx(exact.high)
     assert "model=ahead" in Path("base/comparison.html").read_text()
+    # Equal on all of 100 examples: within 0.04 alone, but not as one of three comparisons.
+    assert jaxformer.report("base", "same", margin=0.04)["arms"][1]["verdict"] == "equivalent"
+    *_, same = jaxformer.report("base", "ahead", "other", "same", margin=0.04)["arms"]
+    assert same["note"].startswith("not within the margin after the correction")
     run("part", lambda n: False, limit=50)
     with pytest.raises(UserError, match=r"differ in eval\.limit"):
         jaxformer.report("base", "part")

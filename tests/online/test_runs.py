@@ -108,6 +108,10 @@ def test_a_run_logs_saves_resumes_reproduces_and_reports(caplog):
     caplog.clear()
     jaxformer.generate("whole", ["1+1=", "x+1="], max_new_tokens=1)
     assert "vocabulary: 1. Prompt 2 is read as '</s>\ufffd+1='" in caplog.text
+    records = ({"question": text, "answer": "2", "level": 0} for text in ("1+1=", "x+1="))
+    Path("letters.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert "vocabulary: 1." in str(jaxformer.evaluate("whole", "reward", "letters.jsonl")["warnings"])
+    assert "vocabulary: 1 of 2." in str(jaxformer.predict("whole", "letters.jsonl")["warnings"])
 
 
 def test_under_lora_the_reference_is_the_base_and_a_chat_template_frames_the_prompts(spread):
