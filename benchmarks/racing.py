@@ -22,12 +22,16 @@ from jaxformer.parallel.limits import usable_cores
 SCORES = "reference_scores.py"
 
 
+def cpuinfo() -> dict[str, str]:
+    file = Path("/proc/cpuinfo")
+    return dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", file.read_text())) if file.exists() else {}
+
+
 def machine() -> str:
     processor = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, KeyError):
-        facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    with contextlib.suppress(KeyError):
         # A virtual machine's name for its processor may leave out the generation.
-        processor = "{model name} (family {cpu family}, model {model})".format_map(facts)
+        processor = "{model name} (family {cpu family}, model {model})".format_map(cpuinfo())
     return f"{usable_cores()} cores of {processor}, with JAX {jax.__version__}"
 
 

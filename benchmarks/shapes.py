@@ -19,3 +19,4 @@ SHAPES = {
     "M": Shape(layers=4, width=256, heads=4, context=512, batch=4, vocab=8192, steps=10),
     "GPT2": Shape(layers=12, width=768, heads=12, context=1024, batch=16, vocab=50304, steps=50, dtype="bfloat16"),
 }
+SHAPES |= {f"{name}_bfloat16": SHAPES[name]._replace(dtype="bfloat16") for name in "SM"}

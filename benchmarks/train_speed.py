@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from racing import machine, with_range
+from racing import cpuinfo, machine, with_range
 from shapes import SHAPES
 from torch_modes import MODES
 
@@ -52,7 +52,8 @@ def show(shape: str, results: dict[str, list[dict[str, Any]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["S", "M"], choices=SHAPES)
+    halves = ["S_bfloat16", "M_bfloat16"] if "bf16" in cpuinfo().get("flags", "") else []  # Elsewhere it is emulated.
+    parser.add_argument("--shapes", nargs="+", default=["S", "M", *halves], choices=SHAPES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jax", nargs="+", default=[sys.executable], help="Pythons that have jaxformer")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has PyTorch, or 'none'")
