@@ -17,7 +17,8 @@ from jaxformer.rewards import Completion, Reward
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"  # The base model seldom ends a text, so both sides write as many tokens.
 PROMPTS, GROUP_SIZE = 2, 8
-CASES = {"lora": ("lora", 64, 32), "full": ("full", 64, 32), "short": ("lora", 16, 64)}  # Method, prompt, completion.
+# Method, prompt and completion. With equal totals the peer's decode step, which takes minutes to compile, is cached.
+CASES = {"lora": ("lora", 48, 32), "full": ("full", 48, 32), "short": ("lora", 16, 64)}
 FRESH_SEEDS = range(101, 106)  # The configs were tuned on seed 0.
 
 
@@ -68,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=["speed", "tiny", "pretrained"])
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--torch", default=sys.executable, help="a Python that has trl")
     parser.add_argument("--workdir", type=Path, default=Path("runs/reinforcement"))
     arguments = parser.parse_args()
