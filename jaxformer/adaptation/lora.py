@@ -20,7 +20,7 @@ from jaxformer.layers.projection import Projection, update_prefix, updated_matri
 from jaxformer.models.config import ModelConfig
 from jaxformer.models.network import NOISE_KEY
 from jaxformer.models.params import ParamInfo
-from jaxformer.models.weights import matches
+from jaxformer.models.weights import matches, unmatched
 
 
 def updated(paths: Collection[str]) -> list[str]:
@@ -78,10 +78,8 @@ class Lora(Method):
         for pattern in self.targets:
             if not any(matches(path, [pattern]) for path in projections):
                 names = dict.fromkeys(name for path in projections for name in path.removesuffix("/kernel").split("/"))
-                raise UserError(
-                    f"adapt.{self.option_name}.targets has {pattern!r}, which matches no projection. Their paths"
-                    f" consist of: {', '.join(names)}. The embeddings, and a readout that is tied to them, are none."
-                )
+                problem = unmatched(f"adapt.{self.option_name}.targets", pattern, "projection", names)
+                raise UserError(f"{problem} Embeddings and a tied output projection cannot be targets.")
         return [
             path
             for path in projections

@@ -8,7 +8,6 @@ import jaxformer
 from jaxformer import storage
 from jaxformer.cli.command import MODEL, Command, CommandResult, add_flag
 from jaxformer.core.errors import UserError
-from jaxformer.core.values import from_text
 
 # Each flag is short for a config field: its path, its type and its meaning.
 _DECODING: dict[str, tuple[str, Any, str]] = {
@@ -62,11 +61,9 @@ def _fields(arguments: Namespace, flags: dict[str, tuple[str, Any, str]]) -> dic
     given = {path: value for name, (path, _, _) in flags.items() if (value := getattr(arguments, name)) is not None}
     if both := given.keys() & arguments.overrides.keys():
         raise UserError(f"{min(both)} is set both by its flag and by --config.{min(both)}. Use one.")
-    fields = arguments.overrides | given
-    if stops := fields.get("decode.stop"):
-        listed = from_text(stops, tuple[str, ...]) if isinstance(stops, str) else stops
-        fields["decode.stop"] = [text.replace("\\n", "\n") for text in listed]
-    return fields
+    if "decode.stop" in given:
+        given["decode.stop"] = [text.replace("\\n", "\n") for text in given["decode.stop"]]
+    return arguments.overrides | given
 
 
 def _generate_flags(parser: ArgumentParser) -> None:
@@ -142,7 +139,7 @@ def _evaluate(arguments: Namespace) -> CommandResult:
 def show_evaluation(result: CommandResult) -> None:
     from jaxformer.reporting.evaluation import lines
 
-    print(*lines(result), f"Predictions: {result['workdir']}", sep="\n")
+    print(*lines(result), f"The scores and predictions are in {result['workdir']}", sep="\n")
 
 
 def _predict_flags(parser: ArgumentParser) -> None:

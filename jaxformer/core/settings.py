@@ -32,6 +32,7 @@ class Field:
     decides_if: str | None = None  # An execution field still decides the result if this attribute of its section holds.
     former_default: Any = None  # A run's name leaves this value out too, so that stored trials keep their names.
     automatic: Any = None  # The value that lets the program choose. It agrees with whatever a run has stored.
+    verbatim: bool = False  # A list of text in which white space counts.
     known_as: tuple[str, ...] = ()  # What other codebases call the field, for "Did you mean".
     kind: str | None = None  # The value is the name of a registered option of this kind.
     # The field holds entries that the user names, as in eval.sets.long.seq_len. This gives the fields of an entry.

@@ -11,7 +11,7 @@ from jaxformer.core import registry
 from jaxformer.core.errors import UserError, suggestion
 from jaxformer.core.renamed import RENAMED, now_called, renamed_path
 from jaxformer.core.settings import Field, all_fields, fields_of
-from jaxformer.core.values import checked, from_text
+from jaxformer.core.values import checked, from_text, verbatim_entries
 
 Flat = dict[str, Any]  # Values by dotted path.
 _LEAVES = {bool, int, float, str, list, tuple, type(None)}
@@ -33,7 +33,9 @@ def typed_fields(overrides: Mapping[str, Any], known: Mapping[str, Field]) -> Fl
     typed = {}
     for path, value in flatten(overrides).items():
         field = field_at(path, known)
-        typed[path] = checked(from_text(value, field.type) if isinstance(value, str) else value, field, path)
+        if isinstance(value, str):
+            value = verbatim_entries(value) if field.verbatim else from_text(value, field.type)
+        typed[path] = checked(value, field, path)
     return typed
 
 

@@ -66,6 +66,16 @@ def from_text(text: str, annotation: Any) -> Any:
     return literal(text)
 
 
+def verbatim_entries(text: str) -> tuple[str, ...]:
+    """A list in brackets, or entries between commas with their white space. In those, \\n spells a line break."""
+    if isinstance(listed := literal(text), list | tuple) and all(isinstance(entry, str) for entry in listed):
+        return tuple(listed)
+    text = text.replace("\\n", "\n")
+    if text.lower() in ("", "none", "null") or ("," in text and text[0] + text[-1] in ("[]", "()")):
+        return from_text(text, tuple[str, ...])
+    return tuple(parts) if all(parts := text.split(",")) else (text,)
+
+
 def checked(value: Any, field: Field, path: str) -> Any:
     """The value in the field's type, or an error that says what the field takes."""
     try:

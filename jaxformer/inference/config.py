@@ -43,7 +43,12 @@ class DecodeConfig:
         maximum=1,
     )
     repetition_penalty: float = setting(1.0, "Above 1, penalises tokens that are already in the sequence.", above=0)
-    stop: tuple[str, ...] = setting((), "Stop strings, which end an output and are removed from it.")
+    stop: tuple[str, ...] = setting(
+        (),
+        "Stop strings, which end an output and are removed from it. In text, commas separate them and \\n is a line"
+        " break. A list's entries are taken as they are.",
+        verbatim=True,
+    )
     schema: str | None = setting(None, "A JSON Schema that outputs must follow: a file, or the JSON itself.")
     regex: str | None = setting(None, "A regular expression that each whole output must match.")
     language: str | None = setting(

@@ -1,7 +1,7 @@
 """Trees of arrays by path. Paths name weights in checkpoints, and in the patterns of a config."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 from flax.traverse_util import unflatten_dict
 
 from jaxformer.core.errors import UserError
+from jaxformer.core.values import split_commas
 from jaxformer.parallel.spanning import whole
 
 Tree = Any
@@ -43,7 +44,13 @@ def check_patterns(patterns: Sequence[str], tree: Tree, field: str, what: str = 
     for pattern in patterns:
         if not any(matches(path, [pattern]) for path in paths):
             names = dict.fromkeys(name for path in paths for name in path.split("/"))
-            raise UserError(f"{field} has {pattern!r}, which matches no {what}. Paths consist of: {', '.join(names)}.")
+            raise UserError(unmatched(field, pattern, what, names))
+
+
+def unmatched(field: str, pattern: str, what: str, names: Iterable[str]) -> str:
+    if "," in pattern:
+        return f"{field} has the one pattern {pattern!r}. In Python, write a list: {split_commas(pattern)}."
+    return f"{field} has {pattern!r}, which matches no {what}. Paths consist of: {', '.join(names)}."
 
 
 def count(tree: Tree) -> int:

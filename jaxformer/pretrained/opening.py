@@ -16,7 +16,7 @@ from jaxformer.checkpoints.migration import FORMER_DEFAULTS, usage_in, with_effe
 from jaxformer.checkpoints.stored import Checkpoint, Weights
 from jaxformer.checkpoints.usage import Usage
 from jaxformer.core import registry
-from jaxformer.core.errors import UserError, warn_once
+from jaxformer.core.errors import UserError, suggestion, warn_once
 from jaxformer.core.validate import Flat
 from jaxformer.models.config import Head
 from jaxformer.objectives.objective import Objective
@@ -117,7 +117,13 @@ def _open(spec: str, base: str | None) -> Pretrained:
         raise UserError(
             f"{name} {'is a file' if folder.exists() else 'does not exist'}. Name a model's folder or its hub id."
         )
-    folder = hub.fetch(hub_id, revision or None) if hub_id else folder
+    try:
+        folder = hub.fetch(hub_id, revision or None) if hub_id else folder
+    except UserError:
+        if "/" not in name or not folder.parent.is_dir():
+            raise
+        nearest = suggestion(name, map(str, folder.parent.iterdir()))
+        raise UserError(f"{name} does not exist in {folder.parent}, nor could the hub supply it.{nearest}") from None
     if (folder / peft.SETTINGS).exists():
         return _from_peft(spec, hub.fetch(hub_id, folder.name, weights=True) if hub_id else folder, base)
     types = tuple(registry.options("hf_model").values())

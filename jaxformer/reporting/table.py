@@ -12,10 +12,11 @@ TextTable = list[list[str]]
 Summary = dict[str, Any]
 
 UNRANKED = 12
+OVER_SEEDS = "± gives a 95% t interval over seeds."
 OVER_EXAMPLES = "Brackets give a 95% interval over examples."
 SEQUENTIAL = (
-    "Intervals are widened, and verdicts corrected, for every look at the seeds (alpha spending), and those of"
-    " differences also for the number of arms (Bonferroni)."
+    "Intervals are wider than plain 95% ones, so that they keep 95% over all the looks at the seeds (alpha spending)."
+    " Those of differences, and the verdicts, are also corrected for the number of arms (Bonferroni)."
 )
 PRICE = (
     "What a trial's steps took, without any stages, as a mean over seeds. Trials that shared a device each count"
@@ -38,10 +39,13 @@ def method(summary: Summary) -> str:
     design, unit = summary["design"], summary["unit"]
     direction = {True: "Higher", False: "Lower", None: "Neither way"}[design["more_is_better"]]
     parts = [f"{direction} is better."]
+    of_seeds = "± gives a t interval over seeds." if design["sequential"] else OVER_SEEDS
+    if len(summary["arms"]) == 1 and not summary["arms"][0]["ci95"]:
+        return parts[0]
     if design["solved"] is not None:
         parts += ["Brackets give an exact 95% interval over seeds.", "Shares are compared by Fisher's exact test."]
     else:
-        parts += ["± gives a 95% t interval over seeds." if unit == "seed" else OVER_EXAMPLES]
+        parts += [of_seeds if unit == "seed" else OVER_EXAMPLES]
         parts += [f"Differences are paired by {unit}."]
         if unit == "seed" and any(arm["delta_unit"] == "example" for arm in summary["arms"]):
             parts += [OVER_EXAMPLES]
@@ -240,7 +244,7 @@ def more_tables(summary: Summary) -> dict[str, tuple[TextTable, str]]:
         "Completions": (completions.rows(summary.get("completions", [])), completions.NOTE),
         "Tuning": (tuning_rows(summary), TUNING),
         "Scaling": (scaling_rows(summary), f"The final {summary['metric']}{SCALING}"),
-        "Benchmarks": (benchmark_rows(summary), f"± gives a 95% t interval over seeds. {OVER_EXAMPLES}"),
+        "Benchmarks": (benchmark_rows(summary), f"{OVER_SEEDS} {OVER_EXAMPLES}"),
         "Cost": (price_rows(summary), PRICE + FORGETTING * _forgets(summary) + _trunks_note(summary)),
     }
     return {title: table for title, table in tables.items() if table[0]}

@@ -36,11 +36,12 @@ def answer(summary: dict[str, Any]) -> str:
             )
     margin = summary["design"]["margin"]
     if alike := verdicts.pop("equivalent", 0):
-        first = next(arm["label"] for arm in variants if arm["verdict"] == "equivalent")
-        subject = f"{first} is" if alike == 1 else f"{alike:,} arms are"
+        first = next(arm for arm in variants if arm["verdict"] == "equivalent")
+        subject = f"{first['label']} is" if alike == 1 else f"{alike:,} arms are"
+        note = f" {first['note'][0].upper()}{first['note'][1:]}." if alike == 1 and first["note"] else ""
         return (
             f"{subject} equivalent to {reference}: the difference in {metric} is shown to be"
-            f" under {margin:g}.{_others(verdicts)}{ending}"
+            f" under {margin:g}.{note}{_others(verdicts)}{ending}"
         )
     if all(arm["p"] is None for arm in variants):
         return f"No arm can be judged against {reference}: {variants[0]['note']}.{ending}"

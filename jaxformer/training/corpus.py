@@ -37,7 +37,7 @@ from jaxformer.training.parts import PARTS, read_parts
 
 logger = logging.getLogger(__name__)
 
-HOW_COPIED = "whole, nearly or in a passage"
+HOW_COPIED = "as exact, near or partial copies"
 
 
 @dataclass(frozen=True)

@@ -152,8 +152,9 @@ def test_layers_with_and_without_an_update_scan_apart():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"adapt.lora.targets": ["q_proj"]}, "'q_proj', which matches no projection. Their paths consist of: decoder"),
-        ({"adapt.lora.targets": ["embedding"]}, "a readout that is tied to them"),
+        ({"adapt.lora.targets": ["q_proj"]}, "'q_proj', which matches no projection. Paths consist of: decoder"),
+        ({"adapt.lora.targets": ["query,value"]}, "In Python, write a list"),
+        ({"adapt.lora.targets": ["embedding"]}, "a tied output projection cannot"),
         ({"adapt.freeze": ["embeding"]}, "adapt.freeze has 'embeding', which matches no weight"),
         ({"adapt.train": ["norms"]}, "adapt.train has 'norms', which matches no weight"),
         ({"optim.lr_scales": ["embedding=2"]}, "matches no trained weight"),

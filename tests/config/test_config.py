@@ -116,3 +116,19 @@ def test_a_layers_own_window_outranks_full_attention_even_if_it_is_the_models(wi
 def test_a_number_in_a_list_is_not_taken_for_a_file_of_that_name():
     Path("100").touch()
     assert typed(load_config({}, {"checkpoint.milestones": "100"})).checkpoint.milestones == (100,)
+
+
+@pytest.mark.parametrize(
+    ("given", "stops"),
+    [
+        *((text, (text,)) for text in ("\n", "\n\n", "\nQ:", " Q: ", ",", ", ", '"', "'s", "]", "[END]", "7")),
+        (r"\nQ:", ("\nQ:",)),
+        (r"\n,Q:", ("\n", "Q:")),
+        (r'["\n", "Yes, sir"]', ("\n", "Yes, sir")),
+        *((text, ("Q:", "A:")) for text in ("Q:,A:", "[Q:, A:]", "('Q:', 'A:')")),
+        ([r"\nabla", "a,b"], (r"\nabla", "a,b")),
+        *((text, ()) for text in ("", "[]", "None")),
+    ],
+)
+def test_stop_strings_keep_their_white_space(given, stops):
+    assert load_config("lm_tiny", {"decode.stop": given}).decode.stop == stops

@@ -279,6 +279,9 @@ def test_an_unknown_id_and_no_network_are_told_apart(monkeypatch):
         jaxformer.load("nobody/nothing")
     with pytest.raises(UserError, match="neither a folder nor a hub id"):
         jaxformer.load("runs/typo/here")
+    Path("runs/classifier").mkdir(parents=True)
+    with serving(Absent, monkeypatch), pytest.raises(UserError, match=r"exist in runs.*mean runs/classifier\?"):
+        jaxformer.load("runs/clasifier")
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,9 @@ def test_a_steady_difference_inside_the_margin_is_equivalent():
     assert (near["verdict"], near["n"], far["verdict"], far["n"]) == ("equivalent", 5, "worse", 5)
     assert near["note"] == "it is worse, but by less than the margin"
     assert judged(rows)[0]["verdict"] == "worse"
-    assert "a=1 is equivalent" in compare(results(rows[:2], Design(0.02)))["answer"]
+    answer = compare(results(rows[:2], Design(0.02)))["answer"]
+    assert answer.startswith("a=1 is equivalent")
+    assert answer.endswith("It is worse, but by less than the margin.")
 
 
 def test_an_inconclusive_arm_says_what_its_seeds_rule_out():
