@@ -15,6 +15,8 @@ OLDEST_PYTHON ?= python3.11
 OLDEST_VENV ?= .venv-3.11
 # More environments to race, each made by `make install PYTHON=... VENV=...`.
 BENCH_VENVS ?= $(VENV)
+PEER = --torch $(TORCH_VENV)/bin/python
+TRAIN_SPEED = $(BIN)/python benchmarks/train_speed.py --jax $(BENCH_VENVS:%=%/bin/python) $(PEER)
 TEST_EXTRAS := dev,audio,constrained,eval,parquet,rag,tfds,s3
 MORE_EXTRAS := harness,pandas,slurm,wandb
 # Name uv to install with it in place of pip, as in: make test UV=uv
@@ -64,7 +66,7 @@ create = test -x $(1)/bin/python || $(UV) venv --quiet --python $(2) $(1)
 install = $(UV) pip install --quiet --python $(1)/bin/python
 endif
 
-.PHONY: quickstart install test test-versions test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-memory bench-gpu results pins
+.PHONY: quickstart install test test-versions test-slow test-tpu test-gpu-compiler test-all test-gpu lint format bench bench-all bench-memory bench-gpu results pins
 
 quickstart: install
 	$(BIN)/jaxformer sweep quickstart
@@ -145,21 +147,27 @@ format: $(VENV)/.dev
 	$(BIN)/python -c 'from jaxformer.cli.reference import as_markdown; print(as_markdown(), end="")' > docs/commands.md
 
 bench: $(VENV)/.dev $(TORCH_VENV)/.installed
-	$(BIN)/python benchmarks/train_speed.py --jax $(BENCH_VENVS:%=%/bin/python) --torch $(TORCH_VENV)/bin/python
+	$(TRAIN_SPEED)
+	$(BIN)/python benchmarks/adaptation.py speed $(PEER)
+	$(BIN)/python benchmarks/senses_speed.py --parts inference $(PEER)
+	$(BIN)/python benchmarks/inference_speed.py --parts generating $(PEER)
+	$(BIN)/python benchmarks/sweeping.py speed $(PEER)
+	$(BIN)/python benchmarks/roofline.py
+
+bench-all: bench
+	$(TRAIN_SPEED) --shapes S_bfloat16 M_bfloat16
 	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/recurrences.py --torch $(TORCH_VENV)/bin/python
-	$(BIN)/python benchmarks/record.py --torch $(TORCH_VENV)/bin/python
-	$(BIN)/python benchmarks/inference_speed.py --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/recurrences.py $(PEER)
+	$(BIN)/python benchmarks/record.py $(PEER)
+	$(BIN)/python benchmarks/reinforcement.py speed $(PEER)
+	$(BIN)/python benchmarks/inference_speed.py --parts scoring growth $(PEER)
 	$(BIN)/python benchmarks/speculation.py
-	$(BIN)/python benchmarks/predict_speed.py --torch $(TORCH_VENV)/bin/python
-	$(BIN)/python benchmarks/senses_speed.py --torch $(TORCH_VENV)/bin/python
-	$(BIN)/python benchmarks/adaptation.py speed --torch $(TORCH_VENV)/bin/python
-	$(BIN)/python benchmarks/reinforcement.py speed --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/predict_speed.py $(PEER)
+	$(BIN)/python benchmarks/senses_speed.py --parts feeding
 	$(BIN)/python benchmarks/grounding.py speed
-	$(BIN)/python benchmarks/sweeping.py speed size --torch $(TORCH_VENV)/bin/python
+	$(BIN)/python benchmarks/sweeping.py size
 	$(BIN)/python benchmarks/data_speed.py
 	$(BIN)/python benchmarks/generated_speed.py
-	$(BIN)/python benchmarks/roofline.py
 
 bench-memory: install
 	$(BIN)/python benchmarks/data_memory.py

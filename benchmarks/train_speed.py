@@ -52,13 +52,15 @@ def show(shape: str, results: dict[str, list[dict[str, Any]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    halves = ["S_bfloat16", "M_bfloat16"] if "bf16" in cpuinfo().get("flags", "") else []  # Elsewhere it is emulated.
-    parser.add_argument("--shapes", nargs="+", default=["S", "M", *halves], choices=SHAPES)
+    parser.add_argument("--shapes", nargs="+", default=["S", "M"], choices=SHAPES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--jax", nargs="+", default=[sys.executable], help="Pythons that have jaxformer")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has PyTorch, or 'none'")
     arguments = parser.parse_args()
     for shape in arguments.shapes:
+        if shape.endswith("_bfloat16") and "bf16" not in cpuinfo().get("flags", ""):
+            print(f"\nShape {shape} is left out: this processor has no bfloat16 instructions.")
+            continue
         commands = {python: [python, HERE / "jax_worker.py", shape] for python in arguments.jax}
         for mode, name in MODES.items() if arguments.torch != "none" else ():
             commands[f"PyTorch: {name}"] = [arguments.torch, HERE / "torch_worker.py", shape, mode]
