@@ -27,6 +27,7 @@ SECONDS = 2.0  # A short workload is repeated for so long.
 IN_CACHE = 2**16  # Floats that fit in any core's own cache.
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)$", re.MULTILINE)
+_ARRAY = re.compile(r"\w+\[[\d,]*\]")
 _FREE = ("parameter", "constant", "bitcast", "broadcast")
 
 
@@ -49,6 +50,8 @@ def operations(hlo: str) -> Iterator[tuple[str, Operation]]:
     """The instructions of an optimised HLO module, by name. A fusion is described by what it holds."""
     bodies = {name: _INSTRUCTION.findall(body) for name, body in _COMPUTATION.findall(hlo)}
     shapes = {name: shape for body in bodies.values() for name, shape, *_ in body}
+    # A loop's state is a tuple, whose element 3 is written `%name#3`.
+    shapes |= {f"{name}#{i}": part for name, shape in shapes.items() for i, part in enumerate(_ARRAY.findall(shape))}
     for instruction in (each for body in bodies.values() for each in body):
         name, shape, kind, operands, rest = instruction
         if kind in ("while", "call", "conditional"):  # They only wrap others.
