@@ -1,7 +1,8 @@
 """What does each way to adapt an encoder buy, and what does it forget?
 
 On a CPU, all-MiniLM-L6-v2 is trained on 800 phrases of SST-2. Forgetting is the fall in Spearman's correlation on
-STS-B. MiniLM cannot generate text, so the two arms that are prompted instead of trained use Flan-T5-small.
+STS-B. MiniLM cannot generate text, so the two arms that are prompted instead of trained use Flan-T5-small. Its
+instruction tuning included SST-2, so those two are a reference point and not a zero-shot result.
 """
 
 from jaxformer import Experiment, UserError, load_config, named
@@ -53,4 +54,4 @@ def get_experiment(size: str = "cpu") -> Experiment:
     arms = [{"adapt.method": method, "optim.lr": rate / slower} for method, rates in RATES.items() for rate in rates]
     arms += named({"Flan-T5, no examples": PROMPTING, "Flan-T5, 4 examples": PROMPTING | SHOTS})
     config = load_config(f"sst2:steps={steps}", fields | larger)
-    return Experiment(config, arms, seeds="auto", metric="test/accuracy", margin=0.03, tuned=["optim.lr"])
+    return Experiment(config, arms, seeds="auto", max_seeds=9, metric="test/accuracy", margin=0.03, tuned=["optim.lr"])
