@@ -40,6 +40,9 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "peer" in item.fixturenames:  # `make test` does not install PyTorch.
+            item.add_marker("slow")
     # A sample stays until all its shares have run. If both moved at once, some cases would never meet their share.
     sample, share = divmod(config.option.rotation, config.option.shares)
     for item in _not_sampled(items, sample):

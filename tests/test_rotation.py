@@ -52,6 +52,20 @@ def test_every_case_gets_its_turn_and_no_more(selected, shares):
     assert runs == expected
 
 
+def test_a_test_that_needs_the_peer_is_slow(selected, pytester):
+    pytester.makepyfile(
+        test_more="""
+        import pytest
+        @pytest.fixture
+        def saved(peer): ...
+        def test_direct(peer): ...
+        def test_indirect(saved): ...
+        def test_quick(): ...
+        """
+    )
+    assert selected("not slow", 0) == {"test_quick"}
+
+
 def test_make_results_runs_exactly_the_rest(selected):
     sample = {"test_table[1]", "test_table[4]", "test_short_table[0]"}
     assert selected("not results", 4) == sample | {"test_alone", "test_guard"}
