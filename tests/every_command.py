@@ -54,8 +54,9 @@ CALLS = [
     Call("inspect", "{home}/run --text=cat --output=out.html"),
     Call("rag index", "{home}/docs --index=out " + BY_WORDS),
     Call("rag ask", "'Who sees the river?' --index={home}/index --user=ann"),
-    Call("rag eval", "{home}/questions.jsonl --index={home}/index --workdir=out"),
-    Call("rag calibrate", "{home}/questions.jsonl --index={home}/index --wrong_share=0.5 --workdir=out"),
+    # These two download the default embedder, even for an index that has none.
+    Call("rag eval", "{home}/questions.jsonl --index={home}/index --workdir=out", ("slow",)),
+    Call("rag calibrate", "{home}/questions.jsonl --index={home}/index --wrong_share=0.5 --workdir=out", ("slow",)),
     Call("rag audit", "--index={home}/index"),
     Call("rag purge", "--index={home}/index --user=ann"),
     Call("data prepare", "--config={home}/config.py --workers=1"),
